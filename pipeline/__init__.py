@@ -1,0 +1,1 @@
+"""The work of a study, as plain functions and classes. Internal."""

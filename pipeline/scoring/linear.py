@@ -1,0 +1,64 @@
+"""Scoring rules that are sums of products."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from .ragged import Ragged
+from .scorer import Scorer, among, dots, per_item
+
+
+@dataclass(frozen=True, eq=False)
+class ItemScores(Scorer):
+    """The same score of each item for every user."""
+
+    items: Tensor
+
+    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
+        return per_item(self.items, candidates).expand(len(users), -1).clone()
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Scorer):
+    """The dot product of a user's and an item's vector. `parts` names consecutive runs of columns, by width."""
+
+    users: Tensor
+    items: Tensor
+    parts: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of_parts(cls, **parts: tuple[Tensor | None, Tensor]) -> "Dot":
+        """A sum of named dot products. A part without user vectors is an item bias."""
+        known = next(users for users, _ in parts.values() if users is not None)
+        return cls(
+            torch.cat([known.new_ones(len(known), 1) if users is None else users for users, _ in parts.values()], 1),
+            torch.cat([items for _, items in parts.values()], 1),
+            tuple((name, items.shape[1]) for name, (_, items) in parts.items()),
+        )
+
+    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
+        return dots(self.users[users], self.items, candidates)
+
+    def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
+        if not self.parts:
+            return {}
+        names, widths = zip(*self.parts, strict=True)
+        pieces = zip(names, self.users[users].split(widths, 1), self.items.split(widths, 1), strict=True)
+        return {name: dots(queries, items, candidates) for name, queries, items in pieces}
+
+
+@dataclass(frozen=True, eq=False)
+class ItemToItem(Scorer):
+    """The sum of the rows of `weights` that the user clicked, each column times `scale`."""
+
+    history: Ragged
+    weights: Tensor
+    scale: Tensor
+
+    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
+        distinct, inverse = users.unique(return_inverse=True)
+        lengths = self.history.lengths(distinct)
+        summed = embedding_bag(self.history.pairs(distinct)[1], self.weights, lengths.cumsum(0) - lengths, mode="sum")
+        return among(summed.mul_(self.scale)[inverse], candidates)

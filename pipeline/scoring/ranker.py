@@ -1,0 +1,85 @@
+"""The one ranker: early stopping, evaluation and serving all order items here."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .ragged import PADDING, Ragged
+from .scorer import Scorer
+
+CHUNK_CELLS = 2**22
+# With fewer, reading the item vectors costs more than multiplying by them.
+FEWEST_QUERIES = 64
+_LOW_BITS = 2**32 - 1
+_GROUP = 16
+
+
+class Ranking(NamedTuple):
+    """A row per query, best first. `items` is `PADDING` where the rankable items ran out."""
+
+    items: Tensor
+    scores: Tensor
+    columns: Tensor
+
+
+def queries_per_chunk(width: int) -> int:
+    """How many queries of this many candidates to score at once."""
+    return max(FEWEST_QUERIES, CHUNK_CELLS // max(1, width))
+
+
+def rank(scorer: Scorer, users: Tensor, k: int, seen: Ragged | None, candidates: Tensor | None = None) -> Ranking:
+    """The best `k` items for one chunk of queries."""
+    return top_k(mask(scorer.score(users, candidates), users, candidates, seen), users, k, candidates)
+
+
+def mask(scores: Tensor, users: Tensor, candidates: Tensor | None, seen: Ragged | None) -> Tensor:
+    """Set the scores of padding and of seen items to −∞, in place."""
+    if candidates is not None:
+        hidden = candidates == PADDING
+        return scores.masked_fill_(hidden if seen is None else hidden | seen.holds(users, candidates), -torch.inf)
+    return scores if seen is None else scores.index_put_(seen.pairs(users), scores.new_full((), -torch.inf))
+
+
+def top_k(scores: Tensor, users: Tensor, k: int, candidates: Tensor | None = None) -> Ranking:
+    """Order masked scores. Ties fall by a hash of user and item, so neither position nor popularity decides them."""
+    width = scores.shape[1]
+    k = min(k, width)
+    values, columns = _largest(scores, min(k + 1, width))
+    if not bool((values < torch.inf).all()):
+        raise FloatingPointError("the scores are not finite")
+    best = _break_ties(values, columns, users, candidates, k)
+    if k < width:
+        cut = ((values[:, k - 1] == values[:, k]) & (values[:, k] > -torch.inf)).nonzero()[:, 0]
+        if len(cut):
+            # A tie runs across the end of these lists, so all who share in it have to be looked at.
+            tied = scores[cut]
+            values, columns = _largest(tied, int((tied >= values[cut, k, None]).sum(1).max()))
+            best[cut] = _break_ties(values, columns, users[cut], None if candidates is None else candidates[cut], k)
+    values = scores.gather(1, best)
+    items = best if candidates is None else candidates.gather(1, best)
+    return Ranking(items.masked_fill(values == -torch.inf, PADDING), values, best)
+
+
+def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk`, made faster on wide rows: the k best lie in the k groups of columns with the best maxima."""
+    width = scores.shape[1]
+    groups = width // _GROUP
+    if groups < 4 * k:
+        return scores.topk(k)
+    whole = groups * _GROUP
+    leading = scores[:, :whole].unflatten(1, (_GROUP, groups)).amax(1).topk(k, sorted=False).indices
+    members = (leading[:, None] + torch.arange(0, whole, groups, device=scores.device)[:, None]).flatten(1)
+    columns = torch.cat([members, torch.arange(whole, width, device=scores.device).expand(len(scores), -1)], 1)
+    values, at = scores.gather(1, columns).topk(k)
+    return values, columns.gather(1, at)
+
+
+def _break_ties(values: Tensor, columns: Tensor, users: Tensor, candidates: Tensor | None, k: int) -> Tensor:
+    """The first `k` of `columns`, whose `values` descend, with each run of equals in hashed order."""
+    items = columns if candidates is None else candidates.gather(1, columns)
+    lot = (users[:, None] * 0x9E3779B1 + items * 0x85EBCA77) & _LOW_BITS
+    for multiplier in (0x2C1B3C6D, 0x297A2D39):
+        lot = ((lot ^ (lot >> 15)) * multiplier) & _LOW_BITS
+    run = (values != values.roll(1, 1)).cumsum(1)
+    return columns.gather(1, ((run << 32) + (lot ^ (lot >> 15))).topk(k, largest=False).indices)

@@ -1,0 +1,12 @@
+"""The scorers of one fit, stored together so that the arrays they share are written once."""
+
+from dataclasses import dataclass
+
+from .frozen import Frozen
+from .scorer import Scorer
+
+
+@dataclass(frozen=True, eq=False)
+class Readings(Frozen):
+    suffixes: tuple[str, ...]
+    scorers: tuple[Scorer, ...]
