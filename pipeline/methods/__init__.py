@@ -1,0 +1,1 @@
+"""The backbones, then one file per method."""

@@ -1,0 +1,91 @@
+"""CausalRec (Qiu et al., ACM MM 2021): an image draws a click directly, and also by what it says about the item.
+
+Train on both paths, then subtract what the look alone would earn for an average item.
+
+    M1 = σ(γ_u·γ_i)     M2 = σ(γ_u·(γ_i ∘ v_i))     N = σ(θ_u·v_i)     Y = M1·M2·N
+    L     = BPR(Y) + BPR(N) + BPR(M1·M2) + λ1·penalty
+    score = N·(M1·M2 − λ2·M1*·M2*)
+
+The starred terms use the mean γ_i and the mean v_i. `causalrec-te` has λ2 = 0.
+"""
+
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from pipeline.methods.backbones.looks import AN_IMAGE, Looks, LookSettings, look_feature
+from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Reading
+from pipeline.scoring.counterfactual import VisualEffect
+from pipeline.scoring.scorer import Scorer
+from pipeline.training.batch import Batch, bpr
+from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.loop import train
+from pipeline.training.model import PairModel, table
+
+STRENGTHS = (0.8, 0.0, 0.2, 0.4, 0.6, 1.0, 1.2)
+
+
+class CausalRecSettings(LookSettings):
+    """`strength` is λ2: when None it is 0.8, or chosen on validation if the objective is randomised.
+
+    BPR on products of probabilities is bounded; `loss = "log"` takes it on their logarithms.
+    """
+
+    strength: NonNegativeFloat | None = None
+    loss: Literal["paper", "log"] = "paper"
+
+
+class CausalRec(PairModel[CausalRecSettings]):
+    def __init__(self, data: TrainingData, settings: CausalRecSettings) -> None:
+        super().__init__(data, settings, spare_new=True)
+        self.looks = Looks(data, settings)
+        self.gamma_u, self.theta_u = table(data.users, settings.dim), table(data.users, settings.dim)
+        self.gamma_i = table(data.items, settings.dim)
+
+    def loss(self, batch: Batch) -> Tensor:
+        gamma_u, theta_u = batch.user_rows(self.gamma_u), batch.user_rows(self.theta_u)
+        gamma_i, v = batch.item_rows(self.gamma_i), self.looks(batch.item_rows(self.looks.x))
+        log_m = logsigmoid(batch.dot(gamma_u, gamma_i)) + logsigmoid(batch.dot(gamma_u, gamma_i * v))
+        log_n = logsigmoid(batch.dot(theta_u, v))
+        logs = (log_m + log_n, log_n, log_m)
+        fit = sum(bpr(log if self.settings.loss == "log" else log.exp()).mean() for log in logs)
+        return fit + self.row_penalty * (batch.penalty(gamma_u, gamma_i) + batch.penalty(theta_u, None))
+
+    def freeze(self) -> dict[str, Scorer]:
+        v, clicked = self.looks(self.looks.x), self.data.popularity > 0
+        gamma_star, v_star = self.gamma_i[clicked].mean(0), v[clicked].mean(0)
+        reference = (self.gamma_u @ gamma_star).sigmoid() * (self.gamma_u @ (gamma_star * v_star)).sigmoid()
+        # An item without clicks is an average item with its own look.
+        gamma_i = torch.where(clicked[:, None], self.gamma_i, gamma_star)
+        strength = STRENGTHS[0] if self.settings.strength is None else self.settings.strength
+        scorer = VisualEffect(self.gamma_u.detach(), self.theta_u.detach(), gamma_i, v, reference, strength)
+        return {MAIN: scorer, "te": replace(scorer, strength=0.0)}
+
+
+def fit(data: TrainingData, settings: CausalRecSettings, context: FitContext) -> Fit:
+    fitted = train(CausalRec, data, settings, context)
+    scorer = fitted.readings[MAIN]
+    assert isinstance(scorer, VisualEffect)
+    strengths = STRENGTHS if settings.strength is None and context.randomised else [scorer.strength]
+    strength, best = context.best((value, replace(scorer, strength=value)) for value in strengths)
+    return replace(fitted, readings=fitted.readings | {MAIN: best}, chosen=fitted.chosen | {"strength": strength})
+
+
+METHODS = [
+    Method(
+        "causalrec",
+        CausalRecSettings,
+        fit,
+        role="causal",
+        needs=[AN_IMAGE],
+        controls=lambda _: ["vbpr"],
+        readings=[Reading("te", "uncorrected")],
+        features=look_feature,
+        space={**GRADIENT_SPACE, "row_penalty": LogRange(1e-4, 1e-1), "loss": ["paper", "log"]},
+    )
+]

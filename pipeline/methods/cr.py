@@ -1,0 +1,109 @@
+"""CR, "Clicks can be Cheating" (Wang et al., SIGIR 2021): what is seen before a click can earn it unaided.
+
+Y_ui is MMGCN's score over all features, and Y_ue the same over the exposure features alone. Train on clicks, then
+subtract what the exposure features would earn if the item behind them were average.
+
+    L     = BPR(F(Y_ui, Y_ue)) + α·BPR(Y_ue) + κ·mean max(0, Y_ue − 1)²
+    score = F(Y_ui, Y_ue) − F(c_u, Y_ue)
+
+c_u is the user's mean Y_ui over the catalogue. `cr-te` does not subtract.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, every_feature, graph_bytes
+from pipeline.methods.method import CONTENT, EXPOSURE, GRADIENT_SPACE, Method, Reading
+from pipeline.profile import Profile
+from pipeline.scoring.counterfactual import ExposureEffect, Fusion, fuse
+from pipeline.scoring.linear import Dot
+from pipeline.scoring.ragged import PADDING
+from pipeline.scoring.ranker import queries_per_chunk, rank
+from pipeline.scoring.scorer import Scorer
+from pipeline.training.batch import Batch, bpr
+from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.loop import train
+from pipeline.training.model import PairModel
+
+# At full weight from the start, the gate's penalty is met by switching units off for good.
+WARM_UP_EPOCHS = 5
+
+
+class CrSettings(GraphSettings):
+    """Trained id embeddings absorb the bias and leave nothing to subtract, so they stay frozen by default.
+
+    `gate_penalty` is κ. BPR is blind to an offset in Y_ue, and without the penalty that offset grows until σ(Y_ue) is
+    1 for every item, where the subtraction changes nothing.
+    """
+
+    train_ids: bool = False
+    alpha: NonNegativeFloat = 1.0
+    fusion: Fusion = "mul-sigmoid"
+    gate_penalty: NonNegativeFloat = 0.2
+
+    def defaults_for(self, profile: Profile) -> dict[str, Any]:
+        defaults = super().defaults_for(profile)
+        # Validation stalls for many epochs while the gate takes the bait over from Y_ui.
+        return defaults | {"patience": 2 * defaults["patience"]}
+
+
+class Cr(PairModel[CrSettings]):
+    def __init__(self, data: TrainingData, settings: CrSettings) -> None:
+        super().__init__(data, settings, spare_new=True)
+        self.graph = Mmgcn(data, settings, data.profile.named())
+        self.kappa = settings.gate_penalty
+
+    def start_epoch(self, epoch: int) -> None:
+        self.kappa = self.settings.gate_penalty * min(1, epoch / WARM_UP_EPOCHS)
+
+    def vectors(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """z over all features, and over the exposure features."""
+        layers = self.graph()
+        exposure = (layers[name] for name in self.data.profile.named(role="exposure"))
+        return self.graph.z(layers.values()), self.graph.z(exposure)
+
+    def loss(self, batch: Batch) -> Tensor:
+        whole, exposure = ((batch.user_rows(users), batch.item_rows(items)) for users, items in self.vectors())
+        y_ui, y_ue = batch.dot(*whole), batch.dot(*exposure)
+        fit = bpr(fuse(self.settings.fusion, y_ui, y_ue)).mean() + self.settings.alpha * bpr(y_ue).mean()
+        return fit + self.row_penalty * batch.penalty(*whole) + self.kappa * (y_ue - 1).relu().square().mean()
+
+    def freeze(self) -> dict[str, Scorer]:
+        (z_u, z_i), exposure = self.vectors()
+        scorer = ExposureEffect(Dot(z_u, z_i), Dot(*exposure), self.settings.fusion, z_u @ z_i.mean(0))
+        return {MAIN: scorer, "te": replace(scorer, reference=None)}
+
+
+def mean_gate(scorer: ExposureEffect, data: TrainingData) -> float:
+    """The mean σ(Y_ue) over some users' top 20. Near 1, the subtraction changes no order."""
+    users = data.user.unique()
+    users = users[:: max(1, len(users) // queries_per_chunk(data.items))]
+    top = rank(scorer, users, 20, data.seen).items
+    return float(scorer.exposure.score(users, top)[top != PADDING].sigmoid().mean().nan_to_num())
+
+
+def fit(data: TrainingData, settings: CrSettings, context: FitContext) -> Fit:
+    fitted = train(Cr, data, settings, context)
+    scorer = fitted.readings[MAIN]
+    assert isinstance(scorer, ExposureEffect)
+    return replace(fitted, diagnostics={"mean_gate": mean_gate(scorer, data)})
+
+
+METHODS = [
+    Method(
+        "cr",
+        CrSettings,
+        fit,
+        role="causal",
+        needs=[EXPOSURE, CONTENT],
+        controls=lambda settings: ["mmgcn" if settings.train_ids else "mmgcn-frozen"],
+        readings=[Reading("te", "uncorrected")],
+        features=every_feature,
+        space=GRADIENT_SPACE,
+        memory=graph_bytes,
+    )
+]

@@ -1,0 +1,210 @@
+"""CWMI (ICMR 2024), reconstructed from summaries of the paper: a user has several interests, not all alive now.
+
+Items are clustered by their frozen vectors, which splits a history into groups. Self-attention inside group k
+gives the interest μ_k, and n_j is an item's projected vector.
+
+    ω_k^C   = MLP(mean_j exp(−r_kj)·e_kj)      how far μ_k moves the candidates' ranks r from a reference's
+    ω_k^T   = a GRU, started at μ_k and fed the log ages of the group's items
+    ω_k     = σ(ω_k^C + ω_k^T)
+    score_j = max over non-empty groups of ω_k·μ_k·n_j
+
+Each click is trained by softmax against its slate's most similar unclicked item and some random ones.
+`multi-interest` fixes ω = 1, and `mean-history` averages the history into one interest.
+"""
+
+from typing import Annotated, Any, NamedTuple, Self
+
+import torch
+from pydantic import Field, PositiveInt, model_validator
+from torch import Generator, Tensor, nn
+from torch.nn.functional import embedding, normalize, one_hot, scaled_dot_product_attention
+
+from pipeline.errors import FitError
+from pipeline.methods.backbones.clusters import cluster
+from pipeline.methods.method import LogRange, Method, Need, Space
+from pipeline.profile import Profile
+from pipeline.scoring.interests import Effect, Interests, counterfactual_weight, weigh
+from pipeline.scoring.ragged import PADDING
+from pipeline.scoring.scorer import Scorer
+from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.histories import Histories, History
+from pipeline.training.loop import train
+from pipeline.training.model import Model
+from pipeline.training.sampling import Negatives
+from pipeline.training.settings import Draws, TrainingSettings, Width
+
+SAMPLED_CANDIDATES = 24
+_USERS_AT_ONCE = 1024
+
+
+class CwmiSettings(TrainingSettings):
+    """`features` are joined into the frozen vector. By default: the text features, else the tags, else the vectors.
+
+    `effect` is e_kj: "scaled" for (r_kj − r*_j)·s*_j + ε, and "rank" for r*_j − r_kj. A batch counts slates, and
+    training deals a slate wider than `widest_slate` into narrower ones.
+    """
+
+    dim: Width = 64
+    negatives: Draws = 8
+    epochs: PositiveInt = 60
+    features: tuple[str, ...] = ()
+    interests: Annotated[int, Field(ge=1, le=64)] = 5
+    history: Annotated[int, Field(ge=1, le=1000)] = 50
+    heads: PositiveInt = 4
+    attention: bool = True
+    counterfactual_weight: bool = True
+    time_weight: bool = True
+    effect: Effect = "scaled"
+    widest_slate: Annotated[int, Field(ge=2)] = 64
+
+    @model_validator(mode="after")
+    def _heads_share_the_width(self) -> Self:
+        if self.dim % self.heads:
+            raise ValueError(f"dim ({self.dim}) must be a multiple of heads ({self.heads})")
+        return self
+
+    def defaults_for(self, profile: Profile) -> dict[str, Any]:
+        batch_size = min(256, max(32, profile.clicks // 100))
+        return {"patience": 4, "batch_size": batch_size, "learning_rate": 5e-3, "row_penalty": 0.0}
+
+
+def _features(profile: Profile, settings: CwmiSettings) -> list[str]:
+    named = list(settings.features)
+    return named or profile.named(kind="text") or profile.named(kind="tags") or profile.named(kind="vector")
+
+
+class SlateBatch(NamedTuple):
+    history: History
+    slate: Tensor
+    clicked: Tensor
+    random: Tensor
+
+
+class Cwmi(Model[CwmiSettings, SlateBatch]):
+    def __init__(self, data: TrainingData, settings: CwmiSettings) -> None:
+        super().__init__(data, settings)
+        features = [data.features[name] for name in _features(data.profile, settings)]
+        self.frozen = normalize(torch.cat([feature.vectors for feature in features], 1))
+        described = torch.stack([feature.present for feature in features]).any(0)
+        self.group = cluster(self.frozen, described & (data.popularity > 0), settings.interests)
+        self.histories = Histories(data, settings.history)
+        self.slates = self.histories.slates(settings.widest_slate)
+        self.unclicked = Negatives(data, spare_new=True)
+        self.examples = self.unclicked.exist_for(self.slates.user).nonzero()[:, 0]
+        if not len(self.examples):
+            raise FitError("no training click has an earlier click of the same user to learn from")
+
+        dim = settings.dim
+        self.project = nn.Linear(self.frozen.shape[1], dim)
+        nn.init.normal_(self.project.weight, std=dim**-0.5)
+        self.query_key_value, self.attended = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
+        self.mlp = nn.ModuleList([nn.Linear(1, 16), nn.Linear(16, 1)])
+        self.gru, self.gru_out = nn.GRUCell(1, dim), nn.Linear(dim, 1)
+
+    def batch(self, examples: Tensor, generator: Generator) -> SlateBatch:
+        slates = self.slates
+        users, slate, clicked = slates.user[examples], slates.items[examples], slates.clicked[examples]
+        if not slates.logged:
+            sampled = self.unclicked.uniform(users, SAMPLED_CANDIDATES, generator)
+            slate, clicked = torch.cat([slate, sampled], 1), nn.functional.pad(clicked, (0, SAMPLED_CANDIDATES))
+        random = self.unclicked.uniform(users, self.settings.negatives, generator)
+        return SlateBatch(self.histories.before(users, slates.earlier[examples]), slate, clicked, random)
+
+    def scores(self, history: History, slate: Tensor, others: Tensor) -> Tensor:
+        """The scores of a slate and then of some other items. ω comes from the whole slate, and no label is read."""
+        asked = torch.cat([history.items, slate, others], 1).clamp(min=0)
+        n = (
+            embedding(asked, self.project(self.frozen))
+            if self.data.items <= asked.numel()
+            else self.project(self.frozen[asked])
+        )
+        n_history, n = n.tensor_split([history.items.shape[1]], 1)
+        mu, held, omega_t = self.interests(history, n_history)
+        s, width = mu @ n.mT, slate.shape[1]
+        logits = [] if omega_t is None else [omega_t]
+        if mlp := self._mlp():
+            logits.append(
+                counterfactual_weight(s[..., :width], n[:, :width].sum(2), slate != PADDING, self.settings.effect, mlp)
+            )
+        return weigh(s, torch.stack(logits).sum(0).sigmoid() if logits else None, held).amax(1)
+
+    def loss(self, batch: SlateBatch) -> Tensor:
+        on_slate, random = self.scores(batch.history, batch.slate, batch.random).tensor_split([batch.slate.shape[1]], 1)
+        passed_over = (batch.slate != PADDING) & ~batch.clicked
+        vectors = self.frozen[batch.slate]
+        most_alike = (vectors @ vectors.mT).masked_fill(~passed_over[:, None], -2).argmax(2)
+        hard = on_slate.gather(1, most_alike).masked_fill(~passed_over.any(1, keepdim=True), -torch.inf)
+        rivals = torch.stack([on_slate, hard, random.logsumexp(1, keepdim=True).expand_as(hard)])
+        fit = ((rivals.logsumexp(0) - on_slate) * batch.clicked).sum() / batch.clicked.sum()
+        return fit + self.row_penalty * self.project.weight.square().sum(0).mean() / 2
+
+    def interests(self, history: History, n: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """μ (B, K, d), which groups the user holds, and ω^T. `n` has the vectors of the history's items."""
+        count = self.settings.interests
+        # Padding is a group of its own, after the real ones.
+        group = self.group[history.items].masked_fill(history.items == PADDING, count)
+        if self.settings.attention:
+            q, k, v = self.query_key_value(n).unflatten(2, (3, self.settings.heads, -1)).permute(2, 0, 3, 1, 4)
+            together = (group[:, :, None] == group[:, None])[:, None]
+            n = scaled_dot_product_attention(q, k, v, together).transpose(1, 2).flatten(2)
+        members = (group[:, None] == torch.arange(count, device=group.device)[:, None]).float()
+        sizes = members.sum(2)
+        mu = members @ n / sizes.clamp(min=1)[..., None]
+        if self.settings.attention:
+            mu = self.attended(mu)
+        omega_t = self._time_weight(mu, group, history.log_ages, sizes.long()) if self.settings.time_weight else None
+        return mu, sizes > 0, omega_t
+
+    def _time_weight(self, mu: Tensor, group: Tensor, log_ages: Tensor, sizes: Tensor) -> Tensor:
+        """Run every group's GRU in one pass: lay the groups end to end, and restart from μ where one begins."""
+        order = log_ages.argsort(dim=1, descending=True, stable=True)
+        order = order.gather(1, group.gather(1, order).argsort(dim=1, stable=True))
+        group, log_ages = group.gather(1, order), log_ages.gather(1, order)
+        begins = (group != nn.functional.pad(group, (1, -1), value=-1))[..., None]
+        starts = (one_hot(group, mu.shape[1] + 1)[..., :-1].float() @ mu).unbind(1)
+        state, states = starts[0], []
+        for begin, start, age in zip(begins.unbind(1), starts, log_ages[..., None].unbind(1), strict=True):
+            state = self.gru(age, torch.where(begin, start, state))
+            states.append(state)
+        return self.gru_out(torch.stack(states, 1))[..., 0].gather(1, (sizes.cumsum(1) - 1).clamp(min=0))
+
+    def freeze(self) -> dict[str, Scorer]:
+        n, counts = self.project(self.frozen), self.histories.counts
+        chunks = torch.arange(self.data.users, device=n.device).split(_USERS_AT_ONCE)
+        histories = (self.histories.before(users, counts[users]) for users in chunks)
+        mu, held, omega_t = zip(*(self.interests(history, n[history.items]) for history in histories), strict=True)
+        time_weight = torch.cat(omega_t) if self.settings.time_weight else None
+        # A user without clicks is served by the fallback, but still has to get finite scores.
+        holds = torch.cat(held) | (counts == 0)[:, None]
+        mlp = tuple(array.detach() for array in self._mlp())
+        return {MAIN: Interests(torch.cat(mu), holds, n, time_weight, mlp, self.settings.effect)}
+
+    def _mlp(self) -> tuple[Tensor, ...]:
+        return tuple(self.mlp.parameters()) if self.settings.counterfactual_weight else ()
+
+
+def fit(data: TrainingData, settings: CwmiSettings, context: FitContext) -> Fit:
+    return train(Cwmi, data, settings, context)
+
+
+def _preset(name: str, space: Space, **preset: object) -> Method[CwmiSettings]:
+    return Method(
+        name,
+        CwmiSettings,
+        fit,
+        preset,
+        role="other" if preset else "causal",
+        needs=[Need("a text, tags or vector feature", _features)],
+        controls=lambda _: ["multi-interest"],
+        features=_features,
+        space={"learning_rate": LogRange(5e-4, 2e-2), "row_penalty": LogRange(1e-4, 1), **space},
+        memory=lambda profile, settings: 8 * profile.users * settings.interests * settings.dim + profile.clicks * 1000,
+    )
+
+
+METHODS = [
+    _preset("cwmi", {"interests": [3, 5, 8, 12], "effect": ["scaled", "rank"]}),
+    _preset("multi-interest", {"interests": [3, 5, 8, 12]}, counterfactual_weight=False, time_weight=False),
+    _preset("mean-history", {}, interests=1, attention=False, counterfactual_weight=False, time_weight=False),
+]

@@ -1,0 +1,84 @@
+"""How a method describes itself."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from pipeline.profile import Profile
+from pipeline.training.context import Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.settings import MethodSettings, TrainingSettings
+
+S = TypeVar("S", bound=MethodSettings)
+
+
+class Need(NamedTuple):
+    """Something that the data must offer. `what` completes the sentence "needs ..."."""
+
+    what: str
+    met: Callable[[Profile, Any], object]
+
+
+LIKES = Need("likes", lambda profile, _: profile.likes)
+A_FEATURE = Need("an item feature", lambda profile, _: profile.features)
+EXPOSURE = Need("an exposure feature", lambda profile, _: profile.named(role="exposure"))
+CONTENT = Need("a content feature", lambda profile, _: profile.named(role="content"))
+
+
+class Reading(NamedTuple):
+    """Another way to score the same fit, reported as `<label>-<suffix>`.
+
+    An `ablation` is never champion and joins no blend; nor does `uncorrected`, the ablation that leaves the bias in.
+    A `corrected` reading removes a bias from the method's own, and a `variant` is a method like any other.
+    """
+
+    suffix: str
+    role: Literal["ablation", "uncorrected", "corrected", "variant"]
+    needs: Sequence[Need] = ()
+
+
+class LogRange(NamedTuple):
+    """Numbers to search, evenly on a logarithmic scale."""
+
+    low: float
+    high: float
+
+
+Space = Mapping[str, LogRange | list[Any]]
+GRADIENT_SPACE: Space = {"learning_rate": LogRange(1e-3, 3e-2), "row_penalty": LogRange(1e-3, 1e-1)}
+
+
+def embedding_bytes(profile: Profile, settings: MethodSettings) -> int:
+    """Tables of `dim` columns with Adam's two moments, the best epoch's copy and a frozen one; and the clicks."""
+    dim = settings.dim if isinstance(settings, TrainingSettings) else 0
+    return (profile.users + profile.items) * dim * 4 * 5 + profile.clicks * 100
+
+
+@dataclass(frozen=True)
+class Method(Generic[S]):
+    """A way to fit a scorer.
+
+    name: what a study calls it.
+    settings: the class of its settings, and `preset` the values in which it differs from the class's defaults.
+    fit: trains it.
+    role: a `baseline` is plain; a `causal` method is compared with the best of those, and with its `controls`.
+    features: the names of the features that `fit` reads. Only these are loaded, and only they make it retrain.
+    space: what tuning searches.
+    memory: about how many bytes a fit takes.
+    seeded: false if the seed changes nothing.
+    version: raise it when the same settings come to give another result, so that stored fits are not reused.
+    """
+
+    name: str
+    settings: type[S]
+    fit: Callable[[TrainingData, S, FitContext], Fit]
+    preset: Mapping[str, Any] = field(default_factory=dict)
+    role: Literal["baseline", "causal", "other"] = "other"
+    needs: Sequence[Need] = ()
+    controls: Callable[[S], Sequence[str]] = lambda _: ()
+    readings: Sequence[Reading] = ()
+    features: Callable[[Profile, S], Sequence[str]] = lambda _profile, _settings: ()
+    space: Space = field(default_factory=dict)
+    memory: Callable[[Profile, S], int] = embedding_bytes
+    seeded: bool = True
+    version: int = 1

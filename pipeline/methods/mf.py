@@ -1,0 +1,82 @@
+"""Matrix factorisation by BPR (Rendle et al., UAI 2009), and the baselines that differ from it in one setting.
+
+mf         β_i + γ_u·γ_i
+lightgcn   γ_u·γ_i, with both averaged over the graph
+ips        each term weighted by max(p) / p_i, capped and normalised (Schnabel et al., ICML 2016)
+"""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+from torch import Tensor
+
+from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, backbone_bytes
+from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Space
+from pipeline.profile import Profile
+from pipeline.scoring.linear import Dot
+from pipeline.scoring.scorer import Scorer
+from pipeline.training.batch import Batch, bpr
+from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.loop import train
+from pipeline.training.model import PairModel, table
+
+
+class MfSettings(BackboneSettings):
+    """`ips_cap` turns the weights on, and is the quantile over items at which they are capped."""
+
+    item_bias: bool = True
+    ips_cap: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    def defaults_for(self, profile: Profile) -> dict[str, Any]:
+        defaults = super().defaults_for(profile)
+        if self.backbone == "mf" and profile.large:
+            # Against uniform negatives, the usual penalty leaves little but popularity in the vectors.
+            defaults["row_penalty"] /= 4
+        return defaults
+
+
+def inverse_propensities(data: TrainingData, cap: float) -> Tensor:
+    """A weight per item, whose mean over the clicks is 1."""
+    weights = data.popularity.max() / data.popularity.clamp(min=1)
+    weights = weights.clamp(max=weights[data.popularity > 0].quantile(cap))
+    return weights / weights[data.item].mean()
+
+
+class Mf(PairModel[MfSettings]):
+    def __init__(self, data: TrainingData, settings: MfSettings) -> None:
+        super().__init__(data, settings)
+        self.gamma = Embeddings(data, settings, settings.dim)
+        self.beta = table(data.items, 1, 0.0) if settings.item_bias else None
+        self.weights = None if settings.ips_cap is None else inverse_propensities(data, settings.ips_cap)
+
+    def loss(self, batch: Batch) -> Tensor:
+        gamma_u, gamma_i, penalty = self.gamma(batch)
+        scores = batch.dot(gamma_u, gamma_i)
+        if self.beta is not None:
+            beta = batch.item_rows(self.beta)
+            scores, penalty = scores + batch.bias(beta), penalty + batch.penalty(None, beta)
+        terms = bpr(scores) if self.weights is None else bpr(scores) * self.weights[batch.items[:, :1]]
+        return terms.mean() + self.row_penalty * penalty
+
+    def freeze(self) -> dict[str, Scorer]:
+        bias = {} if self.beta is None else {"item_bias": (None, self.beta)}
+        return {MAIN: Dot.of_parts(match=self.gamma.whole(), **bias)}
+
+
+def fit(data: TrainingData, settings: MfSettings, context: FitContext) -> Fit:
+    return train(Mf, data, settings, context)
+
+
+def _baseline(name: str, space: Space, **preset: object) -> Method[MfSettings]:
+    return Method(name, MfSettings, fit, preset, "baseline", space={**GRADIENT_SPACE, **space}, memory=backbone_bytes)
+
+
+METHODS = [
+    _baseline("mf", {}),
+    _baseline("mf-penalised", {}, popularity_penalty="auto"),
+    _baseline(
+        "lightgcn", {"row_penalty": LogRange(1e-5, 1e-2), "layers": [1, 2, 3]}, backbone="lightgcn", item_bias=False
+    ),
+    _baseline("ips", {"ips_cap": [0.1, 0.25, 0.5, 0.75, 0.9]}, ips_cap=0.5),
+]

@@ -1,0 +1,114 @@
+"""MMGCN by BPR on z_u·z_i, and the simpler answers to clickbait that CR's paper compares.
+
+mmgcn          all features, trained on clicks
+mmgcn-frozen   the same with its id embeddings left at their random start, as CR has them
+mmgcn-cft      content features only
+mmgcn-ipw      terms weighted by 1 / max((p_i / max p)^0.5, 0.05)
+mmgcn-ct       only liked clicks are positives
+mmgcn-nr       liked clicks against two weighted kinds of negative: clicked and not liked, and not clicked
+mmgcn-rr       `mmgcn`'s top 20, reordered by its rank plus the rank of the item's smoothed like/click ratio
+"""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Generator, Tensor
+
+from pipeline.errors import FitError
+from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, graph_bytes
+from pipeline.methods.method import A_FEATURE, CONTENT, GRADIENT_SPACE, LIKES, Method, Need, Reading
+from pipeline.profile import Profile
+from pipeline.scoring.linear import Dot
+from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.scorer import Scorer
+from pipeline.scoring.wrappers import Reranked
+from pipeline.training.batch import Batch, bpr
+from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.loop import train
+from pipeline.training.model import PairModel
+from pipeline.training.sampling import draw_listed
+
+RERANK_DEPTH = 20
+PRIOR_CLICKS = 10
+
+
+class MmgcnSettings(GraphSettings):
+    """`unliked_weight` is the share of the loss that goes to clicked and not liked negatives."""
+
+    content_only: bool = False
+    ipw: bool = False
+    positives: Literal["clicks", "likes"] = "clicks"
+    unliked_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+
+def _features(profile: Profile, settings: MmgcnSettings) -> list[str]:
+    return profile.named(role="content" if settings.content_only else None)
+
+
+def like_ratio(data: TrainingData) -> Tensor:
+    """Likes per click of each item, as if it also had `PRIOR_CLICKS` clicks at the overall ratio."""
+    likes = torch.bincount(data.item[data.like], minlength=data.items)
+    return (likes + PRIOR_CLICKS * data.like.float().mean()) / (data.popularity + PRIOR_CLICKS)
+
+
+class MmgcnBpr(PairModel[MmgcnSettings]):
+    def __init__(self, data: TrainingData, settings: MmgcnSettings) -> None:
+        super().__init__(data, settings, spare_new=True)
+        self.graph = Mmgcn(data, settings, _features(data.profile, settings))
+        self.weights = 1 / (data.popularity / data.popularity.max()).sqrt().clamp(min=0.05)
+        self.unliked = Ragged.from_pairs(data.user[~data.like], data.item[~data.like], data.users)
+        if settings.positives == "likes":
+            self.examples = self.examples[data.like[self.examples]]
+            if not len(self.examples):
+                raise FitError("no training click is liked")
+
+    def draw_negatives(self, examples: Tensor, users: Tensor, generator: Generator) -> Tensor:
+        unclicked = super().draw_negatives(examples, users, generator)
+        if not self.settings.unliked_weight:
+            return unclicked
+        return torch.cat([unclicked, draw_listed(self.unliked, users, 1, generator)[0]], 1)
+
+    def loss(self, batch: Batch) -> Tensor:
+        all_users, all_items = self.graph.z()
+        z_u, z_i = batch.user_rows(all_users), batch.item_rows(all_items)
+        terms = bpr(batch.dot(z_u, z_i))
+        fit = terms[:, : self.settings.negatives].mean(1)
+        if share := self.settings.unliked_weight:
+            fit = (1 - share) * fit + share * terms[:, -1] * (self.unliked.lengths(batch.users) > 0)
+        if self.settings.ipw:
+            fit = fit * self.weights[batch.items[:, 0]]
+        return fit.mean() + self.row_penalty * batch.penalty(z_u, z_i)
+
+    def freeze(self) -> dict[str, Scorer]:
+        scorer = Dot(*self.graph.z())
+        return {MAIN: scorer, "rr": Reranked(scorer, like_ratio(self.data), self.data.seen, RERANK_DEPTH)}
+
+
+def fit(data: TrainingData, settings: MmgcnSettings, context: FitContext) -> Fit:
+    return train(MmgcnBpr, data, settings, context)
+
+
+def _preset(name: str, *needs: Need, **preset: object) -> Method[MmgcnSettings]:
+    return Method(
+        name,
+        MmgcnSettings,
+        fit,
+        preset,
+        needs=[A_FEATURE, *needs],
+        readings=[] if preset else [Reading("rr", "variant", [LIKES])],
+        features=_features,
+        space={**GRADIENT_SPACE, **({"unliked_weight": [0.1, 0.25, 0.5]} if "unliked_weight" in preset else {})},
+        memory=graph_bytes,
+    )
+
+
+METHODS = [
+    _preset("mmgcn"),
+    _preset("mmgcn-frozen", train_ids=False),
+    _preset("mmgcn-cft", CONTENT, content_only=True),
+    _preset("mmgcn-ipw", ipw=True),
+    _preset("mmgcn-ct", LIKES, positives="likes"),
+    _preset("mmgcn-nr", LIKES, positives="likes", unliked_weight=0.25),
+]

@@ -1,0 +1,37 @@
+"""What a study's data offers, known before any media is encoded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+LARGE_LOG = 300_000
+
+Kind = Literal["text", "image", "audio", "video", "tags", "vector"]
+Role = Literal["exposure", "content"]
+
+
+class FeatureType(NamedTuple):
+    kind: Kind
+    role: Role
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`users` and `items` are the sizes of their tables. The other counts are of distinct training pairs."""
+
+    users: int
+    items: int
+    clicks: int
+    engaged: int = 0
+    likes: int = 0
+    has_categories: bool = False
+    features: Mapping[str, FeatureType] = field(default_factory=dict)
+
+    @property
+    def large(self) -> bool:
+        """Whether methods take their defaults for a large log."""
+        return self.clicks > LARGE_LOG
+
+    def named(self, *, kind: Kind | None = None, role: Role | None = None) -> list[str]:
+        """The features of this kind and role, in the study's order."""
+        return [name for name, has in self.features.items() if kind in (None, has.kind) and role in (None, has.role)]

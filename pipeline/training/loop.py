@@ -1,0 +1,108 @@
+"""The one training loop."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from pipeline.errors import FitError
+from pipeline.training.checkpoint import Progress
+from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.model import Model, S
+from pipeline.training.optimiser import RowAdam
+
+CHECKPOINT_SECONDS = 5.0
+
+# torch's layers start from the global random state, which fits in other threads share.
+_building = threading.Lock()
+
+
+class Abandoned(Exception):
+    """The tuner ended this fit early. `values` is its validation curve so far."""
+
+    def __init__(self, values: list[float]) -> None:
+        super().__init__("abandoned by the tuner")
+        self.values = values
+
+
+def build(
+    kind: Callable[[TrainingData, S], Model[S, Any]], data: TrainingData, settings: S, seed: int
+) -> Model[S, Any]:
+    """A seeded model on the data's device, with its settings sized to the log."""
+    with _building, torch.random.fork_rng([data.device] if data.device.type == "cuda" else []), data.device:
+        torch.manual_seed(seed)
+        return kind(data, settings.sized(data.profile))
+
+
+def run_epoch(model: Model[Any, Any], optimiser: RowAdam, seed: int, epoch: int) -> float:
+    """One pass over the examples, and its mean loss. Its randomness depends on `seed` and `epoch` alone."""
+    device = model.data.device
+    generator = torch.Generator(device).manual_seed(seed * 100_003 + epoch)
+    model.start_epoch(epoch)
+    order = torch.randperm(len(model.examples), generator=generator, device=device)
+    total = torch.zeros((), device=device)
+    for places in order.tensor_split(math.ceil(len(order) / model.settings.batch_size)):
+        # Sorted examples read neighbouring memory.
+        loss = model.loss(model.batch(model.examples[places.sort().values], generator))
+        loss.backward()
+        optimiser.step()
+        total += loss.detach() * len(places)
+    return float(total) / len(order)
+
+
+def train(
+    kind: Callable[[TrainingData, S], Model[S, Any]], data: TrainingData, settings: S, context: FitContext
+) -> Fit:
+    """Train until validation stops improving, and freeze the best epoch. Without a judge, run every epoch."""
+    model = build(kind, data, settings, context.seed)
+    sized = model.settings
+    assert sized.learning_rate is not None
+    assert sized.patience is not None
+    optimiser = RowAdam(model.named_parameters(), sized.learning_rate)
+    progress = Progress({f"model.{name}": array for name, array in model.state_dict().items()} | optimiser.state)
+    if context.checkpoints:
+        progress.restore(context.checkpoints, data.device)
+    next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+
+    with tqdm(
+        desc=context.label, total=sized.epochs, initial=len(progress.losses), unit="epoch", leave=False, disable=None
+    ) as bar:
+        while (epoch := len(progress.losses)) < min(sized.epochs, progress.last_epoch(sized.patience)):
+            loss = run_epoch(model, optimiser, context.seed, epoch)
+            if not math.isfinite(loss):
+                raise FitError(f"the loss is not finite in epoch {epoch + 1}; try a lower learning_rate")
+            progress.losses.append(loss)
+            _review(model, progress, context)
+            bar.set_postfix({"loss": loss} | ({"best": max(progress.values)} if progress.values else {}), refresh=False)
+            bar.update()
+            if context.checkpoints and (started := time.monotonic()) >= next_checkpoint:
+                progress.save(context.checkpoints)
+                # Large tables are slow to write, and are written less often for it.
+                next_checkpoint = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - started))
+
+    if progress.best:
+        model.load_state_dict(progress.best)
+    with torch.no_grad():
+        readings = model.freeze()
+    chosen = {key: getattr(sized, key) for key in sized.defaults_for(data.profile)} | {"epochs": progress.best_epoch}
+    return Fit(readings, chosen, {"loss": progress.losses, "validation": progress.values})
+
+
+@torch.no_grad()
+def _review(model: Model[Any, Any], progress: Progress, context: FitContext) -> None:
+    epoch = len(progress.losses)
+    if context.judge is None:
+        progress.best_epoch = epoch
+        return
+    value = context.judge(model.freeze()[MAIN])
+    if value > max(progress.values, default=-math.inf):
+        progress.best_epoch = epoch
+        progress.best = {name: array.clone() for name, array in model.state_dict().items()}
+    progress.values.append(value)
+    if context.abandon and context.abandon(epoch, max(progress.values)):
+        raise Abandoned(progress.values)

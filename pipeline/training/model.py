@@ -1,0 +1,65 @@
+"""What the loop asks of a method trained by gradient."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+import torch
+from torch import Generator, Tensor, nn
+
+from pipeline.errors import FitError
+from pipeline.scoring.scorer import Scorer
+from pipeline.training.batch import Batch
+from pipeline.training.data import TrainingData
+from pipeline.training.sampling import Negatives
+from pipeline.training.settings import TrainingSettings
+
+S = TypeVar("S", bound=TrainingSettings)
+B = TypeVar("B")
+
+
+def table(rows: int, dim: int, deviation: float = 0.1) -> nn.Parameter:
+    """An embedding table, to be read through a batch's `user_rows` or `item_rows`."""
+    return nn.Parameter(torch.randn(rows, dim) * deviation)
+
+
+class Model(nn.Module, ABC, Generic[S, B]):
+    """`examples` numbers what an epoch goes through. `batch` and `loss` must not read a value back from the device."""
+
+    examples: Tensor
+
+    def __init__(self, data: TrainingData, settings: S) -> None:
+        super().__init__()
+        self.data, self.settings = data, settings
+        self.row_penalty = settings.row_penalty or 0.0
+
+    def start_epoch(self, epoch: int) -> None:
+        """Set whatever follows a schedule. Epochs count from 0, and a resumed fit starts in the middle."""
+
+    @abstractmethod
+    def batch(self, examples: Tensor, generator: Generator) -> B: ...
+
+    @abstractmethod
+    def loss(self, batch: B) -> Tensor: ...
+
+    @abstractmethod
+    def freeze(self) -> dict[str, Scorer]:
+        """The readings of the model as it is now."""
+
+
+class PairModel(Model[S, Batch], ABC):
+    """A model whose examples are the clicked pairs, each against uniform negatives."""
+
+    def __init__(self, data: TrainingData, settings: S, *, spare_new: bool = False) -> None:
+        super().__init__(data, settings)
+        self.unclicked = Negatives(data, spare_new=spare_new)
+        self.examples = self.unclicked.exist_for(data.user).nonzero()[:, 0]
+        if not len(self.examples):
+            raise FitError("every user has clicked every item, so there is no negative to learn from")
+
+    def draw_negatives(self, examples: Tensor, users: Tensor, generator: Generator) -> Tensor:
+        return self.unclicked.uniform(users, self.settings.negatives, generator)
+
+    def batch(self, examples: Tensor, generator: Generator) -> Batch:
+        users = self.data.user[examples]
+        items = torch.cat([self.data.item[examples, None], self.draw_negatives(examples, users, generator)], 1)
+        return Batch(examples, users, items, self.data.items)

@@ -1,0 +1,64 @@
+"""Adam whose step costs what the batch touched, whatever the size of the tables."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+class RowAdam:
+    """Adam that updates only the rows in a sparse gradient, and all of a parameter with a dense one.
+
+    torch's `SparseAdam` does the first half, but several times slower, and it waits for the device to count
+    distinct rows. We count them only on a CPU, where waiting is free. Elsewhere, or with `never_wait`, every repeat
+    of a row gets the row's whole gradient and writes back the same result.
+    """
+
+    def __init__(
+        self, parameters: Iterable[tuple[str, Tensor]], learning_rate: float, *, never_wait: bool = False
+    ) -> None:
+        self._parameters = {name: parameter for name, parameter in parameters if parameter.requires_grad}
+        self._learning_rate, self._never_wait = learning_rate, never_wait
+        self._slots: dict[str, Tensor] = {}
+        self.state: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            self.state[f"mean.{name}"] = torch.zeros_like(parameter)
+            self.state[f"square.{name}"] = torch.zeros_like(parameter)
+            self.state[f"steps.{name}"] = parameter.new_zeros(())
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Apply the gradients and clear them."""
+        for name, parameter in self._parameters.items():
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None:
+                continue
+            tables = [parameter, self.state[f"mean.{name}"], self.state[f"square.{name}"]]
+            steps = self.state[f"steps.{name}"].add_(1)
+            if not gradient.is_sparse:
+                self._update(tables, gradient.contiguous(), steps)
+                continue
+            rows, totals = self._totals(name, gradient._indices()[0], gradient._values())
+            touched = [table.index_select(0, rows) for table in tables]
+            self._update(touched, totals, steps)
+            for table, updated in zip(tables, touched, strict=True):
+                table.index_copy_(0, rows, updated)
+
+    def _totals(self, name: str, rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows to update, and the whole gradient of each."""
+        if rows.is_cpu and not self._never_wait:
+            rows, places = rows.unique(return_inverse=True)
+            return rows, gradients.new_zeros(len(rows), *gradients.shape[1:]).index_add_(0, places, gradients)
+        if name not in self._slots:
+            self._slots[name] = rows.new_empty(len(self._parameters[name]))
+        places = torch.arange(len(rows), device=rows.device)
+        first = self._slots[name].scatter_reduce_(0, rows, places, "amin", include_self=False)[rows]
+        return rows, torch.zeros_like(gradients).index_add_(0, first, gradients).index_select(0, first)
+
+    def _update(self, tables: list[Tensor], gradient: Tensor, steps: Tensor) -> None:
+        parameter, mean, square = tables
+        # The kernel behind `Adam(fused=True)`. Its public wrapper imports the compiler, which takes seconds.
+        torch._fused_adam_(
+            [parameter], [gradient], [mean], [square], [], [steps],
+            lr=self._learning_rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+        )  # fmt: skip

@@ -1,0 +1,48 @@
+"""Settings that every method has, and those that every method trained by gradient has."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from pipeline.profile import Profile
+from pipeline.settings import Settings
+
+Width = Annotated[int, Field(ge=2)]
+Draws = Annotated[int, Field(ge=1, le=1024)]
+
+
+class MethodSettings(Settings):
+    """`popularity_penalty` is applied after the fit; "auto" chooses it on validation."""
+
+    popularity_penalty: NonNegativeFloat | Literal["auto"] = 0.0
+
+    def defaults_for(self, profile: Profile) -> dict[str, Any]:
+        """Values that suit the size of the log, for the settings that are None."""
+        return {}
+
+    def sized(self, profile: Profile) -> Self:
+        return self.but(
+            **{key: value for key, value in self.defaults_for(profile).items() if getattr(self, key) is None}
+        )
+
+
+class TrainingSettings(MethodSettings):
+    """`epochs` is the most that are run; training stops after `patience` of them without a gain on validation."""
+
+    dim: Width = 128
+    negatives: Draws = 1
+    epochs: PositiveInt = 200
+    patience: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    learning_rate: PositiveFloat | None = None
+    row_penalty: NonNegativeFloat | None = None
+
+    def defaults_for(self, profile: Profile) -> dict[str, Any]:
+        return {
+            "patience": 5 if profile.large else 10,
+            "batch_size": min(65_536, profile.clicks // 32)
+            if profile.large
+            else min(8192, max(64, profile.clicks // 7)),
+            "learning_rate": 5e-3 if profile.large else 1e-2,
+            "row_penalty": round(min(0.03, max(0.001, 0.02 * (60_000 / max(profile.clicks, 1)) ** 0.5)), 4),
+        }
