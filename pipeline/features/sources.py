@@ -1,0 +1,138 @@
+"""What each item has for a feature: a cell of the item file, or a file of its own."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import polars as pl
+
+from data_contracts import schemas, store
+from pipeline.errors import InputError
+from pipeline.features.tabular import read_tags, read_vectors
+from pipeline.ingest.item_file import item_tables
+from pipeline.ingest.raw import RawTable
+from pipeline.study import FeatureSpec, FileSpec, Study
+from pipeline.workspace import Stage
+
+LEAST_COVERAGE = 0.05
+DEFAULT_ENCODERS = {
+    "text": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "image": "facebook/dinov2-small",
+    "video": "facebook/dinov2-small",
+    "audio": "openai/whisper-tiny",
+}
+
+
+@dataclass
+class Material:
+    """By item id: `cells` has text, tags or a vector; `files` a path; and `gaps` the reason for having neither."""
+
+    ids: list[str]
+    cells: pl.DataFrame | None = None
+    files: dict[str, Path] = field(default_factory=dict)
+    gaps: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check_features(study: Study, tables: Stage) -> list[str]:
+    """Raise whatever can be known to be wrong with the features before any is encoded, and return warnings."""
+    warnings = []
+    for name in study.features:
+        material = gather(study, name, tables)
+        warnings += material.warnings
+        if material.gaps:
+            warnings.append(describe_gaps(name, material.gaps, len(material.ids)))
+    return warnings
+
+
+def gather(study: Study, name: str, tables: Stage) -> Material:
+    spec = study.features[name]
+    material = Material(store.read(schemas.ITEMS, tables.table("items"))["item_id"].to_list())
+    encoder_of(study, name)
+    if spec.files:
+        _find_files(material, spec.files, study.folder)
+    else:
+        _read_cells(material, study, spec)
+    require_coverage(name, material.gaps, len(material.ids))
+    return material
+
+
+def encoder_of(study: Study, name: str) -> str | Path:
+    """A local folder, or a name on the hub. Empty for the kinds that need no encoder."""
+    spec = study.features[name]
+    if not spec.encoder:
+        return DEFAULT_ENCODERS.get(spec.kind, "")
+    if (folder := study.folder / Path(spec.encoder).expanduser()).is_dir():
+        return folder
+    if spec.encoder.startswith((".", "/", "~")):
+        raise InputError(f"[features.{name}] encoder: there is no folder {folder}.")
+    return spec.encoder
+
+
+def describe_gaps(name: str, gaps: dict[str, str], items: int) -> str:
+    # One from the middle, since odd ids sort to the ends.
+    item, reason = sorted(gaps.items())[len(gaps) // 2]
+    return f"The feature '{name}' is missing for {len(gaps):,} of {items:,} items, such as '{item}': {reason}."
+
+
+def require_coverage(name: str, gaps: dict[str, str], items: int) -> None:
+    if items - len(gaps) < LEAST_COVERAGE * items:
+        raise InputError(f"{describe_gaps(name, gaps, items)} Check [features.{name}].")
+
+
+def _find_files(material: Material, pattern: str, folder: Path) -> None:
+    pattern = str(Path(pattern).expanduser())
+    # Compared as text: a link that the user put in the folder may lead anywhere, but an id may not.
+    home = os.path.normpath((folder / (pattern.partition("{id}")[0] + "x")).parent)
+    for item in material.ids:
+        path = Path(os.path.normpath(folder / pattern.replace("{id}", item)))
+        if path.is_relative_to(home):
+            _add_file(material, item, path)
+        else:
+            material.gaps[item] = f"its id leads out of {home}"
+
+
+def _add_file(material: Material, item: str, path: Path) -> None:
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        material.files[item] = path
+    else:
+        material.gaps[item] = f"there is no file {path}"
+
+
+def _read_cells(material: Material, study: Study, spec: FeatureSpec) -> None:
+    file_spec: FileSpec | None = study.items
+    if spec.path:
+        file_spec = spec.but(separator=spec.file_separator or ("" if spec.kind == "tags" else spec.separator))
+    assert file_spec is not None
+    id_column = spec.id or (study.items.id if study.items else "")
+    pieces = []
+    for path, table in item_tables(file_spec, study.folder, id_column, spec.column):
+        material.warnings += table.warnings
+        piece = _cells_of(table, table.text(id_column), spec, file_spec)
+        pieces.append(piece.with_columns(folder=pl.lit(str(path.parent))))
+    rows = pl.concat(pieces).drop_nulls("value").filter(pl.col("item_id").is_in(material.ids))
+
+    value = pl.col("value").unique(maintain_order=True)
+    merged = {"tags": value, "text": value.str.join("\n")}.get(spec.kind, pl.first("value"))
+    cells = rows.group_by("item_id", maintain_order=True).agg(merged, pl.first("folder"))
+    filled = set(cells["item_id"])
+    material.gaps = {
+        item: f"it has nothing in column '{spec.column[0]}'" for item in material.ids if item not in filled
+    }
+    if spec.kind in ("text", "tags", "vector"):
+        material.cells = cells.drop("folder")
+        if spec.kind == "vector" and len(widths := cells["value"].list.len().unique().sort()) > 1:
+            raise InputError(
+                f"The vectors in column '{spec.column[0]}' differ in length, from {widths[0]} to {widths[-1]}."
+            )
+    else:
+        for item, cell, folder in cells.iter_rows():
+            _add_file(material, item, Path(folder) / cell)
+
+
+def _cells_of(table: RawTable, ids: pl.Series, spec: FeatureSpec, file_spec: FileSpec) -> pl.DataFrame:
+    """Rows of `item_id` and `value`."""
+    if spec.kind == "vector":
+        return pl.DataFrame({"item_id": ids, "value": read_vectors(table, spec.column, file_spec.decimal)})
+    rows = pl.concat(pl.DataFrame({"item_id": ids, "value": table.text(column)}) for column in spec.column)
+    return read_tags(rows, spec.separator) if spec.kind == "tags" else rows

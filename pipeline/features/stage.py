@@ -1,0 +1,144 @@
+"""The feature stage: `vectors`, a row per item of the catalogue, and `gaps`, the items that have none and why."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from data_contracts import schemas, store
+from pipeline.dataset import Dataset
+from pipeline.features.cache import VectorCache
+from pipeline.features.media import load_vector
+from pipeline.features.sources import Material, describe_gaps, encoder_of, gather, require_coverage
+from pipeline.features.tabular import tag_vectors
+from pipeline.file_digests import file_digests
+from pipeline.ingest.tables import sizes_of
+from pipeline.job import Job, Spread, in_turn
+from pipeline.workspace import Facts, Stage, digest_of
+
+VERSION = 1
+SHARD_ITEMS = 2048
+
+Vectors = dict[str, NDArray[np.float32]]
+
+
+def with_features(job: Job, dataset: Dataset, names: Collection[str], spread: Spread = in_turn) -> Dataset:
+    """The dataset with these features encoded."""
+    stages = {name: _feature_stage(job, dataset.tables, name, spread) for name in job.study.features if name in names}
+    # What decoding found replaces what `check` could tell from the files' names.
+    stale = tuple(f"The feature '{name}' " for name in stages)
+    warnings = [warning for warning in dataset.warnings if not warning.startswith(stale)]
+    warnings += [stage.facts["warning"] for stage in stages.values() if stage.facts["missing"]]
+    return replace(dataset, features=stages, warnings=tuple(warnings))
+
+
+def _feature_stage(job: Job, tables: Stage, name: str, spread: Spread) -> Stage:
+    kind = job.study.features[name].kind
+    material = gather(job.study, name, tables)
+    digests = file_digests(job.workspace, material.files.values())
+    contents = {item: digests[path] for item, path in material.files.items()}
+    if material.cells is not None:
+        contents = {item: digest_of(value) for item, value in material.cells.iter_rows()}
+    cache = _cache_for(job, name)
+
+    def build(folder: Path) -> Facts:
+        encoded = 0
+        if cache:
+            vectors, encoded = _encoded(material, contents, cache, job.device, name, spread)
+        else:
+            vectors = _given(material, kind)
+        for item in [item for item, vector in vectors.items() if not vector.any()]:
+            material.gaps[item] = "its tags are all too rare" if kind == "tags" else "its vector is all zeros"
+            del vectors[item]
+        gaps = dict(sorted(material.gaps.items()))
+        require_coverage(name, gaps, len(material.ids))
+        store.write(schemas.VECTORS, _table(material, vectors, kind), folder / "vectors.parquet", sizes_of(tables))
+        gap_rows = pl.DataFrame(list(gaps.items()), {"item_id": pl.String, "reason": pl.String}, orient="row")
+        store.write(schemas.MEDIA_GAPS, gap_rows, folder / "gaps.parquet")
+        return {
+            "missing": len(gaps),
+            "encoded": encoded,
+            "warning": gaps and describe_gaps(name, gaps, len(material.ids)),
+        }
+
+    inputs = [name, kind, cache and cache.folder.name, tables.facts["catalogue"], contents]
+    return job.workspace.stage(f"features:{name}", build, version=VERSION, inputs=inputs)
+
+
+def _cache_for(job: Job, name: str) -> VectorCache | None:
+    kind, encoder = job.study.features[name].kind, encoder_of(job.study, name)
+    if not encoder:
+        return None
+    identity: object = encoder
+    if isinstance(encoder, Path):
+        identity = list(file_digests(job.workspace, sorted(filter(Path.is_file, encoder.iterdir()))).values())
+    return VectorCache(
+        job.workspace.root / "cache" / "vectors" / digest_of([VERSION, kind, identity]), kind, str(encoder)
+    )
+
+
+def _encoded(
+    material: Material, contents: Mapping[str, str], cache: VectorCache, device: str, name: str, spread: Spread
+) -> tuple[Vectors, int]:
+    """The vector of each item, and how many had to be encoded."""
+    by_item: Mapping[str, str | Path] = material.files if material.cells is None else dict(material.cells.iter_rows())
+    sources = {content: by_item[item] for item, content in contents.items()}
+    known = cache.read(sources)
+    # Texts of like length waste least on padding.
+    missing = sorted(sources.keys() - known.keys(), key=lambda content: (len(str(sources[content])), content))
+    shards = {
+        f"encode {name} from {start}": {content: sources[content] for content in missing[start : start + SHARD_ITEMS]}
+        for start in range(0, len(missing), SHARD_ITEMS)
+    }
+    results = spread({label: partial(cache.encode, shard, device, name) for label, shard in shards.items()})
+    faults = {content: reason for result in results.values() for content, reason in result.items()}
+    material.gaps |= {item: faults[content] for item, content in contents.items() if content in faults}
+    known |= cache.read(missing) if missing else {}
+    return {item: known[content] for item, content in contents.items() if content not in faults}, len(missing) - len(
+        faults
+    )
+
+
+def _given(material: Material, kind: str) -> Vectors:
+    if material.cells is not None:
+        values = material.cells["value"]
+        matrix = tag_vectors(values) if kind == "tags" else values.explode().to_numpy().reshape(len(values), -1)
+        return dict(zip(material.cells["item_id"], matrix, strict=True))
+    vectors = {}
+    for item, path in material.files.items():
+        try:
+            vectors[item] = load_vector(path)
+        except (OSError, ValueError, TypeError, EOFError, AttributeError) as error:
+            material.gaps[item] = f"{path} is not a .npy vector ({error})"
+    usual = np.bincount([len(vector) for vector in vectors.values()] or [0]).argmax()
+    material.gaps |= {
+        item: f"its vector has {len(vector)} numbers, not {usual}"
+        for item, vector in vectors.items()
+        if len(vector) != usual
+    }
+    return {item: vector for item, vector in vectors.items() if len(vector) == usual}
+
+
+def _table(material: Material, vectors: Vectors, kind: str) -> pl.DataFrame:
+    """Joined by id, so that a gap never shifts another item's vector."""
+    present = np.array([item in vectors for item in material.ids])
+    found = np.stack([vectors[item] for item in material.ids if item in vectors]).astype(np.float64)
+    matrix = np.zeros((len(present), found.shape[1]), np.float32)
+    matrix[present] = found / np.linalg.norm(found, axis=1, keepdims=True)
+    first_tags = (
+        {item: tags[0] for item, tags in material.cells.iter_rows()}
+        if material.cells is not None and kind == "tags"
+        else {}
+    )
+    return pl.DataFrame(
+        {
+            "item": np.arange(len(present), dtype=np.int32),
+            "present": present,
+            "first_tag": pl.Series([first_tags.get(item) for item in material.ids], dtype=pl.String),
+            "vector": matrix,
+        }
+    )

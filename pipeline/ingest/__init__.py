@@ -1,0 +1,1 @@
+"""Raw files to the tables `events`, `users`, `items` and `rejected`."""

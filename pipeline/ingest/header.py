@@ -1,0 +1,35 @@
+"""Finding the header among a file's first rows, below any title."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pipeline.ingest.raw import keep_wanted
+
+HEAD_ROWS = 60
+
+
+class Header(NamedTuple):
+    """Tuples order by how likely the row is the header."""
+
+    matches: int
+    agreement: float
+    filled: int
+    earliness: int
+    names: list[str]
+
+    @property
+    def row(self) -> int:
+        return -self.earliness
+
+
+def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header:
+    """The row with most of the wanted names; then the widest that is as wide as the rest; then the first."""
+    widths = [len(row) for row in rows if any(row)]
+    headers = []
+    for index, row in enumerate(rows):
+        names = [cell.strip() for cell in row]
+        agreement = widths.count(len(row)) / len(widths) if len(row) > 1 and widths else 0.0
+        headers.append(
+            Header(len(set(keep_wanted(names, wanted))), round(agreement, 1), sum(map(bool, names)), -index, names)
+        )
+    return max(headers, default=Header(0, 0.0, 0, 0, []))

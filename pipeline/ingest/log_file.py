@@ -1,0 +1,83 @@
+"""One file of the log to clean rows and rejected ones. Each file is a stage, so a new day's costs only itself."""
+
+from pathlib import Path
+
+import polars as pl
+
+from data_contracts import schemas, store
+from pipeline.ingest.conditions import Condition
+from pipeline.ingest.layouts import read_table
+from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold
+from pipeline.ingest.times import read_times
+from pipeline.study import Source
+from pipeline.workspace import Facts, Stage, Workspace
+
+_CONDITIONS = ("where", "click", "engaged", "like")
+_QUOTED_LENGTH = 500
+
+
+def ingest_file(workspace: Workspace, source: Source, path: Path, name: str, digest: str) -> Stage:
+    def build(folder: Path) -> Facts:
+        rows, rejected, facts = read_source(source, path, name)
+        store.write(schemas.SOURCE_ROWS, rows, folder / "rows.parquet")
+        store.write(schemas.REJECTED, rejected, folder / "rejected.parquet")
+        return facts
+
+    return workspace.stage("ingest", build, version=1, inputs=[name, digest, source.but(path=(), part=None)])
+
+
+def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl.DataFrame, Facts]:
+    """The usable rows, the rejected ones, and counts."""
+    conditions = {key: Condition(key, text) for key in _CONDITIONS if (text := getattr(source, key))}
+    wanted = [source.user, source.item, source.time, *source.slate]
+    wanted += [column for condition in conditions.values() for column in condition.columns]
+    table = read_table(path, name, source, list(filter(None, wanted)))
+    user, item = table.text(source.user), table.text(source.item)
+    outcomes = {key: condition.on(table, source) for key, condition in conditions.items()}
+    time = (
+        read_times(table.column(source.time), source.time_format, f"{name}, column '{source.time}'")
+        if source.time
+        else None
+    )
+    slate = [pl.lit(table.text(column)) for column in source.slate]
+
+    rows = pl.DataFrame({"user_id": user, "item_id": item, **{key: outcome.met for key, outcome in outcomes.items()}})
+    unset = {"where": True, "click": True, "engaged": False, "like": False}
+    rows = rows.with_columns(
+        **{key: pl.lit(value) for key, value in unset.items() if key not in outcomes},
+        time=pl.lit(time, schemas.Time),
+        slate_id=pl.concat_str(slate, separator=LIST_SEPARATOR) if slate else pl.lit(None, pl.String),
+    )
+    is_header = (user.str.to_lowercase() == fold(source.user)) & (item.str.to_lowercase() == fold(source.item))
+    faults = [
+        pl.when(pl.col("user_id").is_null()).then(pl.lit(f"{source.user} is empty")),
+        pl.when(pl.col("item_id").is_null()).then(pl.lit(f"{source.item} is empty")),
+        pl.when(pl.col("time").is_null() & bool(source.time)).then(pl.lit(f"{source.time} is not a time")),
+        *(pl.lit(outcome.fault) for outcome in outcomes.values()),
+    ]
+    # A row that `where` leaves out is not looked at, unless `where` itself could not be tested on it.
+    untested = pl.lit(outcomes["where"].fault if "where" in outcomes else None, pl.String)
+    rows = rows.with_columns(
+        reason=pl.coalesce(untested, pl.when("where").then(pl.coalesce(faults))),
+        # Files joined end to end repeat their header, which is no data row.
+        data=~is_header.fill_null(False),
+    )
+
+    rejected = _rejected(table, rows.select(pl.when("data").then("reason")).to_series())
+    usable = rows.filter("where", "data", pl.col("reason").is_null())
+    usable = usable.with_columns(click=pl.any_horizontal("click", "engaged", "like"))
+    facts = {
+        "rows": int(rows["data"].sum()) + len(table.faults),
+        "rejected": len(rejected),
+        "usable": len(usable),
+        "warnings": table.warnings,
+    }
+    return usable.select(list(schemas.SOURCE_ROWS.columns)), rejected, facts
+
+
+def _rejected(table: RawTable, reasons: pl.Series) -> pl.DataFrame:
+    cells = table.rows.filter(reasons.is_not_null())
+    shown = [pl.lit(f"{column.name}=") + pl.lit(as_text(column)).fill_null("") for column in cells.drop(LINE)]
+    unusable = cells.select(line=LINE, reason=reasons.drop_nulls(), text=pl.concat_str(shown, separator=", "))
+    rejected = pl.concat([table.faults, unusable]).sort("line", maintain_order=True)
+    return rejected.select(pl.lit(table.name).alias("file"), "line", "reason", pl.col("text").str.head(_QUOTED_LENGTH))

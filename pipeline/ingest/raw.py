@@ -1,0 +1,61 @@
+"""A user's table before any value in it is interpreted."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from pipeline.errors import InputError, suggest
+
+LINE = "\0line"
+LIST_SEPARATOR = "\x1f"
+FAULT_COLUMNS = pl.Schema({"line": pl.Int64(), "reason": pl.String(), "text": pl.String()})
+
+
+def fold(name: str) -> str:
+    """A column's name without the letter case and the spaces around it, neither of which counts."""
+    return name.strip().casefold()
+
+
+def keep_wanted(names: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
+    folded = {fold(name) for name in wanted or ()}
+    return [name for name in names if wanted is None or fold(name) in folded]
+
+
+@dataclass(frozen=True)
+class RawTable:
+    """`rows` has the wanted columns and `LINE`. `header` names every column, and `faults` are the unreadable rows."""
+
+    name: str
+    header: list[str]
+    rows: pl.DataFrame
+    faults: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=FAULT_COLUMNS))
+    separator: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+    def has(self, column: str) -> bool:
+        return bool(keep_wanted(self.header, [column]))
+
+    def column(self, column: str, hint: str = "") -> pl.Series:
+        found = keep_wanted(self.header, [column])
+        if not found:
+            raise InputError(f"{self.name} has no column '{column}'. {suggest(column, self.header)}{hint}")
+        if len(found) > 1 and found.count(column) != 1:
+            raise InputError(f"{self.name} has {len(found)} columns named '{column}'. Rename all but one.")
+        return self.rows[column if column in found else found[0]]
+
+    def text(self, column: str) -> pl.Series:
+        """A column as text, with null for an empty cell."""
+        return as_text(self.column(column))
+
+    def line_of(self, where: pl.Series) -> int:
+        return self.rows[LINE].filter(where)[0]
+
+
+def as_text(values: pl.Series) -> pl.Series:
+    if isinstance(values.dtype, pl.List | pl.Array):
+        values = values.cast(pl.List(pl.String)).list.join(LIST_SEPARATOR)
+    elif values.dtype.is_float():
+        # A column of whole numbers turns into floats as soon as pandas meets a gap in it.
+        values = values.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    return values.cast(pl.String).str.strip_chars().replace("", None)

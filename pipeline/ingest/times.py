@@ -1,0 +1,143 @@
+"""Times as people write them. All become UTC, and one without an offset is taken to be in UTC already."""
+
+from itertools import product
+
+import polars as pl
+
+from data_contracts.schemas import Time
+from pipeline.errors import InputError
+from pipeline.ingest.numbers import present
+
+_CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S%.f %p", " %I:%M %p")
+_YEARS = ("%Y", "%y")
+_PLAIN = (
+    *(f"%Y{mark}%m{mark}%d" for mark in "-/."),
+    *(
+        date.replace("%Y", year)
+        for date in ("%d.%m.%Y", "%d %B %Y", "%d-%B-%Y", "%d/%B/%Y", "%B %d %Y")
+        for year in _YEARS
+    ),
+)
+_DAY_FIRST = tuple(f"%d{mark}%m{mark}{year}" for mark in "/-" for year in _YEARS)
+_MONTH_FIRST = tuple(f"%m{mark}%d{mark}{year}" for mark in "/-" for year in _YEARS)
+_SPREADSHEET_1970 = 25_569
+_COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+
+
+def read_times(values: pl.Series, time_format: str, where: str) -> pl.Series:
+    """Null where a cell is empty or is no time. `where` starts any message."""
+    if isinstance(values.dtype, pl.Datetime | pl.Date):
+        return _utc(values if values.dtype != pl.Date else values.cast(Time))
+    text = present(values)
+    if time_format == "spreadsheet":
+        return (
+            ((_numbers(text) - _SPREADSHEET_1970) * 86_400_000)
+            .round()
+            .cast(pl.Int64, strict=False)
+            .cast(pl.Datetime("ms"))
+            .cast(Time)
+        )
+    if time_format == "epoch":
+        return _since_1970(_numbers(text))
+    if time_format:
+        try:
+            return _utc(text.str.to_datetime(time_format, strict=False, time_unit="us"))
+        except pl.exceptions.PolarsError as error:
+            raise InputError(
+                f'{where}: time_format = "{time_format}" is unusable: {str(error).splitlines()[0]}'
+            ) from None
+    times = _from_numbers(text, where)
+    written = text.filter(times.is_null()).drop_nulls().unique(maintain_order=True)
+    if not len(written):
+        return times
+    return times.fill_null(text.replace_strict(written, _from_words(written, where), default=None, return_dtype=Time))
+
+
+def _utc(times: pl.Series) -> pl.Series:
+    return times.dt.convert_time_zone("UTC").dt.replace_time_zone(None).cast(Time)
+
+
+def _numbers(text: pl.Series) -> pl.Series:
+    ungrouped = text.str.replace_all(r"[,. ](\d{3})[,. ](\d{3})[,. ](\d{3})", "${1}${2}${3}")
+    return ungrouped.str.replace(",", ".").cast(pl.Float64, strict=False)
+
+
+def _from_numbers(text: pl.Series, where: str) -> pl.Series:
+    """Dates such as 20240304, or else times since 1970."""
+    if len(rounded := text.filter(text.str.contains(r"^\d([.,]\d{1,6})?[eE]\+?\d+$"))):
+        raise InputError(f"{where}: '{rounded[0]}' was rounded by a spreadsheet. Save the column with all its digits.")
+    numbers = _numbers(text)
+    digits = text.filter(numbers.is_not_null())
+    if len(digits) and numbers.is_between(_SPREADSHEET_1970, 2.5 * _SPREADSHEET_1970).all():
+        raise InputError(
+            f"{where}: '{digits[0]}' may be a spreadsheet's count of days, or seconds. "
+            'Set time_format = "spreadsheet" or time_format = "epoch".'
+        )
+    if len(digits) and (layout := _COMPACT.get(len(digits[0]))):
+        dates = text.str.to_datetime(layout, strict=False, time_unit="us")
+        if dates.dt.year().is_between(1900, 2100).sum() > len(digits) / 2:
+            return dates
+    return _since_1970(numbers)
+
+
+def _since_1970(numbers: pl.Series) -> pl.Series:
+    """Seconds, milliseconds, microseconds or nanoseconds, by size."""
+    size = pl.first().abs()
+    scale = (
+        pl.when(size < 1e11)
+        .then(1e6)
+        .when(size < 1e14)
+        .then(1e3)
+        .when(size < 1e17)
+        .then(1.0)
+        .when(size < 1e19)
+        .then(1e-3)
+    )
+    return numbers.to_frame().select((pl.first() * scale).round().cast(pl.Int64, strict=False).cast(Time)).to_series()
+
+
+def _from_words(text: pl.Series, where: str) -> pl.Series:
+    tidy = (
+        text.str.replace(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+", "")
+        .str.replace(r"(\d)T(\d)", "${1} ${2}")
+        .str.replace(r"(:\d\d),(\d)", "${1}.${2}")
+        .str.replace(r"(\d)(st|nd|rd|th)\b", "${1}")
+        .str.replace(r"\s*(UTC|GMT)$", "Z")
+        .str.replace_all(r"[,\s]+", " ")
+        .str.replace(r" ([+-]\d\d:?\d\d)$", "${1}")
+    )
+    times = _first_fit(tidy, _PLAIN)
+    if not times.has_nulls():
+        return times
+    by_day, by_month = (times.fill_null(_first_fit(tidy, dates)) for dates in (_DAY_FIRST, _MONTH_FIRST))
+    only_day, only_month = (
+        text.filter(by_day.is_not_null() & by_month.is_null()),
+        text.filter(by_month.is_not_null() & by_day.is_null()),
+    )
+    if bool(len(only_day)) != bool(len(only_month)):
+        return by_day if len(only_day) else by_month
+    if len(doubtful := text.filter(by_day.ne_missing(by_month))):
+        raise InputError(
+            f"{where}: cannot tell whether dates such as '{doubtful[0]}' put the day or the month first. "
+            'Set `time_format`, such as "%d/%m/%Y" or "%m/%d/%Y %H:%M".'
+        )
+    return by_day
+
+
+def _first_fit(text: pl.Series, dates: tuple[str, ...]) -> pl.Series:
+    """Each cell by the first format that reads it. A format is first tried on some cells of each shape."""
+    cells = pl.DataFrame({"text": text, "shape": text.str.replace_all(r"\d", "0")})
+    samples = cells.sample(fraction=1.0, shuffle=True, seed=0).group_by("shape").head(100)["text"]
+    times = pl.repeat(None, len(text), dtype=Time, eager=True)
+    for date, clock in product(dates, _CLOCKS):
+        if _parsed(samples, date + clock).is_not_null().any():
+            times = times.fill_null(_parsed(text, date + clock))
+            if not times.has_nulls():
+                break
+    return times
+
+
+def _parsed(text: pl.Series, layout: str) -> pl.Series:
+    times = _utc(text.str.to_datetime(layout, strict=False, time_unit="us"))
+    # %Y also takes a year of two digits, as one in antiquity.
+    return times.set((times.dt.year() < 1000).fill_null(False), None)

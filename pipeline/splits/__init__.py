@@ -1,0 +1,1 @@
+"""Events to parts and views."""
