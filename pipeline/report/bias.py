@@ -1,0 +1,49 @@
+"""The bias in the log itself: how clicks pile up on a few items, and which items are clicked more than liked."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from data_contracts import schemas, store
+from pipeline.dataset import Dataset
+from pipeline.report import charts
+
+_FEWEST_CLICKS = 5
+_SUSPECTS = 8
+
+
+def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
+    pairs = store.read(schemas.PAIRS, dataset.split.table("pairs"))
+    clicked = {part: pairs.filter("click", part=part)["item"] for part in schemas.PARTS}
+    clicked["test, balanced"] = store.read(schemas.VIEW_ROWS, dataset.split.table("test")).filter(view="balanced")[
+        "item"
+    ]
+    counts = {name: np.bincount(item, minlength=len(items)) for name, item in clicked.items() if len(item)}
+    order = np.argsort(-counts["train"], kind="stable")
+    section: dict[str, Any] = {
+        "curves": charts.concentration({name: each[order].cumsum() / each.sum() for name, each in counts.items()})
+    }
+
+    per_item = pairs.group_by("item").agg(shown=pl.len(), clicks=pl.sum("click"), likes=pl.sum("like")).sort("item")
+    overall = float(per_item["likes"].sum()) / float(per_item["clicks"].sum())
+    per_item = per_item.filter(pl.col("clicks") >= _FEWEST_CLICKS)
+    if not 0 < overall < 1 or per_item.is_empty():
+        return section
+    rates = not pairs["click"].all()
+    per_item = per_item.with_columns(
+        draw=pl.col("clicks") / (pl.col("shown") if rates else 1),
+        like_rate=pl.col("likes") / pl.col("clicks"),
+        # In standard errors, so that an item with few clicks needs a larger gap to stand out.
+        missing_likes=(overall * pl.col("clicks") - pl.col("likes"))
+        / (overall * (1 - overall) * pl.col("clicks")).sqrt(),
+    )
+    suspects = per_item.filter(pl.col("draw") >= pl.median("draw"), pl.col("missing_likes") > 2)
+    suspects = suspects.sort("missing_likes", descending=True, maintain_order=True).head(_SUSPECTS)
+    marked = per_item["item"].is_in(suspects["item"].implode())
+    return section | {
+        "likes": charts.likes_against_clicks(per_item["draw"], per_item["like_rate"], marked, rates=rates),
+        "suspects": suspects.join(items, "item", maintain_order="left").to_dicts(),
+        "like_rate": overall,
+        "rates": rates,
+    }

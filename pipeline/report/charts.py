@@ -1,0 +1,88 @@
+"""The report's charts, as SVG that needs no script."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from numpy.typing import ArrayLike
+
+_INK, _ACCENT, _WARNING, _FAINT = "#39424e", "#1766b5", "#c2410c", "#9aa5b1"
+_MOST_POINTS = 1500
+
+
+def _axes(x: str, y: str, size: tuple[float, float] = (5.2, 3.8)) -> Axes:
+    axes = Figure(figsize=size, layout="constrained").subplots()
+    axes.set(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _svg(axes: Axes) -> Markup:
+    figure, text = axes.get_figure(root=True), io.StringIO()
+    assert figure is not None
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "recause"}):
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    # matplotlib escapes the text that it draws.
+    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+
+
+def accuracy_against_popularity(points: Mapping[str, tuple[float, float]], champion: str, accuracy: str) -> Markup:
+    """Labels stand in a column at the right, in the order of accuracy, so that close points stay readable."""
+    axes = _axes("Mean training clicks of the items listed", accuracy, (7.5, max(3.5, 0.2 * len(points) + 0.8)))
+    for place, (name, (x, y)) in enumerate(sorted(points.items(), key=lambda point: point[1][1])):
+        colour = _WARNING if name == champion else _INK
+        axes.scatter(x, y, color=colour if name == champion else _ACCENT, zorder=3)
+        line = {"arrowstyle": "-", "color": "#dde2e7", "relpos": (0, 0.5)}
+        axes.annotate(
+            name,
+            (x, y),
+            (1.03, (place + 0.5) / len(points)),
+            textcoords="axes fraction",
+            color=colour,
+            va="center",
+            size=9,
+            arrowprops=line,
+        )
+    return _svg(axes)
+
+
+def concentration(shares: Mapping[str, ArrayLike]) -> Markup:
+    """Each curve is the running share of clicks over the items, from the most popular in training down."""
+    axes = _axes("Items, most popular in training first", "Share of clicks")
+    for name, curve in shares.items():
+        running = np.concatenate([[0], np.asarray(curve)])
+        at = np.unique(np.linspace(0, len(running) - 1, 200).astype(int))
+        axes.plot(at / at[-1], running[at], label=name)
+    axes.plot([0, 1], [0, 1], ":", color=_FAINT, label="even")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
+    return _svg(axes)
+
+
+def likes_against_clicks(clicks: ArrayLike, likes: ArrayLike, suspect: ArrayLike, *, rates: bool) -> Markup:
+    axes = _axes("Clicks per showing" if rates else "Clicks", "Likes per click")
+    x, y, marked = np.asarray(clicks), np.asarray(likes), np.asarray(suspect)
+    step = 1 + len(x) // _MOST_POINTS
+    axes.scatter(x[::step], y[::step], s=9, color=_ACCENT, alpha=0.35, linewidths=0)
+    axes.scatter(x[marked], y[marked], s=18, color=_WARNING)
+    if not rates:
+        axes.set_xscale("log")
+        axes.xaxis.set(major_formatter=FuncFormatter(lambda value, _: f"{value:g}"), minor_formatter=NullFormatter())
+    return _svg(axes)
+
+
+def training_curve(losses: Sequence[float], values: Sequence[float], kept: int) -> Markup:
+    axes = _axes("Epoch", "", (3.2, 2.1))
+    axes.plot(range(1, len(values) + 1), values, color=_ACCENT)
+    axes.axvline(kept, color=_WARNING, linestyle=":")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    loss_axes = axes.twinx()
+    loss_axes.plot(range(1, len(losses) + 1), losses, color=_FAINT)
+    loss_axes.set_axis_off()
+    return _svg(axes)

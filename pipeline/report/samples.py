@@ -1,0 +1,59 @@
+"""A few users' lists under the champion and under a plain baseline."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from pipeline.features.media import load_image
+from pipeline.features.sources import gather
+from pipeline.job import Job
+from pipeline.outcome import Outcome
+from pipeline.selection.refit import recommender_of
+
+_USERS = 3
+_ITEMS = 6
+_THUMBNAIL = (96, 96)
+
+
+def sample_lists(job: Job, outcome: Outcome, items: pl.DataFrame) -> list[dict[str, Any]]:
+    """The users are drawn at random, and the lists come from the fits that were measured."""
+    dataset = outcome.dataset
+    plain = [
+        name
+        for name, each in outcome.field.validation.items()
+        if each.contender.role == "baseline" and name != outcome.choice.winner
+    ]
+    plain.sort(key=lambda name: -outcome.field.validation[name].objective(dataset))
+    models = {
+        name: recommender_of(dataset, outcome.test[name].contender) for name in [outcome.choice.winner, *plain[:1]]
+    }
+    champion = models[outcome.choice.winner]
+    users = np.random.default_rng(job.study.seed).permutation(champion.modelled.nonzero()[:, 0].numpy())[:_USERS]
+    pictured = dataset.profile.named(kind="image")
+    images = gather(job.study, pictured[0], dataset.tables).files if pictured else {}
+    titles = dict(items.select("item_id", "title").iter_rows())
+
+    def cards(name: str, user: str) -> list[dict[str, str | None]]:
+        listed = [row["item_id"] for row in models[name].recommend([user], _ITEMS)]
+        return [{"title": titles[item] or item, "image": _thumbnail(images.get(item))} for item in listed]
+
+    return [
+        {"user": champion.user_ids[row], "lists": {name: cards(name, champion.user_ids[row]) for name in models}}
+        for row in users
+    ]
+
+
+def _thumbnail(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        image = load_image(path)
+    except Exception:  # The feature stage has already counted and named it.
+        return None
+    image.thumbnail(_THUMBNAIL)
+    image.save(encoded := io.BytesIO(), "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

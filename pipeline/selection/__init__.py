@@ -1,0 +1,1 @@
+"""Fitting, tuning, the blend and the choice of champion."""

@@ -1,0 +1,21 @@
+"""The `natural` guard. Popular items are often simply better, so `balanced` alone can over-correct."""
+
+from collections.abc import Sequence
+
+from pipeline.dataset import Dataset
+from pipeline.evaluation.measure import Measured
+from pipeline.study import Study
+
+
+def guard_metric(dataset: Dataset) -> str | None:
+    """The metric that is guarded, if the objective calls for the guard."""
+    applies = dataset.objective.view == "balanced" and "natural" in dataset.views("validation")
+    return dataset.objective.metric if applies else None
+
+
+def natural_floor(study: Study, dataset: Dataset, eligible: Sequence[Measured]) -> float:
+    """The least that a champion must reach on `natural` in validation."""
+    metric = guard_metric(dataset)
+    return (
+        study.evaluation.min_natural_share * max(each.value("natural", metric) for each in eligible) if metric else 0.0
+    )
