@@ -1,0 +1,40 @@
+"""Imports only pytest and the standard library, so that `tests/gpu` runs on a bare GPU host."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import flows  # noqa: F401 (turns telemetry off)
+
+# Tests run side by side, and must never reach the servers of whoever runs them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+for variable in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "RECAUSE_MEMORY_GB"):
+    os.environ.pop(variable, None)
+
+
+@pytest.fixture(scope="session")
+def real_data() -> Path:
+    if "RECAUSE_TEST_DATA" not in os.environ:
+        pytest.skip("RECAUSE_TEST_DATA names no folder of real data")
+    return Path(os.environ["RECAUSE_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def prefect_url(tmp_path_factory):
+    """One real Prefect server for all tests, since each takes many seconds to start."""
+    from tests.flows.processes import answers, free_port, running, until
+
+    home, port = tmp_path_factory.mktemp("prefect"), free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    start = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"]
+    with running(home, *start, PREFECT_HOME=str(home), PREFECT_API_URL=url) as server:
+        until(lambda: answers(f"{url}/health"), server)
+        yield url
+
+
+@pytest.fixture
+def with_prefect(prefect_url, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("home")))
+    return prefect_url

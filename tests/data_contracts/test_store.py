@@ -1,0 +1,43 @@
+import polars as pl
+import pytest
+
+from data_contracts import schemas, store
+from data_contracts.store import ContractError, Sizes
+
+SIZES = Sizes(user=2, item=3)
+EDGES = pl.DataFrame(
+    {"user": [0, 1], "item": [2, 0], "click": True, "engaged": False, "like": [True, False]},
+    schema_overrides={"user": pl.Int32, "item": pl.Int32},
+)
+
+
+def test_a_table_reads_back_as_it_was_written(tmp_path):
+    store.write(schemas.EDGES, EDGES, tmp_path / "[edges].parquet", SIZES)
+    assert store.read(schemas.EDGES, tmp_path / "[edges].parquet").equals(EDGES)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        EDGES.with_columns(click=False),
+        EDGES.with_columns(pl.col("item") - 1),
+        EDGES.with_columns(pl.col("item") + 1),
+        EDGES.with_columns(pl.col("user").cast(pl.Int64)),
+        EDGES.with_columns(engaged=pl.lit(None, pl.Boolean)),
+        EDGES.with_columns(extra=1),
+        EDGES.drop("like"),
+        EDGES[[0, 0]],
+    ],
+    ids=["like without click", "negative", "unknown item", "type", "null", "extra", "missing", "repeat"],
+)
+def test_values_and_keys_are_checked(table, tmp_path):
+    with pytest.raises(ContractError, match="edges table"):
+        store.write(schemas.EDGES, table, tmp_path / "edges.parquet", SIZES)
+
+
+def test_a_table_of_another_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "FORMAT_VERSION", 2)
+        store.write(schemas.EDGES, EDGES, tmp_path / "edges.parquet", SIZES)
+    with pytest.raises(ContractError, match="table format 2"):
+        store.read(schemas.EDGES, tmp_path / "edges.parquet")

@@ -1,0 +1,85 @@
+"""The commands that start no server."""
+
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+
+from flows.export import write_recommendations
+from pipeline.errors import InputError
+from tests.flows.processes import recause, shop_in
+from tests.studies import shop_log, write_study
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "recause", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "flows.cli" in imported
+    assert not imported & {"torch", "polars", "pydantic", "prefect", "mlflow", "numpy"}
+
+
+def test_check_counts_and_says_what_can_run(cli, tmp_path):
+    rows, study = shop_log(), shop_in(tmp_path)
+    summary = cli("check", study, "--methods", "ease,cr", "--json")
+    likes = (rows["rating"] >= 4).sum()
+    assert summary["data"] == {
+        "rows": len(rows),
+        "rejected": 0,
+        "users": 80,
+        "items": 60,
+        "clicks": len(rows),
+        "likes": likes,
+    }
+    assert [row["status"] for row in summary["methods"]] == ["ok", "skipped"]
+    assert "needs an exposure feature" in cli("check", study, "--methods", "ease,cr")
+
+
+@pytest.mark.parametrize("command", ["check", "run", "schedule"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "log.path=day1.cvs"], "Did you mean 'day1.csv'"),
+        (["--set", "log.user=usr"], "Did you mean 'user'"),
+        (["--set", "log.like=rating >>= 4"], "not a SQL condition"),
+        (["--set", "evaluation.objective=slate/auc"], "needs `slate`"),
+        (["--set", 'features.a={kind = "tags", column = "stok"}'], "Did you mean 'stock'"),
+        (["--methods", "dcie"], "Did you mean 'dice'"),
+        (["--metods", "dice"], "unrecognized arguments"),
+    ],
+)
+def test_a_mistake_ends_with_status_2_before_any_server_starts(cli, tmp_path, command, arguments, message):
+    assert message in cli(command, shop_in(tmp_path), *arguments, status=2)
+    assert not list(tmp_path.glob("workspace/prefect")) + list(tmp_path.glob("workspace/mlflow.db"))
+
+
+def test_with_json_a_failure_is_json(cli):
+    assert "Cannot read the study file" in cli("check", "absent.toml", "--json", status=2)["error"]
+    assert "is not a workspace" in cli("recommend", "shop", "--all", "--json", status=2)["error"]
+
+
+def test_init_prints_a_study_that_check_accepts(cli, tmp_path):
+    shop_log().write_csv(tmp_path / "log.csv", separator=";")
+    (tmp_path / "study.toml").write_text(cli("init", "log.csv"))
+    assert cli("check", "study.toml", "--json")["data"]["likes"] == (shop_log()["rating"] >= 4).sum()
+
+
+def test_chinese_text_with_a_bom_and_crlf_under_the_c_locale(tmp_path):
+    write_study(tmp_path, {"user": "用户"})
+    rows = shop_log().select(用户="用户" + pl.col("user"), item="item")
+    rows.write_csv(tmp_path / "log.csv", include_bom=True, line_terminator="\r\n")
+    summary = recause(tmp_path, "check", "study.toml", LANG="C", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert set(pl.read_parquet(summary["tables"]["users"])["user_id"]) == set(rows["用户"])
+
+
+def test_ids_stay_text_in_a_spreadsheet_and_whole_in_parquet(tmp_path):
+    ids = ["=1+1", "@SUM(A1)", "+1", "-x", "-5", "007"]
+    chunks = [[{"user_id": each, "item_id": each, "rank": 1, "score": -0.5, "source": "model"}] for each in ids]
+    for name in ("out.csv", "out.parquet"):
+        assert write_recommendations(chunks, tmp_path / name, explained=False) == 6
+    inert = ["'=1+1", "'@SUM(A1)", "'+1", "'-x", "-5", "007"]
+    assert pl.read_csv(tmp_path / "out.csv").select("user_id", "item_id").rows() == list(zip(inert, inert, strict=True))
+    assert pl.read_parquet(tmp_path / "out.parquet")["item_id"].to_list() == ids
+    with pytest.raises(InputError, match=r"\.parquet or \.csv"):
+        write_recommendations(chunks, tmp_path / "out.txt", explained=False)

@@ -1,0 +1,234 @@
+"""Whole runs, against a real Prefect server and a real MLflow store."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import polars as pl
+import pytest
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+import recause
+from flows import registration, tasks
+from flows.registry import open_registry
+from tests.flows.processes import answers, free_port, running, shop_in, until
+from tests.studies import shop_log
+
+pytestmark = [pytest.mark.xdist_group("flows"), pytest.mark.usefixtures("with_prefect")]
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory, prefect_url):
+    folder = tmp_path_factory.mktemp("first")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_API_URL", prefect_url)
+        patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("home")))
+        return folder, recause.run(shop_in(folder, tuning={"trials": 2}), workspace=folder / "workspace")
+
+
+@pytest.fixture
+def summary(first_run, tmp_path):
+    """The first run's summary, with a copy of its folder in `tmp_path`. The original must stay as it is."""
+    folder, summary = first_run
+
+    def state():
+        return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+    before = state()
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    yield summary
+    assert state() == before
+
+
+def add_a_day(folder, day=2):
+    shop_log(seed=day).head(40).write_csv(folder / f"day{day}.csv")
+
+
+def champion():
+    return int(open_registry("shop", "workspace").champion().version)
+
+
+def test_the_summary(summary):
+    assert (summary["schema_version"], summary["name"], summary["objective"]) == (1, "shop", "balanced/ndcg@20")
+    assert summary["champion"] == {"method": "ease", "version": 1, "promoted": True, "reason": "first version"}
+    assert [summary["stages"][place]["name"] for place in (0, -1)] == ["ingest", "register"]
+    assert not any(stage["reused"] for stage in summary["stages"])
+    for part in ("results", "validation"):
+        assert list(summary[part][0]) == ["method", "view", "metric", "users", "value", "low", "high"]
+    assert all(Path(path).is_file() for path in [summary["report"], *summary["tables"].values()])
+
+
+def test_mlflow_has_a_parent_run_a_child_per_method_and_trial_and_a_version_worth_browsing(summary, cli):
+    registry = open_registry("shop", "workspace")
+    client, version = registry.client, registry.champion()
+    runs = {run.info.run_name: run for run in client.search_runs([client.get_run(version.run_id).info.experiment_id])}
+    assert runs.keys() == {"shop", "popularity", "ease", "dice", "dice-interest", "dice trial 1", "dice trial 2"}
+    assert {run.info.status for run in runs.values()} == {"FINISHED"}
+    dice = runs["dice"]
+    assert (dice.data.tags["mlflow.parentRunId"], dice.data.params["dim"]) == (version.run_id, "16")
+    assert dice.data.params["data_fingerprint"] == version.tags["data_fingerprint"]
+    assert len(client.get_metric_history(dice.info.run_id, "epoch/loss")) == 5
+    assert "test/balanced/ndcg_at_20" in dice.data.metrics
+    assert {"report.html", "model"} <= {artifact.path for artifact in client.list_artifacts(version.run_id)}
+    assert "report.html" in version.description
+    assert (version.tags["reason"], "before_refit/balanced/ndcg_at_20" in version.tags) == ("first version", True)
+
+
+def test_prefect_has_the_verdict_as_an_artifact(summary, with_prefect):
+    artifacts = httpx.post(f"{with_prefect}/artifacts/filter", trust_env=False).json()
+    assert any(summary["verdict"][0] in artifact["data"] for artifact in artifacts)
+
+
+def test_a_second_run_reuses_every_stage_and_registers_nothing(summary, cli):
+    again = cli("run", "study.toml", "--json")
+    assert [stage["name"] for stage in again["stages"] if not stage["reused"]] == ["register"]
+    assert (again["champion"]["version"], again["champion"]["promoted"]) == (1, False)
+    assert "The champion is ease" in cli("run", "study.toml")
+
+
+def test_recommend_needs_neither_the_data_nor_the_stages(summary, cli, tmp_path):
+    (tmp_path / "day1.csv").unlink()
+    cli("clean", "--keep", "0")
+    assert not list(tmp_path.glob("workspace/stages/*/*"))
+    rows = cli("recommend", "shop", "--user", "u4", "--user", "stranger", "-k", "100", "--exclude", "001", "--json")
+    mine = {row["item_id"] for row in rows if (row["user_id"], row["source"]) == ("u4", "model")}
+    assert mine == set(shop_log()["item"]) - set(shop_log().filter(user="u4")["item"]) - {"000", "001"}
+    assert [row["source"] for row in rows[len(mine) :]] == ["fallback"] * 58
+    assert "fallback" in cli("recommend", "shop", "--user", "stranger", "--candidate", "007", "--explain")
+    for name in ("all.parquet", "all.csv"):
+        assert cli("recommend", "shop", "--all", "-k", "3", "--out", name, "--json")["rows"] == 240
+    assert pl.read_parquet("all.parquet").filter(user_id="u4").to_dicts() == recause.load_model("shop").recommend(
+        ["u4"], 3
+    )
+    assert "Did you mean 'shop'" in cli("recommend", "shop'", "--all", status=2)
+
+
+LOAD_ALONE = """
+import sys
+sys.modules.update(dict.fromkeys(["recause", "flows", "pipeline", "data_contracts"]))
+import mlflow.pyfunc, pandas
+model = mlflow.pyfunc.load_model("models:/shop@champion")
+print(model.predict(pandas.DataFrame({"user_id": ["u4", "stranger"]}), params={"k": 3}).to_json(orient="records"))
+"""
+
+
+def test_the_model_loads_in_a_fresh_process_without_recause_or_pickle(summary, cli, tmp_path, monkeypatch):
+    expected = cli("recommend", "shop", "--user", "u4", "--user", "stranger", "-k", "3", "--json")
+    assert not [path for path in tmp_path.glob("workspace/mlartifacts/**/*") if path.suffix in (".pkl", ".pt", ".pth")]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/workspace/mlflow.db")
+    done = subprocess.run([sys.executable, "-c", LOAD_ALONE], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [row | {"score": pytest.approx(row["score"], abs=1e-5)} for row in expected]
+
+
+def test_a_model_served_over_http_gives_the_lists_of_recommend(summary, cli, tmp_path):
+    port, store = free_port(), open_registry("shop", "workspace").client.tracking_uri
+    serve = ["mlflow", "models", "serve", "-m", "models:/shop@champion", "--env-manager", "local", "--port", port]
+    queries = {
+        ("--user", "u4"): {"user_id": "u4"},
+        ("--user", "stranger", "--exclude", "001"): {"user_id": "stranger", "exclude": ["001"]},
+        ("--user", "u5", "--candidate", "000", "--candidate", "058"): {"user_id": "u5", "candidates": ["000", "058"]},
+    }
+    expected = [cli("recommend", "shop", *arguments, "-k", "4", "--json") for arguments in queries]
+    with running(tmp_path, *serve, "--host", "127.0.0.1", MLFLOW_TRACKING_URI=store) as server:
+        until(lambda: answers(f"http://127.0.0.1:{port}/ping"), server)
+
+        def ask(*records):
+            body = {"dataframe_records": records, "params": {"k": 4}}
+            answer = httpx.post(f"http://127.0.0.1:{port}/invocations", json=body, trust_env=False, timeout=60)
+            assert answer.is_success, answer.text
+            return answer.json()["predictions"]
+
+        assert [ask(query) for query in queries.values()] == expected
+        together = ask(*({"candidates": None, "exclude": None} | query for query in queries.values()))
+        assert together == [row for rows in expected for row in rows]
+
+
+def test_a_worse_challenger_is_not_promoted_and_a_pin_holds_the_alias(summary, cli, tmp_path):
+    add_a_day(tmp_path)
+    second = cli("run", "study.toml", "--methods", "popularity", "--json")
+    assert [stage["reused"] for stage in second["stages"] if stage["name"] == "ingest"] == [True, False]
+    assert (second["champion"]["method"], second["champion"]["version"], champion()) == ("ease", 2, 2)
+
+    assert "It has: 1, 2" in cli("promote", "shop", "--version", "9", status=2)
+    cli("promote", "shop", "--version", "1")
+    add_a_day(tmp_path, 3)
+    held = cli("run", "study.toml", "--methods", "ease", "--json")["champion"]
+    assert (held["version"], held["promoted"], "pinned" in held["reason"], champion()) == (3, False, True, 1)
+    cli("promote", "shop", "--unpin")
+    assert cli("run", "study.toml", "--methods", "ease", "--json")["champion"]["version"] == champion() == 3
+
+
+def test_shrunken_data_leaves_the_alias_and_says_why(summary, cli, tmp_path):
+    shop_log().head(400).write_csv(tmp_path / "day1.csv")
+    cli("run", "study.toml", "--methods", "ease")
+    latest = open_registry("shop", "workspace").versions()[0]
+    assert (int(latest.version), latest.tags["promoted"], champion()) == (2, "false", 1)
+    assert "the data shrank" in latest.tags["reason"]
+
+
+def test_the_alias_never_moves_to_a_model_that_does_not_load(summary, cli, tmp_path, monkeypatch):
+    save_model = registration.save_model
+
+    def damaged(source, scratch):
+        model = save_model(source, scratch)
+        next(model.rglob("*.safetensors")).write_bytes(b"cut short")
+        return model
+
+    add_a_day(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(registration, "save_model", damaged)
+        with pytest.raises(Exception, match="header"):
+            recause.run("study.toml", methods=["ease"])
+    assert champion() == 1
+    assert "does not load" in cli("promote", "shop", "--version", "2", status=2)
+    assert cli("run", "study.toml", "--methods", "ease", "--json")["champion"]["version"] == champion() == 3
+
+
+def test_passing_faults_of_the_store_are_retried_without_doubles(summary, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "_RETRY_SECONDS", [0.1] * 3)
+    faults = {"log_batch": 2, "set_registered_model_alias": 1}
+
+    def failing_once(name, real):
+        def call(*arguments, **keys):
+            faults[name] -= 1
+            if faults[name] == 0:
+                raise MlflowException("The server is restarting", error_code="TEMPORARILY_UNAVAILABLE")
+            return real(*arguments, **keys)
+
+        return call
+
+    for name in faults:
+        monkeypatch.setattr(MlflowClient, name, failing_once(name, getattr(MlflowClient, name)))
+    add_a_day(tmp_path)
+    cli("run", "study.toml", "--methods", "ease")
+    registry = open_registry("shop", "workspace")
+    assert max(faults.values()) < 0
+    assert (len(registry.versions()), champion()) == (2, 2)
+    assert len(registry.client.search_runs(["1"], "attributes.run_name = 'ease'")) == 2
+
+
+PLUGIN = """
+import recause
+
+def fit(data, settings, context):
+    return recause.Fit({recause.MAIN: recause.ItemScores(-data.popularity.float())})
+
+RAREST = recause.Method("rarest", recause.MethodSettings, fit)
+"""
+
+
+def test_a_method_from_another_package_joins_through_its_entry_point(cli, tmp_path, monkeypatch):
+    (package := tmp_path / "own_methods-1.0.dist-info").mkdir()
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: own-methods\nVersion: 1.0\n")
+    (package / "entry_points.txt").write_text(
+        "[recause.methods]\nrarest = own_methods:RAREST\nbroken = absent:METHOD\n"
+    )
+    (tmp_path / "own_methods.py").write_text(PLUGIN)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert cli("run", shop_in(tmp_path), "--methods", "rarest", "--json")["champion"]["method"] == "rarest"
+    assert "cannot be imported" in cli("check", "study.toml", "--methods", "broken", status=2)

@@ -1,0 +1,122 @@
+"""Schedules, crashes, rival runs and a cluster, each in real processes."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import polars as pl
+import pytest
+
+from flows.registry import open_registry
+from tests.flows.processes import METHODS, answers, free_port, kill, recause, running, shop_in, until
+from tests.studies import shop_log
+
+pytestmark = pytest.mark.slow
+
+# Prefect's own server starts in the tests that do not ask for `with_prefect`.
+STUDY = {
+    "methods": METHODS | {"mean-history": {"epochs": 2}, "blend": {}},
+    "features": {"stock": {"kind": "tags", "column": "stock"}},
+    "tuning": {"trials": 2},
+}
+
+
+def outcome(folder, summary):
+    lists = recause(folder, "recommend", "shop", "--all")
+    return summary["results"], summary["champion"]["method"], summary["champion"]["version"], lists
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, prefect_url):
+    folder = tmp_path_factory.mktemp("unbroken")
+    return outcome(
+        folder, recause(folder, "run", shop_in(folder, **STUDY), PREFECT_API_URL=prefect_url, PYTHONHASHSEED="1")
+    )
+
+
+@pytest.mark.xdist_group("against an unbroken run")
+def test_a_run_killed_in_each_stage_resumes_to_the_results_of_an_unbroken_one(unbroken, with_prefect, tmp_path):
+    study, workspace = shop_in(tmp_path, **STUDY), tmp_path / "workspace"
+    kinds = [
+        "ingest",
+        "tables",
+        "split",
+        "graph",
+        "features",
+        "trial",
+        "train",
+        "validation",
+        "blend",
+        "test",
+        "per_user",
+        "refit",
+        "model",
+        "report",
+    ]
+    for sign in [
+        *(f"stages/{kind}/*.partial" for kind in kinds),
+        "mlartifacts/**/report.html",
+        "mlartifacts/**/MLmodel",
+    ]:
+        with running(tmp_path, "recause", "run", study) as run:
+            until(lambda sign=sign: any(workspace.glob(sign)), run, pause=0.001)
+            kill(run)
+    assert outcome(tmp_path, recause(tmp_path, "run", study, PYTHONHASHSEED="2")) == unbroken
+    runs = open_registry("shop", workspace).client.search_runs(["1"], "attributes.run_name = 'shop'")
+    assert [run.info.status for run in runs] == ["FINISHED"] + ["FAILED"] * 12
+
+
+@pytest.mark.xdist_group("against an unbroken run")
+def test_two_dask_workers_give_the_results_of_one_process(unbroken, with_prefect, tmp_path):
+    summary = recause(tmp_path, "run", shop_in(tmp_path, **STUDY), "--dask", "local")
+    assert outcome(tmp_path, summary) == unbroken
+
+
+def test_two_runs_at_once_damage_nothing(tmp_path):
+    study = shop_in(tmp_path)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: recause(tmp_path, "run", study), range(2))
+    assert first["results"] == second["results"]
+    assert {first["champion"]["promoted"], second["champion"]["promoted"]} == {True, False}
+    assert len(open_registry("shop", tmp_path / "workspace").versions()) == 1
+
+
+def test_a_cron_tick_and_a_trigger_each_end_in_a_registered_version(tmp_path):
+    study, workspace = shop_in(tmp_path), tmp_path / "workspace"
+    with running(tmp_path, "recause", "schedule", study, "--cron", "* * * * *", "--port", free_port()) as schedule:
+        ticked = until(lambda: next(workspace.glob("runs/shop/run-*/summary.json"), None), schedule)
+        assert json.loads(ticked.read_text())["champion"]["version"] == 1
+        schedule.terminate()
+        assert schedule.wait(120) == 0
+
+    shop_log(seed=2).head(40).write_csv(tmp_path / "day2.csv")
+    (address := workspace / "schedules" / "shop.json").unlink()
+    with running(tmp_path, "recause", "schedule", study, "--port", free_port()) as schedule:
+        api = json.loads(until(lambda: address.exists() and address.read_text(), schedule))["api"]
+        deployment = f"{api}/deployments/name/recause/shop"
+        until(lambda: not httpx.get(deployment, trust_env=False).json()["schedules"], schedule)
+        run = recause(tmp_path, "trigger", "shop", "--methods", "ease", "--set", "evaluation.k=[7]", "--wait")
+    assert run["state"] == "Completed"
+    summaries = [json.loads(path.read_text()) for path in workspace.glob("runs/shop/run-*/summary.json")]
+    (triggered,) = (each for each in summaries if any(row["metric"] == "ndcg@7" for row in each["results"]))
+    assert triggered["champion"]["version"] == int(open_registry("shop", workspace).champion().version) == 2
+
+
+def test_ui_serves_mlflow_and_prefect_and_stops_them_when_it_stops(tmp_path):
+    recause(tmp_path, "check", shop_in(tmp_path))
+    ports = free_port(), free_port()
+    with running(tmp_path, "recause", "ui", "--mlflow-port", ports[0], "--port", ports[1]) as ui:
+        until(lambda: all(answers(f"http://127.0.0.1:{port}/") for port in ports), ui)
+        ui.terminate()
+        assert ui.wait(120) == 0
+    assert not any(answers(f"http://127.0.0.1:{port}/") for port in ports)
+
+
+def test_the_demo_runs_every_causal_method_and_its_champion_beats_mf_and_ease_on_the_truth(tmp_path):
+    summary = recause(tmp_path, "demo")
+    assert {row["status"] for row in summary["methods"]} == {"ok"}
+    truth = dict(pl.DataFrame(summary["results"]).filter(metric="true_like@20").select("method", "value").rows())
+    assert {"dice", "causalrec", "cr", "hcr", "cwmi"} <= truth.keys()
+    assert summary["objective"] == "randomised/ndcg@5"
+    assert truth[summary["champion"]["method"]] > max(truth["mf"], truth["ease"])
+    assert recause(tmp_path, "recommend", "demo", "--user", "u1", "--explain")[0]["parts"]

@@ -1,0 +1,62 @@
+import pytest
+
+from pipeline.errors import InputError
+from tests.studies import events_of, ingested
+
+LOG = """user,item,Watch Time,country,paid,day,code
+a,1,10,DE,TRUE,2024-01-05,007
+b,1,"1,200.5",FR,false,2024-02-05,7
+c,1,,de,1,2024-03-05,
+"""
+
+
+@pytest.mark.parametrize(
+    ("condition", "users"),
+    [
+        ('"watch time" > 9', "ab"),
+        ('"Watch Time" / 60 >= 20', "b"),
+        ('"Watch Time" IS NULL', "c"),
+        ('"Watch Time" BETWEEN 5 AND 15', "a"),
+        ("country = 'DE'", "a"),
+        ("lower(country) IN ('de', 'it')", "ac"),
+        ("country LIKE 'F%'", "b"),
+        ("paid", "ac"),
+        ("paid = 1", "ac"),
+        ("paid = 'True'", "ac"),
+        ("NOT paid OR code = '007'", "ab"),
+        ("code = 7", "ab"),
+        ("day >= '2024-02-01'", "bc"),
+        ("true", "abc"),
+        (True, "abc"),
+    ],
+)
+def test_a_column_is_read_as_what_it_is_compared_with(condition, users, tmp_path):
+    tables = ingested(tmp_path, LOG, {"like": condition})
+    assert "".join(user for user, _, like in events_of(tables, "like") if like) == users
+
+
+def test_text_that_differs_only_in_case_is_pointed_out(tmp_path):
+    assert "LOWER(country)" in ingested(tmp_path, LOG, {"where": "country = 'DE'"}).facts["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [
+        ("code >=", "not a SQL condition"),
+        ("contry = 'DE'", "Did you mean 'country'"),
+        ('country = "DE"', "single quotes"),
+        ("code + 1", "true or false"),
+        ("code > avg(code)", "only at the row itself"),
+        ("code IN (SELECT item FROM read_csv('log.csv'))", "only at the row itself"),
+        ("read_csv('log.csv') = 1", "fails on log.csv"),
+        ("__import__('pathlib').Path('made').touch()", "like = "),
+        ("code = 1; DROP TABLE log", "like = "),
+        ("(" * 3000 + "true" + ")" * 3000, "cannot be read"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_condition_is_a_message_and_runs_nothing(condition, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        ingested(tmp_path, LOG, {"like": condition})
+    assert not (tmp_path / "made").exists()

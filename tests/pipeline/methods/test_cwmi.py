@@ -1,0 +1,109 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pipeline.scoring.ragged import PADDING
+from pipeline.training.context import MAIN
+from pipeline.training.data import NO_SLATE
+from pipeline.training.histories import Histories
+from tests.planted import BLOCKS, ITEMS, batch_of, checkerboard, fitted, model_of, shaken
+
+DATA, VIEW = checkerboard()
+
+
+def naive_scores(m, user, slate):
+    """Steps 2 to 6 of docs/methods.md, one group at a time."""
+    n = m.project(m.frozen)
+    history = m.histories.before(torch.tensor([user]), m.histories.counts[[user]])
+    past = [(i, age) for i, age in zip(history.items[0].tolist(), history.log_ages[0], strict=True) if i != PADDING]
+
+    def ranks(scores):
+        return (scores[None] > scores[:, None]).sum(1) / (len(scores) - 1)
+
+    weighted = []
+    for k in {int(m.group[i]) for i, _ in past}:
+        members = [(i, age) for i, age in past if m.group[i] == k]
+        q, key, v = (x.chunk(4, 1) for x in m.query_key_value(n[[i for i, _ in members]]).chunk(3, 1))
+        heads = [(q[h] @ key[h].T / q[h].shape[1] ** 0.5).softmax(1) @ v[h] for h in range(4)]
+        state = mu = m.attended(torch.cat(heads, 1)).mean(0)
+        s, s_star = n[slate] @ mu, n[slate].sum(1)
+        r, r_star = ranks(s), ranks(s_star)
+        e = (r - r_star) * s_star + 1e-6 if m.settings.effect == "scaled" else r_star - r
+        omega_c = m.mlp[1](m.mlp[0](((-r).exp() * e).mean()[None]).tanh())
+        for age in sorted((age for _, age in members), reverse=True):
+            state = m.gru(age[None], state)
+        weighted.append((omega_c + m.gru_out(state)).sigmoid() * s)
+    return torch.stack(weighted).amax(0)
+
+
+@pytest.mark.parametrize("effect", ["scaled", "rank"])
+def test_serving_and_training_both_follow_the_formula(effect):
+    m = shaken(model_of("cwmi", DATA, effect=effect, interests=12)).requires_grad_(False)
+    users, slate = torch.arange(6), [3, 8, 17, 30, 47]
+    padded = torch.tensor([[*slate, PADDING]]).expand(6, -1)
+    expected = torch.stack([naive_scores(m, user, slate) for user in range(6)])
+    scorer = m.freeze()[MAIN]
+    assert scorer.held[:6].sum(1).max() > 1
+    assert_close(scorer.score(users, padded)[:, :5], expected, atol=1e-4, rtol=1e-4)
+    history = m.histories.before(users, m.histories.counts[users])
+    assert_close(m.scores(history, padded, padded[:, :1])[:, :5], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_mean_history_is_the_mean_of_the_history():
+    m = shaken(model_of("mean-history", DATA)).requires_grad_(False)
+    n = m.project(m.frozen)
+    assert_close(m.freeze()[MAIN].score(torch.tensor([4]))[0], n @ n[DATA.item[DATA.user == 4]].mean(0))
+
+
+def test_flipping_a_slates_labels_leaves_its_scores_unchanged():
+    events = DATA.timeline
+    last = events.slate % 4 == 3
+
+    def scores(data):
+        model = shaken(model_of("cwmi", data))
+        model.group = torch.arange(ITEMS) % BLOCKS
+        slates = model.slates
+        row = int((slates.user == 0).nonzero()[-1])
+        batch = model.batch(torch.tensor([row]), torch.Generator())
+        return batch, model.scores(batch.history, batch.slate, torch.tensor([[0]]))
+
+    flipped = replace(DATA, timeline=replace(events, click=events.click ^ (last & (events.user == 0))))
+    (batch, before), (flipped_batch, after) = scores(DATA), scores(flipped)
+    real = batch.slate != PADDING
+    assert torch.equal(batch.clicked[real], ~flipped_batch.clicked[real])
+    assert_close(before, after)
+
+
+@pytest.mark.parametrize("widest", [64, 2])
+def test_no_history_holds_a_click_from_its_own_slate_or_a_later_one(widest):
+    events, histories = DATA.timeline, Histories(DATA, 50)
+    slates = histories.slates(widest)
+    assert len(slates.user) > 100
+    for user, items, past in zip(
+        slates.user, slates.items, histories.before(slates.user, slates.earlier).items, strict=True
+    ):
+        mine = events.user == user
+        began = events.moment[mine & torch.isin(events.item, items)].min()
+        earlier = events.item[mine & events.click & (events.moment < began)]
+        assert sorted(past[past != PADDING].tolist()) == sorted(earlier.tolist())
+
+
+def test_a_log_without_slates_gets_sampled_candidates_and_still_learns():
+    data = replace(DATA, timeline=replace(DATA.timeline, slate=torch.full_like(DATA.timeline.slate, NO_SLATE)))
+    batch = batch_of(model_of("cwmi", data))
+    assert not (batch.history.items[:, :, None] == batch.slate.masked_fill(~batch.clicked, -2)[:, None]).any()
+    assert max(fitted("cwmi", data, VIEW, epochs=8).curves["validation"]) > 0.7
+
+
+def test_with_one_interest_the_weight_cannot_change_a_ranking():
+    scorer = shaken(model_of("cwmi", DATA, interests=1)).requires_grad_(False).freeze()[MAIN]
+    users, unweighted = torch.arange(10), replace(scorer, mlp=(), time_weight=None)
+    assert torch.equal(scorer.score(users).argsort(), unweighted.score(users).argsort())
+
+
+def test_clusters_follow_the_frozen_vectors_even_for_new_items():
+    group = model_of("cwmi", DATA).group
+    assert torch.equal(group, group[:BLOCKS].repeat(ITEMS // BLOCKS))
+    assert len(group.unique()) == BLOCKS

@@ -1,0 +1,91 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pipeline.evaluation.figures import Yardstick
+from pipeline.evaluation.judge import Judge
+from pipeline.evaluation.views import View
+from pipeline.scoring import ranker
+from pipeline.scoring.linear import Dot, ItemScores
+from pipeline.scoring.ragged import PADDING, Ragged
+from pipeline.scoring.wrappers import Blend
+from tests.planted import checkerboard
+
+
+def random_dot(users, items):
+    random = torch.Generator().manual_seed(0)
+    return Dot(torch.randn(users, 5, generator=random), torch.randn(items, 5, generator=random))
+
+
+@pytest.mark.parametrize("items", [7, 100, 5003])
+@pytest.mark.parametrize("coarse", [False, True], ids=["distinct", "many ties"])
+def test_top_k_is_the_head_of_a_full_sort(items, coarse):
+    users = torch.arange(30)
+    scores = random_dot(30, items).score(users)
+    scores = scores.round() if coarse else scores
+    top = ranker.top_k(scores, users, 20)
+    assert torch.equal(top.scores, scores.sort(descending=True).values[:, :20])
+    assert torch.equal(top.items, ranker.top_k(scores, users, items).items[:, :20])
+
+
+@pytest.mark.parametrize("queries", [1, 7, 1000])
+def test_any_chunk_size_gives_the_figures_of_a_brute_force_ranking(queries, monkeypatch):
+    monkeypatch.setattr(ranker, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(ranker, "FEWEST_QUERIES", queries)
+    data, view = checkerboard()
+    scorer, recalls = random_dot(data.users, data.items), []
+    for user in view.queries[:, None]:
+        seen, relevant = (set(lists.pairs(user)[1].tolist()) for lists in (data.seen, view.relevant))
+        best = [item for item in scorer.score(user)[0].argsort(descending=True).tolist() if item not in seen][:10]
+        recalls.append(len(relevant.intersection(best)) / len(relevant))
+    figures = Yardstick([10], 10, data.popularity).figures(scorer, {"natural": view})["natural"]
+    assert figures.per_user["recall@10"].tolist() == pytest.approx(recalls)
+    assert Judge(view, "recall@10")(scorer) == pytest.approx(sum(recalls) / len(recalls))
+
+
+@pytest.mark.parametrize("relevant", [0, 50, 99])
+@pytest.mark.parametrize("slates", [False, True])
+def test_equal_scores_do_no_better_than_chance_wherever_the_item_stands(relevant, slates):
+    users = torch.arange(3000)
+    shown = Ragged.from_pairs(users.repeat_interleave(100), torch.arange(100).repeat(3000), 3000) if slates else None
+    view = View(100, users, users, Ragged.from_pairs(users, torch.full_like(users, relevant), 3000), shown)
+    assert Judge(view, "hit@10")(ItemScores(torch.zeros(100))) == pytest.approx(0.1, abs=0.02)
+    if slates:
+        assert Judge(view, "auc")(ItemScores(torch.zeros(100))) == 0.5
+
+
+def test_seen_items_and_padding_are_never_listed():
+    scorer, user = ItemScores(torch.tensor([4.0, 3.0, 2.0, 1.0])), torch.tensor([0])
+    seen = Ragged.from_pairs(torch.tensor([0, 0]), torch.tensor([0, 2]), 1)
+    assert ranker.rank(scorer, user, 3, seen).items.tolist() == [[1, 3, PADDING]]
+    assert ranker.rank(scorer, user, 2, seen, torch.tensor([[PADDING, 3, 0]])).items.tolist() == [[3, PADDING]]
+
+
+@pytest.mark.parametrize("items", [4, 5000])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_scores_that_are_not_finite_raise(items, bad):
+    with pytest.raises(FloatingPointError):
+        ranker.rank(
+            ItemScores(torch.arange(float(items)).index_fill(0, torch.tensor(1), bad)), torch.tensor([0]), 2, None
+        )
+
+
+def test_a_blend_standardises_each_member_over_the_unseen_catalogue():
+    data, view = checkerboard()
+    members, user = (random_dot(data.users, data.items), ItemScores(data.popularity.float())), torch.tensor([3])
+    unseen = ~torch.isin(torch.arange(data.items), data.seen.pairs(user)[1])
+    first, second = (
+        (s - s[unseen].mean()) / s[unseen].std(correction=0) for s in (member.score(user)[0] for member in members)
+    )
+    blend = Blend(members, ("a", "b"), (2.0, -0.5), data.seen)
+    assert_close(blend.score(user)[0], 2 * first - 0.5 * second)
+    assert_close(blend.score(user, torch.tensor([[5, 1]])), blend.score(user)[:, [5, 1]])
+    assert_close(sum(blend.explain(user).values()), blend.score(user))
+    judge = Judge(view, "ndcg@10")
+    assert judge.blends(members, data.seen, [(2.0, -0.5)]) == [pytest.approx(judge(blend))]
+
+
+def test_a_member_with_equal_scores_adds_nothing_to_a_blend():
+    data, _ = checkerboard()
+    flat = Blend((ItemScores(torch.full((data.items,), 0.1)),), ("flat",), (1.0,), data.seen)
+    assert not flat.score(torch.arange(5)).any()

@@ -1,0 +1,62 @@
+"""A sitting champion against the day's challengers."""
+
+import pytest
+
+from pipeline.dataset import prepare_data
+from pipeline.outcome import judge_field
+from pipeline.selection.field import train_field
+from pipeline.selection.plan import plan_methods
+from pipeline.selection.recipe import Sitting
+from tests.studies import TIMED, job_in, shop_log
+
+METHODS = {"popularity": {}, "ease": {"ridge": 1e4}, "twin": {"method": "ease", "ridge": 100}, "blend": {}}
+
+
+@pytest.fixture(scope="module")
+def night(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    job = job_in(folder, TIMED, methods=METHODS, evaluation={"objective": "natural/ndcg@10"})
+    shop_log().write_csv(folder / "log.csv")
+    dataset = prepare_data(job)
+
+    def run(methods, champion=None, **record):
+        sitting = None
+        if champion:
+            first = run(champion)
+            value = first.field.validation[first.winner.name].objective(dataset)
+            record = {"clicks": len(shop_log()), "objective": "natural/ndcg@10", "value": value} | record
+            stored = Sitting(recipe=first.test[champion[-1]].contender.recipe, **record).model_dump_json()
+            sitting = Sitting.model_validate_json(stored)
+        plan = plan_methods(job.study, dataset.profile, methods)
+        return judge_field(job, dataset, train_field(job, dataset, plan, sitting and sitting.recipe), sitting)
+
+    return run
+
+
+def test_the_champions_recipe_is_entered_and_beats_a_worse_challenger(night):
+    outcome = night(["popularity"], champion=["ease"])
+    assert (list(outcome.test), outcome.choice.winner) == (["popularity", "ease"], "ease")
+
+
+def test_a_clearly_better_challenger_takes_over(night):
+    choice = night(["ease"], champion=["popularity"]).choice
+    assert (choice.winner, choice.hold) == ("ease", None)
+    assert "is clearly better" in choice.reason
+
+
+def test_a_lead_on_validation_is_not_enough(night):
+    leader = night(["ease", "twin"]).choice.winner
+    other = "ease" if leader == "twin" else "twin"
+    choice = night([leader], champion=[other]).choice
+    assert (choice.pick.best, choice.winner) == (leader, other)
+    assert "not clearly better" in choice.reason
+
+
+def test_a_blend_is_entered_again_with_its_weights(night):
+    members = ["popularity", "ease", "blend"]
+    assert night(["popularity"], champion=members).test["blend"].results == night(members).test["blend"].results
+
+
+@pytest.mark.parametrize(("record", "why"), [({"clicks": 10_000}, "the data shrank"), ({"value": 5.0}, "dropped from")])
+def test_a_sharp_fall_holds_the_alias(night, record, why):
+    assert why in night(["ease"], champion=["ease"], **record).choice.hold

@@ -1,0 +1,69 @@
+"""Small studies on disk, and their tables."""
+
+import numpy as np
+import polars as pl
+import tomli_w
+
+from data_contracts import schemas, store
+from pipeline.dataset import prepare_data
+from pipeline.ingest.tables import build_tables
+from pipeline.job import Job
+from pipeline.study_file import load_study
+from pipeline.workspace import Workspace
+
+LOG = {"path": "log.csv", "user": "user", "item": "item"}
+TIMED = {"time": "time", "like": "rating >= 4"}
+
+
+def write_study(folder, log=None, **tables):
+    """A study of `log.csv`, with these further keys. A key set to None is left out."""
+    folder.mkdir(parents=True, exist_ok=True)
+    log = {key: value for key, value in (LOG | (log or {})).items() if value is not None}
+    (folder / "study.toml").write_text(tomli_w.dumps({"name": "shop", "log": log, **tables}), encoding="utf-8")
+    return folder / "study.toml"
+
+
+def job_in(folder, log=None, **tables):
+    return Job(load_study(write_study(folder, log, **tables)), Workspace.open(folder / "workspace"))
+
+
+def ingested(folder, content=None, log=None, **tables):
+    """The tables stage of a log with this text or these bytes."""
+    job = job_in(folder, log, **tables)
+    if content is not None:
+        (folder / job.study.log.path[0]).write_bytes(content.encode() if isinstance(content, str) else content)
+    return build_tables(job)
+
+
+def prepared(folder, rows, log=None, **tables):
+    job = job_in(folder, log, **tables)
+    rows.write_csv(folder / "log.csv")
+    return prepare_data(job)
+
+
+def table_of(stage, name):
+    return store.read(next(schema for schema in schemas.ALL if schema.name == name), stage.table(name))
+
+
+def with_ids(rows, tables):
+    """Rows with `user` and `item` as the original ids."""
+    users, items = table_of(tables, "users")["user_id"], table_of(tables, "items")["item_id"]
+    return rows.with_columns(user=users.gather(rows["user"]), item=items.gather(rows["item"]))
+
+
+def events_of(tables, *columns):
+    return with_ids(table_of(tables, "events"), tables).select("user", "item", *columns).rows()
+
+
+def shop_log(users=80, items=60, seed=0):
+    """Users mostly click the items of their own quarter of the catalogue, and the first items most."""
+    rng = np.random.default_rng(seed)
+    user, item = np.indices((users, items)).reshape(2, -1)
+    clicked = rng.random(len(user)) < np.where(user % 4 == item % 4, 0.9, 0.04) * (1 - 0.6 * item / items)
+    rows = pl.DataFrame({"user": user, "item": item}).filter(clicked)
+    return rows.with_columns(
+        user="u" + pl.col("user").cast(pl.String),
+        item=pl.col("item").cast(pl.String).str.zfill(3),
+        time=1_700_000_000 + 60 * rng.permutation(len(rows)),
+        rating=rng.integers(1, 6, len(rows)),
+    )

@@ -1,0 +1,110 @@
+"""The manual's examples run, and its reference pages name all that the code offers."""
+
+import re
+from pathlib import Path
+
+import polars as pl
+import pytest
+from PIL import Image
+
+import recause
+from data_contracts import schemas
+from flows.cli import build_parser
+from pipeline import study
+from pipeline.evaluation.judge import Judge
+from pipeline.features.sources import DEFAULT_ENCODERS
+from pipeline.methods.registry import BUILT_IN
+from pipeline.settings import Settings
+from pipeline.study_file import DEFAULT_METHODS
+from pipeline.training.context import FitContext
+from tests.planted import checkerboard
+from tests.studies import shop_log
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(language, text):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def missing(names, text):
+    """The names that stand in no piece of inline code."""
+    code = " ".join(re.findall(r"`([^`\n]+)`", text))
+    return [name for name in names if not re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", code)]
+
+
+def row_of(page, start):
+    return next(line for line in PAGES[page].splitlines() if line.startswith(f"| `{start}"))
+
+
+@pytest.mark.xdist_group("flows")
+@pytest.mark.usefixtures("with_prefect")
+@pytest.mark.parametrize("text", [block for page in PAGES.values() for block in blocks("toml", page)], ids=len)
+def test_a_study_file_in_the_docs_runs(text, tmp_path):
+    shop_log(items=16).write_csv(tmp_path / "clicks.csv")
+    shop_log(items=16).head(30).select(buyer="user", item="item").write_csv(tmp_path / "orders.csv")
+    ids = [f"{number:03}" for number in range(16)]
+    items = {"id": ids, "stock": 1, "description": [f"Model {item}" for item in ids], "tags": "new|blue"}
+    pl.DataFrame(items).write_csv(tmp_path / "items.csv")
+    (tmp_path / "photos").mkdir()
+    for item in ids:
+        Image.new("RGB", (8, 8), f"#{item}").save(tmp_path / "photos" / f"{item}.jpg")
+    (tmp_path / "study.toml").write_text(text, encoding="utf-8")
+    methods = None if "[methods" in text else ["ease", "cr"]
+    summary = recause.run(tmp_path / "study.toml", workspace=tmp_path / "workspace", methods=methods)
+    assert summary["champion"]["promoted"]
+    assert "failed" not in {row["status"] for row in summary["methods"]}
+    assert not missing(summary, PAGES["commands"])
+
+
+@pytest.mark.parametrize(("name", "folder"), [("movielens", "ml-latest-small"), ("kuairand", "kuairand-pure-slice")])
+def test_the_examples(name, folder, real_data, tmp_path):
+    example = recause.load_study(ROOT / "examples" / f"{name}.toml", [f"log.path={real_data / folder}"])
+    ready = {row["method"] for row in recause.check(example, workspace=tmp_path)["methods"] if row["status"] == "ok"}
+    assert {"dice", "hcr", "cwmi"} <= ready
+
+
+def test_the_method_in_the_python_page_learns():
+    module = {}
+    exec(blocks("python", PAGES["python"])[1], module)
+    data, view = checkerboard()
+    fit = module["PLAIN"].fit(data, module["Settings"](epochs=20), FitContext())
+    assert Judge(view, "recall@8")(fit.readings[recause.MAIN]) > 0.85
+
+
+def test_every_study_key_is_described():
+    models = [each for each in vars(study).values() if isinstance(each, type) and issubclass(each, Settings)]
+    assert not missing({key for model in models for key in model.model_fields}, PAGES["study"])
+    assert re.findall(r"`([\w-]+)`", PAGES["study"].rpartition("does not meet:")[2]) == list(DEFAULT_METHODS)
+    assert not missing([*study.Format.__args__, *DEFAULT_ENCODERS.values()], PAGES["own-data"])
+
+
+def test_every_command_and_option_is_described():
+    for name, parser in build_parser()._subparsers._group_actions[0].choices.items():
+        assert row_of("commands", f"recause {name}")
+        assert not missing(set(parser._option_string_actions) - {"-h", "--help"}, PAGES["commands"])
+
+
+def test_every_method_and_setting_is_described():
+    assert not missing(BUILT_IN, PAGES["methods"])
+    assert not missing({key for method in BUILT_IN.values() for key in method.settings.model_fields}, PAGES["methods"])
+
+
+@pytest.mark.parametrize("schema", schemas.ALL, ids=lambda schema: schema.name)
+def test_every_table_and_column_is_described(schema):
+    columns = [name for name, column in schema.columns.items() if not column.regex]
+    assert not missing(columns, row_of("tables", f"{schema.name}`"))
+
+
+def test_every_name_of_the_api_exists_and_is_described():
+    assert all(getattr(recause, name) is not None for name in recause.__all__)
+    assert not missing(recause.__all__, PAGES["python"])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!https?:)(.+?)\)", PAGES[page])):
+        assert ((ROOT if page == "README" else ROOT / "docs") / target).exists()
+        headings = re.findall(r"^#+ (.+)", PAGES[Path(target).stem or page], re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
