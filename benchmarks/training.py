@@ -1,0 +1,77 @@
+"""Seconds per epoch of every method trained by gradient, on a random log.
+
+Needs only torch, torch-geometric, NumPy, pydantic and safetensors, so it runs on a bare GPU host.
+"""
+
+import argparse
+import time
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from benchmarks.measuring import print_table
+from pipeline.methods.registry import BUILT_IN
+from pipeline.profile import FeatureType, Profile
+from pipeline.scoring.ragged import Ragged
+from pipeline.training.context import FitContext
+from pipeline.training.data import NO_SLATE, Feature, Timeline, TrainingData
+from pipeline.training.device import choose_device
+from pipeline.training.settings import TrainingSettings
+
+FEATURES = {"image": FeatureType("image", "exposure"), "body": FeatureType("text", "content")}
+# The width of the default encoders' vectors.
+FEATURE_WIDTH = 384
+
+
+def with_random_media(user: Tensor, item: Tensor, users: int, items: int) -> TrainingData:
+    """Training data of these clicks, with made-up likes, features and order."""
+    with user.device:
+        pairs = (user * items + item).unique()
+        user, item, everything = pairs // items, pairs % items, torch.ones(items, dtype=torch.bool)
+        engaged, like = torch.rand(2, len(pairs)) < 0.5
+        order, click = torch.randperm(len(pairs)), torch.ones_like(like)
+        return TrainingData(
+            Profile(users, items, len(pairs), int(engaged.sum()), int(like.sum()), True, FEATURES),
+            *(user, item, engaged, like),
+            passed_over=Ragged.from_pairs(user[:0], item[:0], users),
+            seen=Ragged.from_pairs(user, item, users),
+            features={name: Feature(normalize(torch.randn(items, FEATURE_WIDTH)), everything) for name in FEATURES},
+            category=torch.arange(items) % 20,
+            timeline=Timeline(user, item, torch.full_like(user, NO_SLATE), order, click, timed=False),
+        )
+
+
+def epoch_seconds(name: str, data: TrainingData) -> float:
+    """The second epoch's. Each ends by reading its loss, which waits for the device."""
+    ends = []
+
+    def judge(_: object) -> float:
+        ends.append(time.perf_counter())
+        return 0.0
+
+    method = BUILT_IN[name]
+    method.fit(data, method.settings(**method.preset, epochs=2), FitContext(judge=judge, label=name))
+    return ends[1] - ends[0]
+
+
+def main() -> None:
+    by_gradient = [name for name, method in BUILT_IN.items() if issubclass(method.settings, TrainingSettings)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--methods", nargs="+", choices=by_gradient, default=by_gradient)
+    parser.add_argument("--clicks", type=int, default=1_000_000)
+    arguments = parser.parse_args()
+    device, clicks = choose_device(arguments.device), arguments.clicks
+    users, items = clicks // 25, clicks // 200
+    torch.manual_seed(0)
+    # Squaring makes some items far more popular than others.
+    item = (torch.rand(clicks, device=device).square() * items).long().clamp(max=items - 1)
+    data = with_random_media(torch.randint(users, (clicks,), device=device), item, users, items)
+    print(torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads")
+    rows = ((f"`{name}`", epoch_seconds(name, data)) for name in arguments.methods)
+    print_table(["Method", f"Seconds per epoch of {data.profile.clicks:,} clicks"], rows)
+
+
+if __name__ == "__main__":
+    main()
