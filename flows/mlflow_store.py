@@ -8,10 +8,9 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
-from flows.servers import MLFLOW_DATABASE, store_uri
+from flows.servers import MLFLOW_ARTIFACTS, MLFLOW_DATABASE, store_uri
 from pipeline.workspace import Workspace, write_json
 
-_ARTIFACTS = "mlartifacts"
 _PLACE = "mlflow-place.json"
 # The columns in which MLflow keeps absolute locations.
 _LOCATIONS = {
@@ -25,7 +24,7 @@ _LOCATIONS = {
 def artifact_location(workspace: Workspace) -> str | None:
     """None where a tracking server decides."""
     served = store_uri(workspace).startswith(("http:", "https:", "databricks"))
-    return None if served else (workspace.root / _ARTIFACTS).as_uri()
+    return None if served else (workspace.root / MLFLOW_ARTIFACTS).as_uri()
 
 
 def open_store(workspace: Workspace) -> MlflowClient:
@@ -46,13 +45,13 @@ def _create_database(root: Path) -> None:
     for leftover in root.glob("draft-*.db*"):
         leftover.unlink()
     draft = root / f"draft-{os.getpid()}.db"
-    SqlAlchemyStore(f"sqlite:///{draft.as_posix()}", (root / _ARTIFACTS).as_uri()).engine.dispose()
+    SqlAlchemyStore(f"sqlite:///{draft.as_posix()}", (root / MLFLOW_ARTIFACTS).as_uri()).engine.dispose()
     draft.rename(root / MLFLOW_DATABASE)
 
 
 def _follow_move(root: Path) -> None:
     """Point the store's absolute locations at where the workspace is now, so that nothing touches its old place."""
-    marker, here = root / _PLACE, (root / _ARTIFACTS).as_uri()
+    marker, here = root / _PLACE, (root / MLFLOW_ARTIFACTS).as_uri()
     before = json.loads(marker.read_text(encoding="utf-8"))["artifacts"] if marker.exists() else None
     if before == here:
         return

@@ -20,6 +20,7 @@ from pipeline.workspace import Workspace
 
 HOST = "127.0.0.1"
 MLFLOW_DATABASE = "mlflow.db"
+MLFLOW_ARTIFACTS = "mlartifacts"
 _START_SECONDS = 180
 
 
@@ -108,7 +109,7 @@ def mlflow_ui(workspace: Workspace, store: str, port: int) -> Iterator[str]:
     port = _free_port(port)
     url = f"http://{HOST}:{port}"
     command = ["mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
-    command += ["--default-artifact-root", str(workspace.root / "mlartifacts")]
+    command += ["--default-artifact-root", str(workspace.root / MLFLOW_ARTIFACTS)]
     # In the environment, since a store's URI may hold a password.
     settings = {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with _serving(workspace, command, f"{url}/health", settings):

@@ -127,7 +127,7 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
             logits.append(
                 counterfactual_weight(s[..., :width], n[:, :width].sum(2), slate != PADDING, self.settings.effect, mlp)
             )
-        return weigh(s, torch.stack(logits).sum(0).sigmoid() if logits else None, held).amax(1)
+        return weigh(s, logits, held).amax(1)
 
     def loss(self, batch: SlateBatch) -> Tensor:
         on_slate, random = self.scores(batch.history, batch.slate, batch.random).tensor_split([batch.slate.shape[1]], 1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from pipeline.evaluation.comparisons import best_baseline
 from pipeline.features.media import load_image
 from pipeline.features.sources import gather
 from pipeline.job import Job
@@ -22,16 +23,12 @@ _THUMBNAIL = (96, 96)
 def sample_lists(job: Job, outcome: Outcome, items: pl.DataFrame) -> list[dict[str, Any]]:
     """The users are drawn at random, and the lists come from the fits that were measured."""
     dataset = outcome.dataset
-    plain = [
-        name
-        for name, each in outcome.field.validation.items()
-        if each.contender.role == "baseline" and name != outcome.choice.winner
-    ]
-    plain.sort(key=lambda name: -outcome.field.validation[name].objective(dataset))
+    winner = outcome.choice.winner
+    plain = best_baseline(dataset, {name: each for name, each in outcome.field.validation.items() if name != winner})
     models = {
-        name: recommender_of(dataset, outcome.test[name].contender) for name in [outcome.choice.winner, *plain[:1]]
+        name: recommender_of(dataset, outcome.test[name].contender) for name in (winner, plain) if name is not None
     }
-    champion = models[outcome.choice.winner]
+    champion = models[winner]
     users = np.random.default_rng(job.study.seed).permutation(champion.modelled.nonzero()[:, 0].numpy())[:_USERS]
     pictured = dataset.profile.named(kind="image")
     images = gather(job.study, pictured[0], dataset.tables).files if pictured else {}

@@ -8,6 +8,7 @@ from pipeline.evaluation.measure import cutoffs
 from pipeline.evaluation.statistics import Estimate, paired_difference
 from pipeline.job import Job
 from pipeline.outcome import Outcome
+from pipeline.selection.guard import guard_metric
 
 _VERBS = {"better": "is better than", "worse": "is worse than", "no clear difference": "shows no clear difference from"}
 
@@ -89,7 +90,7 @@ def _champion(job: Job, outcome: Outcome) -> Iterator[str]:
             f"The natural guard decided this: {choice.pick.barred} leads on {objective}, but keeps under "
             f"{job.study.evaluation.min_natural_share:.0%} of the best natural figure."
         )
-    elif objective.view == "balanced" and "natural" in outcome.dataset.views("validation"):
+    elif guard_metric(outcome.dataset):
         yield "The natural guard barred no leader" + (
             ", though the blend's weights were chosen under it." if winner.role == "blend" else "."
         )

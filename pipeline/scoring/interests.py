@@ -32,9 +32,10 @@ def counterfactual_weight(s: Tensor, s_star: Tensor, real: Tensor, effect: Effec
     return linear(linear(mean[..., None], hidden_weight, hidden_bias).tanh(), out_weight, out_bias)[..., 0]
 
 
-def weigh(s: Tensor, omega: Tensor | None, held: Tensor) -> Tensor:
-    """ω_k·s_kj, and −∞ for an interest that the user does not hold."""
-    return (s if omega is None else omega[..., None] * s).masked_fill(~held[..., None], -torch.inf)
+def weigh(s: Tensor, logits: list[Tensor], held: Tensor) -> Tensor:
+    """ω_k·s_kj, with ω = σ(Σ logits) or 1 if there are none, and −∞ for an interest that the user does not hold."""
+    weighted = torch.stack(logits).sum(0).sigmoid()[..., None] * s if logits else s
+    return weighted.masked_fill(~held[..., None], -torch.inf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,4 +65,4 @@ class Interests(Scorer):
             s_star = per_item(self.items.sum(1), candidates)
             real = torch.ones_like(s_star, dtype=torch.bool) if candidates is None else candidates != PADDING
             logits.append(counterfactual_weight(s, s_star, real, self.effect, self.mlp))
-        return weigh(s, torch.stack(logits).sum(0).sigmoid() if logits else None, self.held[users])
+        return weigh(s, logits, self.held[users])

@@ -34,10 +34,10 @@ class Ragged(Frozen):
         shift = self.offsets[rows] - (lengths.cumsum(0) - lengths)
         return position, self.values[torch.arange(len(position), device=rows.device) + shift[position]]
 
-    def padded(self, rows: Tensor, width: int | None = None) -> Tensor:
+    def padded(self, rows: Tensor) -> Tensor:
         """These rows as a matrix, filled out with `PADDING`."""
         lengths = self.lengths(rows)
-        columns = torch.arange(max(1, int(lengths.max())) if width is None else width, device=rows.device)
+        columns = torch.arange(max(1, int(lengths.max())), device=rows.device)
         if not len(self.values):
             return columns.new_full((len(rows), len(columns)), PADDING)
         at = (self.offsets[rows, None] + columns).clamp(max=len(self.values) - 1)

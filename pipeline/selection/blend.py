@@ -26,10 +26,10 @@ def choose_blend(
     job: Job, dataset: Dataset, label: str, settings: BlendSettings, measured: Sequence[Measured]
 ) -> Contender:
     eligible = [each for each in measured if each.contender.eligible]
-    members = _shortlist(dataset, eligible)
     metric = guard_metric(dataset)
     floor = natural_floor(job.study, dataset, eligible)
     leader = max(eligible, key=lambda each: each.value("natural", metric)) if metric else None
+    members = _shortlist(dataset, eligible, leader)
 
     def build(_: Path) -> Facts:
         device = job.device
@@ -62,13 +62,11 @@ def choose_blend(
     return Contender(label, "blend", chosen, abs(penalty))
 
 
-def _shortlist(dataset: Dataset, eligible: Sequence[Measured]) -> list[Member]:
+def _shortlist(dataset: Dataset, eligible: Sequence[Measured], natural_leader: Measured | None) -> list[Member]:
     """The best on the objective, and under the guard also the best on `natural`, who can hold a blend above it."""
-    ordered = sorted(eligible, key=lambda each: -each.value(dataset.objective.view, dataset.objective.metric))[
-        :SHORTLIST
-    ]
-    if metric := guard_metric(dataset):
-        ordered.append(max(eligible, key=lambda each: each.value("natural", metric)))
+    ordered = sorted(eligible, key=lambda each: -each.objective(dataset))[:SHORTLIST]
+    if natural_leader:
+        ordered.append(natural_leader)
 
     # A member brings its fit without its own penalty, so it goes by the name of a contender that has none.
     def fit_of(each: Measured) -> tuple[str, str]:
