@@ -23,8 +23,12 @@ def write_study(folder, log=None, **tables):
     return folder / "study.toml"
 
 
+def job_of(study):
+    return Job(load_study(study), Workspace.open(study.parent / "workspace"))
+
+
 def job_in(folder, log=None, **tables):
-    return Job(load_study(write_study(folder, log, **tables)), Workspace.open(folder / "workspace"))
+    return job_of(write_study(folder, log, **tables))
 
 
 def ingested(folder, content=None, log=None, **tables):

@@ -4,9 +4,7 @@ import pytest
 
 from pipeline.ingest.guess import draft_study
 from pipeline.ingest.tables import build_tables
-from pipeline.job import Job
-from pipeline.study_file import load_study
-from pipeline.workspace import Workspace
+from tests.studies import job_of
 
 
 @pytest.mark.parametrize(
@@ -35,5 +33,5 @@ def test_the_printed_study_runs_as_it_is(content, keys, clicks, likes, tmp_path)
     (log := tmp_path / "my log (1).csv").write_text(content)
     (study := tmp_path / "study.toml").write_text(draft_study(str(log)))
     assert tuple(map(tomllib.loads(study.read_text())["log"].get, ("user", "item", "time"))) == keys
-    data = build_tables(Job(load_study(study), Workspace.open(tmp_path / "workspace"))).facts["data"]
+    data = build_tables(job_of(study)).facts["data"]
     assert (data["clicks"], data["likes"]) == (clicks, likes)

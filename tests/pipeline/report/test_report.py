@@ -5,14 +5,11 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from benchmarks.common import compare
-from pipeline.job import Job
 from pipeline.report.page import FILE_NAME, write_report
 from pipeline.simulator import media
 from pipeline.simulator.files import write_world
 from pipeline.simulator.world import Population, World
-from pipeline.study_file import load_study
-from pipeline.workspace import Workspace
-from tests.studies import write_study
+from tests.studies import job_of, write_study
 
 pytestmark = pytest.mark.xdist_group("report")
 
@@ -36,7 +33,7 @@ def report(tmp_path_factory):
         },
         methods={"popularity": {}, "ease": {}, "causalrec": {"feature": "look", "epochs": 3}, "cr": {}, "blend": {}},
     )
-    stage = write_report(Job(load_study(study), Workspace.open(folder / "workspace")), compare(study)[0])
+    stage = write_report(job_of(study), compare(study)[0])
     return stage.folder / FILE_NAME
 
 

@@ -15,8 +15,7 @@ from pipeline.selection import tuning
 from pipeline.selection.champion import pick_on_validation
 from pipeline.selection.refit import refit
 from pipeline.study_file import load_study
-from pipeline.workspace import Workspace
-from tests.studies import TIMED, shop_log, write_study
+from tests.studies import TIMED, job_of, shop_log, write_study
 
 QUICK = {"dim": 16, "epochs": 6}
 METHODS = {"popularity": {}, "ease": {}, "mf": QUICK, "mf-pnsm": QUICK, "dice": QUICK, "blend": {}}
@@ -26,10 +25,6 @@ def study_in(folder, rows=None, log=TIMED, **tables):
     study = write_study(folder, log, **{"methods": METHODS} | tables)
     (shop_log() if rows is None else rows).write_csv(folder / "log.csv")
     return study
-
-
-def job_of(study):
-    return Job(load_study(study), Workspace.open(study.parent / "workspace"))
 
 
 @pytest.fixture(scope="module")
