@@ -1,0 +1,108 @@
+"""What users stored and wrote with commit f7dca95 still works. `store.py` made the archive."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import mlflow.pyfunc
+import pandas as pd
+import pytest
+
+import recause
+from tests.released.store import RULES
+
+pytestmark = pytest.mark.xdist_group("released")
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(Path(__file__).with_name("f7dca95.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def expected(unpacked, tmp_path, monkeypatch):
+    """The release's own answers, with a copy of its files as the working folder."""
+    shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text(encoding="utf-8"))
+
+
+def roughly(row):
+    """Another processor rounds the scores differently."""
+    return row | {key: pytest.approx(row[key], abs=1e-4) for key in ("score", "parts") if key in row}
+
+
+def with_keys_of(rows, expected_rows):
+    """Later releases may add keys to a row."""
+    return [{key: row[key] for key in old} for row, old in zip(rows, expected_rows, strict=True)]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_registered_model_gives_the_same_lists(rule, expected):
+    model = recause.load_model(rule)
+    for request, rows in expected[rule]["answers"]:
+        assert with_keys_of(model.recommend(**request), rows) == list(map(roughly, rows))
+
+
+def test_mlflow_loads_every_registered_model_from_the_moved_workspace(expected, tmp_path, monkeypatch):
+    recause.load_model("Dot")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/workspace/mlflow.db")
+    for rule in RULES:
+        request, rows = expected[rule]["answers"][0]
+        model = mlflow.pyfunc.load_model(f"models:/{rule}@champion")
+        answer = model.predict(pd.DataFrame({"user_id": request["users"]}), params={"k": request["k"]})
+        assert answer.to_dict("records") == list(map(roughly, rows))
+
+
+def test_the_study_files_of_its_manual_load(expected):
+    for folder, log in (("KuaiRand-Pure", "log_standard.csv"), ("ml-latest-small", "ratings.csv")):
+        Path("manual/data", folder).mkdir(parents=True)
+        Path("manual/data", folder, log).touch()
+    names = [recause.load_study(path).name for path in sorted(Path("manual").glob("*.toml"))]
+    assert names == ["kuairand", "movielens", "shop", "shop", "shop", "shop"]
+
+
+@pytest.mark.usefixtures("with_prefect")
+@pytest.mark.parametrize("rule", ["Blend", "ItemToItem", "Reranked", "Interests"])
+def test_the_next_run_carries_on_from_its_champion(rule, expected):
+    Path("next-day.csv").rename("day2.csv")
+    # Validation has a dozen clicks here, so its figure swings from one day to the next.
+    summary = recause.run(recause.load_study(f"{rule}.toml", ["promotion.max_drop=1"]), methods=["popularity"])
+    assert [(row["method"], row["status"]) for row in summary["methods"]] == [
+        ("popularity", "ok"),
+        (expected[rule]["method"], "ok"),
+    ]
+    assert (summary["champion"]["version"], summary["champion"]["promoted"]) == (2, True)
+    request, rows = expected[rule]["answers"][0]
+    assert with_keys_of(recause.load_model(rule, version=1).recommend(**request), rows) == list(map(roughly, rows))
+
+
+@pytest.mark.usefixtures("with_prefect")
+def test_its_stage_folders_open_and_its_own_study_still_holds_its_recipe(expected):
+    summary = recause.run("Blend.toml")
+    assert [row["method"] for row in summary["methods"]] == list(RULES["Blend"][1])
+    assert (summary["champion"]["method"], summary["data"]["users"]) == ("blend", 40)
+
+
+@pytest.mark.usefixtures("with_prefect")
+def test_the_program_and_the_plug_in_of_its_python_page_run_unchanged(expected, tmp_path):
+    (package := Path("my_package-1.0.dist-info")).mkdir()
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: my-package\nVersion: 1.0\n")
+    (package / "entry_points.txt").write_text("[recause.methods]\nplain = my_package:PLAIN\n")
+    shutil.copy("Dot.toml", "study.toml")
+    then = "assert [row['source'] for row in rows] == ['model'] * 5\n"
+    then += "summary = recause.run('ItemScores.toml', methods=['plain'], workspace='new')\n"
+    then += "assert summary['champion']['method'] == 'plain'\n"
+    then += "assert len(recause.load_model('ItemScores', workspace='new').recommend(['u4'], 5)) == 5\n"
+    program = Path("program.py").read_text(encoding="utf-8") + then
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
