@@ -6,14 +6,14 @@ from pathlib import Path
 
 import tomli_w
 
-from pipeline.dataset import prepare_data
+from pipeline.config.study_file import load_study
+from pipeline.dataset.assembly import prepare_data
 from pipeline.features.stage import with_features
-from pipeline.job import Job
-from pipeline.outcome import Outcome, judge_field
-from pipeline.selection.field import features_needed, train_field
-from pipeline.selection.plan import plan_methods
-from pipeline.study_file import load_study
-from pipeline.workspace import Workspace
+from pipeline.fitting.plan import plan_methods
+from pipeline.selection.leaderboard import features_needed, train_field
+from pipeline.selection.outcome import Outcome, judge_field
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Workspace
 
 # An override that adds CR under the paper's loss alone.
 PAPERS_CR = 'methods.cr-paper={method = "cr", gate_penalty = 0}'

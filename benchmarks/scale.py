@@ -29,14 +29,14 @@ def timings(study: Path) -> list[float]:
     """Seconds to prepare the data, to train an epoch, to judge it once, and to rank for some users."""
     import torch
 
-    from pipeline import tensors
-    from pipeline.dataset import prepare_data
-    from pipeline.job import Job
+    from pipeline.config.study_file import load_study
+    from pipeline.dataset import tensors
+    from pipeline.dataset.assembly import prepare_data
     from pipeline.methods import dice
     from pipeline.scoring.ranker import queries_per_chunk, rank
-    from pipeline.study_file import load_study
+    from pipeline.storage.job import Job
+    from pipeline.storage.workspace import Workspace
     from pipeline.training.context import MAIN, FitContext
-    from pipeline.workspace import Workspace
 
     shutil.rmtree(study.parent / "workspace", ignore_errors=True)
     marks = [time.perf_counter()]
@@ -45,7 +45,7 @@ def timings(study: Path) -> list[float]:
     data = tensors.training_data(dataset, [], "cpu")
     scorer = dice.fit(data, dice.DiceSettings(epochs=1), FitContext()).readings[MAIN]
     marks.append(time.perf_counter())
-    tensors.objective_judge(dataset, "cpu")(scorer)
+    tensors.objective_validator(dataset, "cpu")(scorer)
     marks.append(time.perf_counter())
     for users in torch.arange(min(USERS_RANKED, data.users)).split(queries_per_chunk(data.items)):
         rank(scorer, users, 20, data.seen)

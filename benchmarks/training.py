@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from benchmarks.measuring import print_table
+from pipeline.config.profile import FeatureType, Profile
 from pipeline.methods.registry import BUILT_IN
-from pipeline.profile import FeatureType, Profile
 from pipeline.scoring.ragged import Ragged
 from pipeline.training.context import FitContext
 from pipeline.training.data import NO_SLATE, Feature, Timeline, TrainingData
@@ -34,7 +34,7 @@ def with_random_media(user: Tensor, item: Tensor, users: int, items: int) -> Tra
         return TrainingData(
             Profile(users, items, len(pairs), int(engaged.sum()), int(like.sum()), True, FEATURES),
             *(user, item, engaged, like),
-            passed_over=Ragged.from_pairs(user[:0], item[:0], users),
+            non_clicks=Ragged.from_pairs(user[:0], item[:0], users),
             seen=Ragged.from_pairs(user, item, users),
             features={name: Feature(normalize(torch.randn(items, FEATURE_WIDTH)), everything) for name in FEATURES},
             category=torch.arange(items) % 20,
@@ -51,7 +51,7 @@ def epoch_seconds(name: str, data: TrainingData) -> float:
         return 0.0
 
     method = BUILT_IN[name]
-    method.fit(data, method.settings(**method.preset, epochs=2), FitContext(judge=judge, label=name))
+    method.fit(data, method.settings(**method.preset, epochs=2), FitContext(validator=judge, label=name))
     return ends[1] - ends[0]
 
 

@@ -8,12 +8,12 @@ from functools import partial
 from filelock import Timeout
 
 from flows.summary import Summary, check_summary
-from pipeline.dataset import prepare_data
-from pipeline.job import Job
-from pipeline.selection.plan import plan_methods
-from pipeline.study import Study
+from pipeline.config.study import Study
+from pipeline.dataset.assembly import prepare_data
+from pipeline.fitting.plan import plan_methods
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Workspace
 from pipeline.training.device import choose_device
-from pipeline.workspace import Workspace
 
 log = logging.getLogger("recause")
 
@@ -65,6 +65,6 @@ def run(
 def _warm_up(workspace: Workspace) -> None:
     """Importing the flow and creating the store take about as long as Prefect takes to start."""
     import flows.study_flow  # noqa: F401
-    from flows.mlflow_store import open_store
+    from flows.mlflow.store import open_store
 
     open_store(workspace)

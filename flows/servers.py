@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 import httpx
 import psutil
 
-from pipeline.errors import InputError
-from pipeline.workspace import Workspace
+from pipeline.config.errors import InputError
+from pipeline.storage.workspace import Workspace
 
 HOST = "127.0.0.1"
 MLFLOW_DATABASE = "mlflow.db"

@@ -9,24 +9,24 @@ from prefect import flow
 from prefect.artifacts import create_markdown_artifact
 
 from flows.jobs import open_job
-from flows.mlflow_store import open_store
-from flows.registration import register
-from flows.registry import Registry
+from flows.mlflow.registration import register
+from flows.mlflow.registry import Registry
+from flows.mlflow.store import open_store
+from flows.mlflow.tracking import Tracker
 from flows.summary import Summary, as_markdown, run_summary
 from flows.tasks import retried, spreading, step
-from flows.tracking import Tracker
-from pipeline.cleaning import SUMMARY
-from pipeline.dataset import prepare_data
+from pipeline.config.study_file import load_study
+from pipeline.dataset.assembly import prepare_data
 from pipeline.features.stage import with_features
-from pipeline.job import Job
-from pipeline.outcome import judge_field
+from pipeline.fitting.plan import plan_methods
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.page import write_report
-from pipeline.selection.field import features_needed, train_field
-from pipeline.selection.plan import plan_methods
+from pipeline.selection.leaderboard import features_needed, train_field
+from pipeline.selection.outcome import judge_field
 from pipeline.selection.refit import refit
-from pipeline.study_file import load_study
-from pipeline.workspace import Workspace, write_json
+from pipeline.storage.cleaning import SUMMARY
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Workspace, write_json
 
 FLOW_NAME = "recause"
 # Not a parameter: runs that were queued before a workspace was copied must not write to the original.

@@ -7,11 +7,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.dataset import Dataset
-    from pipeline.job import Job
-    from pipeline.outcome import Outcome
-    from pipeline.study import Study
-    from pipeline.workspace import Stage
+    from pipeline.config.study import Study
+    from pipeline.dataset.assembly import Dataset
+    from pipeline.selection.outcome import Outcome
+    from pipeline.storage.job import Job
+    from pipeline.storage.workspace import Stage
 
 SCHEMA_VERSION = 1
 

@@ -11,7 +11,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from flows.servers import HOST
-from pipeline.job import Spread, T
+from pipeline.storage.job import Executor, T
 
 P = ParamSpec("P")
 
@@ -48,7 +48,7 @@ def _here(work: Mapping[str, "partial[T]"]) -> dict[str, T]:
 
 
 @contextmanager
-def spreading(dask: str | None) -> Iterator[Spread]:
+def spreading(dask: str | None) -> Iterator[Executor]:
     """Work runs here in turn; or on the Dask scheduler at an address; or with "local", on a cluster started here."""
     if not dask:
         yield _here

@@ -5,8 +5,8 @@ from typing import Any
 
 _HOMES = {
     "recause.api": ("check", "load_model", "run"),
-    "pipeline.study_file": ("load_study",),
-    "pipeline.errors": ("FitError", "InputError"),
+    "pipeline.config.study_file": ("load_study",),
+    "pipeline.config.errors": ("FitError", "InputError"),
     "pipeline.methods.method": ("LogRange", "Method", "Need"),
     "pipeline.scoring.linear": ("Dot", "ItemScores", "ItemToItem"),
     "pipeline.training.batch": ("bpr",),

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.study import Study
-from pipeline.study_file import load_study
-from pipeline.workspace import Workspace
+from pipeline.config.study import Study
+from pipeline.config.study_file import load_study
+from pipeline.storage.workspace import Workspace
 
 if TYPE_CHECKING:
     from pipeline.scoring.recommender import Recommender
@@ -43,6 +43,6 @@ def run(
 
 def load_model(name: str, *, workspace: str | Path = "workspace", version: int | None = None) -> Recommender:
     """The champion of the study with this name, or one of its versions."""
-    from flows.registry import open_registry
+    from flows.mlflow.registry import open_registry
 
     return open_registry(name, workspace).load(version)

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import normalize, one_hot
 
-from pipeline.evaluation.judge import Judge
-from pipeline.evaluation.views import View
+from pipeline.config.profile import FeatureType, Profile
 from pipeline.methods import causalrec, cr, cwmi, dice, hcr, mf, mmgcn, visual
 from pipeline.methods.registry import BUILT_IN
-from pipeline.profile import FeatureType, Profile
+from pipeline.metrics.validator import Validator
+from pipeline.metrics.views import View
 from pipeline.scoring.ragged import Ragged
 from pipeline.training.context import FitContext
 from pipeline.training.data import Feature, Timeline, TrainingData
@@ -68,7 +68,7 @@ def checkerboard(device="cpu"):
     data = TrainingData(
         Profile(USERS, ITEMS, *counts, has_categories=True, features=FEATURES),
         *(column[click].to(device) for column in (user, item, engaged, like)),
-        passed_over=lists(shown & ~click),
+        non_clicks=lists(shown & ~click),
         seen=lists(click),
         features={name: Feature(vector.to(device), present) for name, vector in vectors.items()},
         category=block.to(device) // 2,
@@ -86,7 +86,7 @@ def settings_of(name, **changes):
 
 
 def fitted(name, data, view=None, context=None, **changes):
-    context = replace(context or FitContext(), judge=view and Judge(view, "ndcg@5"))
+    context = replace(context or FitContext(), validator=view and Validator(view, "ndcg@5"))
     return BUILT_IN[name].fit(data, settings_of(name, **changes), context)
 
 

@@ -5,11 +5,11 @@ import polars as pl
 import tomli_w
 
 from data_contracts import schemas, store
-from pipeline.dataset import prepare_data
+from pipeline.config.study_file import load_study
+from pipeline.dataset.assembly import prepare_data
 from pipeline.ingest.tables import build_tables
-from pipeline.job import Job
-from pipeline.study_file import load_study
-from pipeline.workspace import Workspace
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Workspace
 
 LOG = {"path": "log.csv", "user": "user", "item": "item"}
 TIMED = {"time": "time", "like": "rating >= 4"}

@@ -9,13 +9,13 @@ from PIL import Image
 
 import recause
 from data_contracts import schemas
-from flows.cli import build_parser
-from pipeline import study
-from pipeline.evaluation.judge import Judge
+from flows.cli.arguments import build_parser
+from pipeline.config import study
+from pipeline.config.settings import Settings
+from pipeline.config.study_file import DEFAULT_METHODS
 from pipeline.features.sources import DEFAULT_ENCODERS
 from pipeline.methods.registry import BUILT_IN
-from pipeline.settings import Settings
-from pipeline.study_file import DEFAULT_METHODS
+from pipeline.metrics.validator import Validator
 from pipeline.training.context import FitContext
 from tests.planted import checkerboard
 from tests.studies import shop_log
@@ -70,7 +70,7 @@ def test_the_method_in_the_python_page_learns():
     exec(blocks("python", PAGES["python"])[1], module)
     data, view = checkerboard()
     fit = module["PLAIN"].fit(data, module["Settings"](epochs=20), FitContext())
-    assert Judge(view, "recall@8")(fit.readings[recause.MAIN]) > 0.85
+    assert Validator(view, "recall@8")(fit.readings[recause.MAIN]) > 0.85
 
 
 def test_every_study_key_is_described():

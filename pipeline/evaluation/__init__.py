@@ -1,1 +1,1 @@
-"""Metrics, intervals and the verdict."""
+"""Measuring trained models on the views, and comparing them."""

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from pipeline.dataset import Dataset
-from pipeline.evaluation.measure import Measured
-from pipeline.evaluation.statistics import ALPHA, holm, paired_difference
+from pipeline.dataset.assembly import Dataset
+from pipeline.evaluation.stage import Evaluation
+from pipeline.metrics.statistics import ALPHA, holm, paired_difference
 
 Kind = Literal["control", "baseline", "uncorrected"]
 Outcome = Literal["better", "worse", "no clear difference", "cannot be judged"]
@@ -34,12 +34,12 @@ class _Pair(NamedTuple):
     kind: Kind
 
 
-def best_baseline(dataset: Dataset, validation: Mapping[str, Measured]) -> str | None:
-    plain = [name for name, each in validation.items() if each.contender.role == "baseline"]
+def best_baseline(dataset: Dataset, validation: Mapping[str, Evaluation]) -> str | None:
+    plain = [name for name, each in validation.items() if each.model.role == "baseline"]
     return max(plain, key=lambda name: validation[name].objective(dataset), default=None)
 
 
-def compare(dataset: Dataset, test: Mapping[str, Measured], baseline: str | None, winner: str) -> list[Comparison]:
+def compare(dataset: Dataset, test: Mapping[str, Evaluation], baseline: str | None, winner: str) -> list[Comparison]:
     """A correction is judged against its uncorrected reading only on a randomised log: logged views prefer the bias."""
     pairs = list(dict.fromkeys(_pairs(test, baseline, winner)))
     randomised = "randomised" in dataset.views("test")
@@ -72,8 +72,8 @@ def outcome_of(difference: float, p: float | None) -> Outcome:
     return "no clear difference" if p >= ALPHA else "better" if difference > 0 else "worse"
 
 
-def _pairs(test: Mapping[str, Measured], baseline: str | None, winner: str) -> Iterator[_Pair]:
-    singles = {name: each.contender for name, each in test.items() if each.contender.role != "blend"}
+def _pairs(test: Mapping[str, Evaluation], baseline: str | None, winner: str) -> Iterator[_Pair]:
+    singles = {name: each.model for name, each in test.items() if each.model.role != "blend"}
     for name, contender in singles.items():
         entry = contender.members[0].entry
         if contender.role == "causal":

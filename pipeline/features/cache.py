@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from data_contracts import schemas, store
 from pipeline.features.encoders import load_encoder
-from pipeline.workspace import replacing
+from pipeline.storage.workspace import replacing
 
 _KEPT_EVERY = 128
 

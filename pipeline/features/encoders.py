@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
 from pipeline.features import media
 
 MOST_TOKENS = 256

@@ -7,12 +7,12 @@ from pathlib import Path
 import polars as pl
 
 from data_contracts import schemas, store
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.config.study import FeatureSpec, FileSpec, Study
 from pipeline.features.tabular import read_tags, read_vectors
 from pipeline.ingest.item_file import item_tables
 from pipeline.ingest.raw import RawTable
-from pipeline.study import FeatureSpec, FileSpec, Study
-from pipeline.workspace import Stage
+from pipeline.storage.workspace import Stage
 
 LEAST_COVERAGE = 0.05
 DEFAULT_ENCODERS = {

@@ -10,15 +10,15 @@ import polars as pl
 from numpy.typing import NDArray
 
 from data_contracts import schemas, store
-from pipeline.dataset import Dataset
+from pipeline.dataset.assembly import Dataset
 from pipeline.features.cache import VectorCache
 from pipeline.features.media import load_vector
 from pipeline.features.sources import Material, describe_gaps, encoder_of, gather, require_coverage
 from pipeline.features.tabular import tag_vectors
-from pipeline.file_digests import file_digests
 from pipeline.ingest.tables import sizes_of
-from pipeline.job import Job, Spread, in_turn
-from pipeline.workspace import Facts, Stage, digest_of
+from pipeline.storage.file_digests import file_digests
+from pipeline.storage.job import Executor, Job, in_turn
+from pipeline.storage.workspace import Facts, Stage, digest_of
 
 VERSION = 1
 SHARD_ITEMS = 2048
@@ -26,7 +26,7 @@ SHARD_ITEMS = 2048
 Vectors = dict[str, NDArray[np.float32]]
 
 
-def with_features(job: Job, dataset: Dataset, names: Collection[str], spread: Spread = in_turn) -> Dataset:
+def with_features(job: Job, dataset: Dataset, names: Collection[str], spread: Executor = in_turn) -> Dataset:
     """The dataset with these features encoded."""
     stages = {name: _feature_stage(job, dataset.tables, name, spread) for name in job.study.features if name in names}
     # What decoding found replaces what `check` could tell from the files' names.
@@ -36,7 +36,7 @@ def with_features(job: Job, dataset: Dataset, names: Collection[str], spread: Sp
     return replace(dataset, features=stages, warnings=tuple(warnings))
 
 
-def _feature_stage(job: Job, tables: Stage, name: str, spread: Spread) -> Stage:
+def _feature_stage(job: Job, tables: Stage, name: str, spread: Executor) -> Stage:
     kind = job.study.features[name].kind
     material = gather(job.study, name, tables)
     digests = file_digests(job.workspace, material.files.values())
@@ -82,7 +82,7 @@ def _cache_for(job: Job, name: str) -> VectorCache | None:
 
 
 def _encoded(
-    material: Material, contents: Mapping[str, str], cache: VectorCache, device: str, name: str, spread: Spread
+    material: Material, contents: Mapping[str, str], cache: VectorCache, device: str, name: str, spread: Executor
 ) -> tuple[Vectors, int]:
     """The vector of each item, and how many had to be encoded."""
     by_item: Mapping[str, str | Path] = material.files if material.cells is None else dict(material.cells.iter_rows())

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
 from pipeline.ingest.numbers import present, read_numbers
 from pipeline.ingest.raw import LIST_SEPARATOR, RawTable
 

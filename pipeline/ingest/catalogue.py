@@ -3,9 +3,9 @@
 import polars as pl
 
 from data_contracts import schemas
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.config.study import Study
 from pipeline.ingest.item_file import read_items
-from pipeline.study import Study
 
 _SUM_ROW = r"(?i)^((grand |sub)?totals?|sum|summe):?$"
 

@@ -11,11 +11,11 @@ import polars as pl
 import sqlglot
 from sqlglot import exp
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.config.study import FileSpec
 from pipeline.ingest.numbers import present, read_numbers
 from pipeline.ingest.raw import RawTable, as_text
 from pipeline.ingest.times import read_times
-from pipeline.study import FileSpec
 
 Use = Literal["number", "time", "text"]
 

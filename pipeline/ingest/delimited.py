@@ -10,10 +10,10 @@ import polars as pl
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.config.study import FileSpec
 from pipeline.ingest.header import HEAD_ROWS, find_header
 from pipeline.ingest.raw import FAULT_COLUMNS, LINE, RawTable, keep_wanted
-from pipeline.study import FileSpec
 
 SEPARATORS = (",", "\t", ";", "|", "::")
 _SPELLED_OUT = {"\\t": "\t", "tab": "\t"}

@@ -16,12 +16,12 @@ import fastexcel
 import polars as pl
 from bs4.dammit import UnicodeDammit
 
-from pipeline.errors import InputError, suggest
+from pipeline.config.errors import InputError, suggest
+from pipeline.config.study import FileSpec
 from pipeline.ingest.delimited import read_delimited
 from pipeline.ingest.header import HEAD_ROWS, find_header
 from pipeline.ingest.raw import FAULT_COLUMNS, LINE, LIST_SEPARATOR, RawTable, keep_wanted
-from pipeline.limits import BYTES_PER_LOG_ROW, memory_limit, require_memory
-from pipeline.study import FileSpec
+from pipeline.storage.limits import BYTES_PER_LOG_ROW, memory_limit, require_memory
 
 # Real logs shrink 5 to 30 times. Past this, a file that unpacks to more than `_SMALL` is taken for a bomb.
 MAX_EXPANSION = 200

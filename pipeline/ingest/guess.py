@@ -4,13 +4,13 @@ import json
 import re
 from pathlib import Path
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.config.paths import files_of
+from pipeline.config.study import FileSpec
 from pipeline.ingest.files import read_file
 from pipeline.ingest.numbers import read_numbers
-from pipeline.ingest.paths import files_of
 from pipeline.ingest.raw import RawTable
 from pipeline.ingest.times import read_times
-from pipeline.study import FileSpec
 
 # Matched against a name in lower case with all but letters and digits removed. The earlier pattern wins.
 _NAMES = {

@@ -6,14 +6,14 @@ from pathlib import Path
 import polars as pl
 
 from data_contracts.schemas import Time
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.config.paths import files_of, shown
+from pipeline.config.study import FileSpec, Items
 from pipeline.ingest.conditions import Condition
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.numbers import present
-from pipeline.ingest.paths import files_of, shown
 from pipeline.ingest.raw import RawTable
 from pipeline.ingest.times import read_times
-from pipeline.study import FileSpec, Items
 
 
 def item_tables(

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import polars as pl
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.config.study import FileSpec
 from pipeline.ingest.files import read_file, read_text
 from pipeline.ingest.raw import LINE, RawTable, keep_wanted
-from pipeline.study import FileSpec
 
 
 def read_table(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -> RawTable:

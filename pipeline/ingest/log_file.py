@@ -5,12 +5,12 @@ from pathlib import Path
 import polars as pl
 
 from data_contracts import schemas, store
+from pipeline.config.study import Source
 from pipeline.ingest.conditions import Condition
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold
 from pipeline.ingest.times import read_times
-from pipeline.study import Source
-from pipeline.workspace import Facts, Stage, Workspace
+from pipeline.storage.workspace import Facts, Stage, Workspace
 
 _CONDITIONS = ("where", "click", "engaged", "like")
 _QUOTED_LENGTH = 500

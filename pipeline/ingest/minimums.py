@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from pipeline.errors import InputError
-from pipeline.study import Log
+from pipeline.config.errors import InputError
+from pipeline.config.study import Log
 
 
 def apply_minimums(events: pl.DataFrame, log: Log) -> pl.DataFrame:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
 from pipeline.ingest.raw import RawTable, as_text
 
 MISSING = ["na", "n/a", "#n/a", "nan", "null", "none", "nil", "-", "\\n"]

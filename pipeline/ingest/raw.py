@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from pipeline.errors import InputError, suggest
+from pipeline.config.errors import InputError, suggest
 
 LINE = "\0line"
 LIST_SEPARATOR = "\x1f"

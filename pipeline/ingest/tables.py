@@ -7,18 +7,18 @@ import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.store import Sizes
-from pipeline.errors import InputError
-from pipeline.file_digests import file_digests
+from pipeline.config.errors import InputError
+from pipeline.config.paths import files_of, shown
+from pipeline.config.study import FileSpec, Part, Source, Study
 from pipeline.ingest.catalogue import catalogue
 from pipeline.ingest.item_file import item_tables
 from pipeline.ingest.log_file import ingest_file
 from pipeline.ingest.minimums import apply_minimums
 from pipeline.ingest.numbers import read_numbers
-from pipeline.ingest.paths import files_of, shown
-from pipeline.job import Job
-from pipeline.limits import BYTES_PER_LOG_ROW, require_memory
-from pipeline.study import FileSpec, Part, Source, Study
-from pipeline.workspace import Facts, Stage, digest_of
+from pipeline.storage.file_digests import file_digests
+from pipeline.storage.job import Job
+from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
+from pipeline.storage.workspace import Facts, Stage, digest_of
 
 _HOUR = 3_600_000_000
 

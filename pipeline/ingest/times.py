@@ -5,7 +5,7 @@ from itertools import product
 import polars as pl
 
 from data_contracts.schemas import Time
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
 from pipeline.ingest.numbers import present
 
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S%.f %p", " %I:%M %p")

@@ -17,8 +17,8 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from pipeline.methods.backbones.looks import AN_IMAGE, Looks, LookSettings, look_feature
-from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Reading
+from pipeline.methods.backbones.visual_projection import AN_IMAGE, ImageSettings, VisualProjection, image_feature
+from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Variant
 from pipeline.scoring.counterfactual import VisualEffect
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
@@ -30,7 +30,7 @@ from pipeline.training.model import PairModel, table
 STRENGTHS = (0.8, 0.0, 0.2, 0.4, 0.6, 1.0, 1.2)
 
 
-class CausalRecSettings(LookSettings):
+class CausalRecSettings(ImageSettings):
     """`strength` is λ2: when None it is 0.8, or chosen on validation if the objective is randomised.
 
     BPR on products of probabilities is bounded; `loss = "log"` takes it on their logarithms.
@@ -43,13 +43,13 @@ class CausalRecSettings(LookSettings):
 class CausalRec(PairModel[CausalRecSettings]):
     def __init__(self, data: TrainingData, settings: CausalRecSettings) -> None:
         super().__init__(data, settings, spare_new=True)
-        self.looks = Looks(data, settings)
+        self.project = VisualProjection(data, settings)
         self.gamma_u, self.theta_u = table(data.users, settings.dim), table(data.users, settings.dim)
         self.gamma_i = table(data.items, settings.dim)
 
     def loss(self, batch: Batch) -> Tensor:
         gamma_u, theta_u = batch.user_rows(self.gamma_u), batch.user_rows(self.theta_u)
-        gamma_i, v = batch.item_rows(self.gamma_i), self.looks(batch.item_rows(self.looks.x))
+        gamma_i, v = batch.item_rows(self.gamma_i), self.project(batch.item_rows(self.project.x))
         log_m = logsigmoid(batch.dot(gamma_u, gamma_i)) + logsigmoid(batch.dot(gamma_u, gamma_i * v))
         log_n = logsigmoid(batch.dot(theta_u, v))
         logs = (log_m + log_n, log_n, log_m)
@@ -57,7 +57,7 @@ class CausalRec(PairModel[CausalRecSettings]):
         return fit + self.row_penalty * (batch.penalty(gamma_u, gamma_i) + batch.penalty(theta_u, None))
 
     def freeze(self) -> dict[str, Scorer]:
-        v, clicked = self.looks(self.looks.x), self.data.popularity > 0
+        v, clicked = self.project(self.project.x), self.data.popularity > 0
         gamma_star, v_star = self.gamma_i[clicked].mean(0), v[clicked].mean(0)
         reference = (self.gamma_u @ gamma_star).sigmoid() * (self.gamma_u @ (gamma_star * v_star)).sigmoid()
         # An item without clicks is an average item with its own look.
@@ -84,8 +84,8 @@ METHODS = [
         role="causal",
         needs=[AN_IMAGE],
         controls=lambda _: ["vbpr"],
-        readings=[Reading("te", "uncorrected")],
-        features=look_feature,
+        readings=[Variant("te", "uncorrected")],
+        features=image_feature,
         space={**GRADIENT_SPACE, "row_penalty": LogRange(1e-4, 1e-1), "loss": ["paper", "log"]},
     )
 ]

@@ -15,9 +15,9 @@ from typing import Any
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from pipeline.config.profile import Profile
 from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, every_feature, graph_bytes
-from pipeline.methods.method import CONTENT, EXPOSURE, GRADIENT_SPACE, Method, Reading
-from pipeline.profile import Profile
+from pipeline.methods.method import CONTENT, EXPOSURE, GRADIENT_SPACE, Method, Variant
 from pipeline.scoring.counterfactual import ExposureEffect, Fusion, fuse
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.ragged import PADDING
@@ -101,7 +101,7 @@ METHODS = [
         role="causal",
         needs=[EXPOSURE, CONTENT],
         controls=lambda settings: ["mmgcn" if settings.train_ids else "mmgcn-frozen"],
-        readings=[Reading("te", "uncorrected")],
+        readings=[Variant("te", "uncorrected")],
         features=every_feature,
         space=GRADIENT_SPACE,
         memory=graph_bytes,

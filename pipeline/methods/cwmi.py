@@ -19,10 +19,10 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Generator, Tensor, nn
 from torch.nn.functional import embedding, normalize, one_hot, scaled_dot_product_attention
 
-from pipeline.errors import FitError
+from pipeline.config.errors import FitError
+from pipeline.config.profile import Profile
 from pipeline.methods.backbones.clusters import cluster
 from pipeline.methods.method import LogRange, Method, Need, Space
-from pipeline.profile import Profile
 from pipeline.scoring.interests import Effect, Interests, counterfactual_weight, weigh
 from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.scorer import Scorer
@@ -131,10 +131,10 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
 
     def loss(self, batch: SlateBatch) -> Tensor:
         on_slate, random = self.scores(batch.history, batch.slate, batch.random).tensor_split([batch.slate.shape[1]], 1)
-        passed_over = (batch.slate != PADDING) & ~batch.clicked
+        non_clicks = (batch.slate != PADDING) & ~batch.clicked
         vectors = self.frozen[batch.slate]
-        most_alike = (vectors @ vectors.mT).masked_fill(~passed_over[:, None], -2).argmax(2)
-        hard = on_slate.gather(1, most_alike).masked_fill(~passed_over.any(1, keepdim=True), -torch.inf)
+        most_alike = (vectors @ vectors.mT).masked_fill(~non_clicks[:, None], -2).argmax(2)
+        hard = on_slate.gather(1, most_alike).masked_fill(~non_clicks.any(1, keepdim=True), -torch.inf)
         rivals = torch.stack([on_slate, hard, random.logsumexp(1, keepdim=True).expand_as(hard)])
         fit = ((rivals.logsumexp(0) - on_slate) * batch.clicked).sum() / batch.clicked.sum()
         return fit + self.row_penalty * self.project.weight.square().sum(0).mean() / 2

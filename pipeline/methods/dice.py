@@ -20,9 +20,9 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Generator, Tensor
 from torch.nn.functional import softplus
 
+from pipeline.config.profile import Profile
 from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, backbone_bytes
-from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Reading
-from pipeline.profile import Profile
+from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Variant
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
@@ -143,7 +143,7 @@ METHODS = [
         fit,
         role="causal",
         controls=lambda settings: (settings.backbone, "mf-pnsm"),
-        readings=[Reading("interest", "ablation")],
+        readings=[Variant("interest", "ablation")],
         space={**GRADIENT_SPACE, "alpha": LogRange(0.01, 1), "beta": LogRange(1e-3, 0.1)},
         memory=backbone_bytes,
     ),

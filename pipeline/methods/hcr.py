@@ -19,9 +19,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Generator, Tensor, nn
 from torch.nn.functional import logsigmoid
 
+from pipeline.config.profile import Profile
 from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, every_feature, graph_bytes
-from pipeline.methods.method import A_FEATURE, GRADIENT_SPACE, LIKES, Method, Need, Reading
-from pipeline.profile import Profile
+from pipeline.methods.method import A_FEATURE, GRADIENT_SPACE, LIKES, Method, Need, Variant
 from pipeline.scoring.counterfactual import FrontDoor, log_mediator
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.scorer import Scorer
@@ -73,7 +73,7 @@ class Hcr(PairModel[HcrSettings]):
 
     def draw_negatives(self, examples: Tensor, users: Tensor, generator: Generator) -> Tensor:
         uniform = super().draw_negatives(examples, users, generator)
-        logged, has_any = draw_listed(self.data.passed_over, users, self.settings.negatives, generator)
+        logged, has_any = draw_listed(self.data.non_clicks, users, self.settings.negatives, generator)
         coin = torch.rand(uniform.shape, generator=generator, device=users.device) < self.settings.logged_share
         return torch.where(has_any & coin, logged, uniform)
 
@@ -139,7 +139,7 @@ METHODS = [
         role="causal",
         needs=[LIKES, A_FEATURE, ENGAGEMENT],
         controls=lambda _: ["mmgcn"],
-        readings=[Reading("t", "uncorrected"), Reading("s1", "ablation"), Reading("s2", "ablation")],
+        readings=[Variant("t", "uncorrected"), Variant("s1", "ablation"), Variant("s2", "ablation")],
         features=every_feature,
         space={**GRADIENT_SPACE, "beta": [1.0, 2.0, 3.0, 5.0]},
         memory=lambda profile, settings: graph_bytes(profile, settings) * (1 if settings.shared else 2),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from pipeline.profile import Profile
+from pipeline.config.profile import Profile
 from pipeline.training.context import Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.settings import MethodSettings, TrainingSettings
@@ -25,7 +25,7 @@ EXPOSURE = Need("an exposure feature", lambda profile, _: profile.named(role="ex
 CONTENT = Need("a content feature", lambda profile, _: profile.named(role="content"))
 
 
-class Reading(NamedTuple):
+class Variant(NamedTuple):
     """Another way to score the same fit, reported as `<label>-<suffix>`.
 
     An `ablation` is never champion and joins no blend; nor does `uncorrected`, the ablation that leaves the bias in.
@@ -76,7 +76,7 @@ class Method(Generic[S]):
     role: Literal["baseline", "causal", "other"] = "other"
     needs: Sequence[Need] = ()
     controls: Callable[[S], Sequence[str]] = lambda _: ()
-    readings: Sequence[Reading] = ()
+    readings: Sequence[Variant] = ()
     features: Callable[[Profile, S], Sequence[str]] = lambda _profile, _settings: ()
     space: Space = field(default_factory=dict)
     memory: Callable[[Profile, S], int] = embedding_bytes

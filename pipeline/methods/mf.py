@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch import Tensor
 
+from pipeline.config.profile import Profile
 from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, backbone_bytes
 from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Space
-from pipeline.profile import Profile
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr

@@ -15,10 +15,10 @@ import torch
 from pydantic import Field
 from torch import Generator, Tensor
 
-from pipeline.errors import FitError
+from pipeline.config.errors import FitError
+from pipeline.config.profile import Profile
 from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, graph_bytes
-from pipeline.methods.method import A_FEATURE, CONTENT, GRADIENT_SPACE, LIKES, Method, Need, Reading
-from pipeline.profile import Profile
+from pipeline.methods.method import A_FEATURE, CONTENT, GRADIENT_SPACE, LIKES, Method, Need, Variant
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.scorer import Scorer
@@ -97,7 +97,7 @@ def _preset(name: str, *needs: Need, **preset: object) -> Method[MmgcnSettings]:
         fit,
         preset,
         needs=[A_FEATURE, *needs],
-        readings=[] if preset else [Reading("rr", "variant", [LIKES])],
+        readings=[] if preset else [Variant("rr", "variant", [LIKES])],
         features=_features,
         space={**GRADIENT_SPACE, **({"unliked_weight": [0.1, 0.25, 0.5]} if "unliked_weight" in preset else {})},
         memory=graph_bytes,

@@ -4,7 +4,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from pipeline.errors import InputError, suggest
+from pipeline.config.errors import InputError, suggest
 from pipeline.methods import causalrec, cr, cwmi, dice, ease, hcr, mf, mmgcn, popularity, visual
 from pipeline.methods.method import Method
 

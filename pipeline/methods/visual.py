@@ -16,9 +16,9 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn.functional import embedding, normalize
 
-from pipeline.methods.backbones.looks import AN_IMAGE, Looks, LookSettings, look_feature
-from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Need, Reading, Space
-from pipeline.profile import Profile
+from pipeline.config.profile import Profile
+from pipeline.methods.backbones.visual_projection import AN_IMAGE, ImageSettings, VisualProjection, image_feature
+from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Need, Space, Variant
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
@@ -28,7 +28,7 @@ from pipeline.training.loop import train
 from pipeline.training.model import PairModel, table
 
 
-class VisualSettings(LookSettings):
+class VisualSettings(ImageSettings):
     """`image_penalty` weighs ½‖E‖². `adversary` is AMR's λ and `epsilon` its ε."""
 
     form: Literal["vbpr", "deepstyle", "amr", "dvbpr"] = "vbpr"
@@ -42,23 +42,23 @@ class VisualModel(PairModel[VisualSettings]):
 
     def __init__(self, data: TrainingData, settings: VisualSettings) -> None:
         super().__init__(data, settings, spare_new=True)
-        self.looks = Looks(data, settings)
+        self.project = VisualProjection(data, settings)
         self.theta_u = table(data.users, settings.dim, 0.01)
 
     def loss(self, batch: Batch) -> Tensor:
-        fit, row_penalty = self.terms(batch, batch.item_rows(self.looks.x))
-        return fit + self.row_penalty * row_penalty + self.settings.image_penalty * self.looks.E.square().sum() / 2
+        fit, row_penalty = self.terms(batch, batch.item_rows(self.project.x))
+        return fit + self.row_penalty * row_penalty + self.settings.image_penalty * self.project.E.square().sum() / 2
 
     def terms(self, batch: Batch, x: Tensor) -> tuple[Tensor, Tensor]:
         """The BPR loss and the row penalty."""
         theta_u = batch.user_rows(self.theta_u)
-        return bpr(batch.dot(theta_u, self.looks(x))).mean(), batch.penalty(theta_u, None)
+        return bpr(batch.dot(theta_u, self.project(x))).mean(), batch.penalty(theta_u, None)
 
     def freeze(self) -> dict[str, Scorer]:
-        return {MAIN: Dot.of_parts(visual=(self.theta_u, self.looks(self.looks.x)))}
+        return {MAIN: Dot.of_parts(visual=(self.theta_u, self.project(self.project.x)))}
 
     def readings(self, **parts: tuple[Tensor | None, Tensor]) -> dict[str, Scorer]:
-        visual = self.theta_u, self.looks(self.looks.x)
+        visual = self.theta_u, self.project(self.project.x)
         return {MAIN: Dot.of_parts(**parts, visual=visual), "debiased": Dot.of_parts(**parts)}
 
     def learnt(self, items: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class Vbpr(VisualModel):
     def terms(self, batch: Batch, x: Tensor) -> tuple[Tensor, Tensor]:
         gamma_u, theta_u = batch.user_rows(self.gamma_u), batch.user_rows(self.theta_u)
         gamma_i, beta = batch.item_rows(self.gamma_i), batch.item_rows(self.beta)
-        scores = batch.bias(beta) + batch.dot(gamma_u, gamma_i) + batch.dot(theta_u, self.looks(x))
+        scores = batch.bias(beta) + batch.dot(gamma_u, gamma_i) + batch.dot(theta_u, self.project(x))
         return bpr(scores).mean(), batch.penalty(gamma_u, gamma_i) + batch.penalty(theta_u, beta)
 
     def freeze(self) -> dict[str, Scorer]:
@@ -95,7 +95,7 @@ class DeepStyle(VisualModel):
     def terms(self, batch: Batch, x: Tensor) -> tuple[Tensor, Tensor]:
         gamma_u, gamma_i = batch.user_rows(self.theta_u), batch.item_rows(self.gamma_i)
         c = embedding(batch.item_rows(self.category)[:, 0], self.c)
-        scores = batch.dot(gamma_u, self.looks(x) - c + gamma_i)
+        scores = batch.dot(gamma_u, self.project(x) - c + gamma_i)
         return bpr(scores).mean(), batch.penalty(gamma_u, gamma_i) + batch.penalty(None, c)
 
     def freeze(self) -> dict[str, Scorer]:
@@ -110,12 +110,12 @@ class Amr(VisualModel):
     def terms(self, batch: Batch, x: Tensor) -> tuple[Tensor, Tensor]:
         gamma_u, gamma_i = batch.user_rows(self.theta_u), batch.item_rows(self.gamma_i)
         x = x.detach().requires_grad_()
-        clean = bpr(batch.dot(gamma_u, self.looks(x) + gamma_i)).mean()
+        clean = bpr(batch.dot(gamma_u, self.project(x) + gamma_i)).mean()
         (g,) = torch.autograd.grad(clean, x, retain_graph=True)
         # The appended constant is no part of the image.
         g[:, -1] = 0
         delta = self.settings.epsilon * normalize(g, eps=1e-30)
-        attacked = bpr(batch.dot(gamma_u, self.looks(x.detach() + delta) + gamma_i)).mean()
+        attacked = bpr(batch.dot(gamma_u, self.project(x.detach() + delta) + gamma_i)).mean()
         return clean + self.settings.adversary * attacked, batch.penalty(gamma_u, gamma_i)
 
     def freeze(self) -> dict[str, Scorer]:
@@ -131,7 +131,7 @@ def fit(data: TrainingData, settings: VisualSettings, context: FitContext) -> Fi
 
 def _features(profile: Profile, settings: VisualSettings) -> list[str]:
     wants_tags = settings.form == "deepstyle" and not profile.has_categories
-    return look_feature(profile, settings) + (profile.named(kind="tags")[:1] if wants_tags else [])
+    return image_feature(profile, settings) + (profile.named(kind="tags")[:1] if wants_tags else [])
 
 
 A_CATEGORY = Need(
@@ -148,7 +148,7 @@ def _preset(form: str, space: Space) -> Method[VisualSettings]:
         fit,
         {"form": form},
         needs=[AN_IMAGE, A_CATEGORY],
-        readings=[] if form == "dvbpr" else [Reading("debiased", "corrected", [AN_ID_TERM])],
+        readings=[] if form == "dvbpr" else [Variant("debiased", "corrected", [AN_ID_TERM])],
         features=_features,
         space={**GRADIENT_SPACE, "image_penalty": LogRange(1e-6, 1e-2), **space},
     )

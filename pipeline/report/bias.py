@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from data_contracts import schemas, store
-from pipeline.dataset import Dataset
+from pipeline.dataset.assembly import Dataset
 from pipeline.report import charts
 
 _FEWEST_CLICKS = 5

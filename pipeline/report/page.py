@@ -8,15 +8,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from scipy.stats import kendalltau
 
 from data_contracts import schemas, store
-from pipeline.evaluation.figures import SEGMENTS
-from pipeline.evaluation.measure import cutoffs
-from pipeline.job import Job
-from pipeline.outcome import Outcome
+from pipeline.evaluation.stage import cutoffs
+from pipeline.metrics.evaluator import SEGMENTS
 from pipeline.report import charts
 from pipeline.report.bias import describe_bias
 from pipeline.report.samples import sample_lists
 from pipeline.report.verdict import headline_metrics, trades, verdict
-from pipeline.workspace import Stage
+from pipeline.selection.outcome import Outcome
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Stage
 
 FILE_NAME = "report.html"
 
@@ -62,7 +62,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage:
             dataset.split.digest(),
             [each.digest() for each in dataset.features.values()],
         ],
-        [(each.stage.folder.name, each.contender.members[0].fits[0].facts) for each in outcome.test.values()],
+        [(each.stage.folder.name, each.model.members[0].fits[0].facts) for each in outcome.test.values()],
     ]
     return job.workspace.stage("report", build, version=1, inputs=inputs)
 
@@ -109,7 +109,7 @@ def _sections(job: Job, outcome: Outcome) -> dict[str, Any]:
 
 def _board(outcome: Outcome, view: str, metric: str) -> dict[str, Any]:
     rows: list[dict[str, Any]] = [
-        {**result, "role": each.contender.role, "auc": each.find(view, "auc")}
+        {**result, "role": each.model.role, "auc": each.find(view, "auc")}
         for each in outcome.test.values()
         if (result := each.find(view, metric))
     ]
@@ -131,7 +131,7 @@ def _agreement(outcome: Outcome, headlines: dict[str, str]) -> dict[str, list[fl
 def _curves(outcome: Outcome) -> list[dict[str, Any]]:
     curves: dict[Path, dict[str, Any]] = {}
     for each in outcome.test.values():
-        for member in each.contender.members:
+        for member in each.model.members:
             fit = member.fits[0]
             if fit.facts["curves"] and fit.folder not in curves:
                 chart = charts.training_curve(

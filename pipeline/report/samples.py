@@ -11,9 +11,9 @@ import polars as pl
 from pipeline.evaluation.comparisons import best_baseline
 from pipeline.features.media import load_image
 from pipeline.features.sources import gather
-from pipeline.job import Job
-from pipeline.outcome import Outcome
+from pipeline.selection.outcome import Outcome
 from pipeline.selection.refit import recommender_of
+from pipeline.storage.job import Job
 
 _USERS = 3
 _ITEMS = 6
@@ -25,9 +25,7 @@ def sample_lists(job: Job, outcome: Outcome, items: pl.DataFrame) -> list[dict[s
     dataset = outcome.dataset
     winner = outcome.choice.winner
     plain = best_baseline(dataset, {name: each for name, each in outcome.field.validation.items() if name != winner})
-    models = {
-        name: recommender_of(dataset, outcome.test[name].contender) for name in (winner, plain) if name is not None
-    }
+    models = {name: recommender_of(dataset, outcome.test[name].model) for name in (winner, plain) if name is not None}
     champion = models[winner]
     users = np.random.default_rng(job.study.seed).permutation(champion.modelled.nonzero()[:, 0].numpy())[:_USERS]
     pictured = dataset.profile.named(kind="image")

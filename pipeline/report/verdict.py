@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pipeline.evaluation.comparisons import Comparison
-from pipeline.evaluation.measure import cutoffs
-from pipeline.evaluation.statistics import Estimate, paired_difference
-from pipeline.job import Job
-from pipeline.outcome import Outcome
+from pipeline.evaluation.stage import cutoffs
+from pipeline.metrics.statistics import Estimate, paired_difference
 from pipeline.selection.guard import guard_metric
+from pipeline.selection.outcome import Outcome
+from pipeline.storage.job import Job
 
 _VERBS = {"better": "is better than", "worse": "is worse than", "no clear difference": "shows no clear difference from"}
 
@@ -106,7 +106,7 @@ def _champion(job: Job, outcome: Outcome) -> Iterator[str]:
 def _methods(outcome: Outcome) -> Iterator[str]:
     judged: dict[str, list[Comparison]] = {}
     for each in outcome.comparisons:
-        if each.p is not None and outcome.test[each.method].contender.role in ("causal", "corrected"):
+        if each.p is not None and outcome.test[each.method].model.role in ("causal", "corrected"):
             judged.setdefault(each.method, []).append(each)
     roles = {"control": "its control", "baseline": "the best plain baseline", "uncorrected": "its uncorrected reading"}
     for method, comparisons in judged.items():

@@ -1,1 +1,1 @@
-"""Fitting, tuning, the blend and the choice of champion."""
+"""The blend, the champion, promotion and the refit."""

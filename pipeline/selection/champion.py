@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pipeline.dataset import Dataset
-from pipeline.evaluation.measure import Measured
-from pipeline.evaluation.statistics import ALPHA, paired_difference
-from pipeline.selection.field import Field
+from pipeline.config.study import Study
+from pipeline.dataset.assembly import Dataset
+from pipeline.evaluation.stage import Evaluation
+from pipeline.fitting.recipe import Incumbent
+from pipeline.metrics.statistics import ALPHA, paired_difference
 from pipeline.selection.guard import guard_metric, natural_floor
-from pipeline.selection.recipe import Sitting
-from pipeline.study import Study
+from pipeline.selection.leaderboard import Field
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,16 @@ class Choice:
 
 def pick_on_validation(study: Study, dataset: Dataset, field: Field) -> Pick:
     """Ties go to the sitting champion, and then to the method listed first."""
-    eligible = [each for each in field.validation.values() if each.contender.eligible]
+    eligible = [each for each in field.validation.values() if each.model.eligible]
     floor, metric = natural_floor(study, dataset, eligible), guard_metric(dataset)
-    ordered = sorted(eligible, key=lambda each: (-each.objective(dataset), each.contender.name != field.sitting))
-    guarded = [each.contender.name for each in ordered if not metric or each.value("natural", metric) >= floor]
-    leader = ordered[0].contender.name
+    ordered = sorted(eligible, key=lambda each: (-each.objective(dataset), each.model.name != field.sitting))
+    guarded = [each.model.name for each in ordered if not metric or each.value("natural", metric) >= floor]
+    leader = ordered[0].model.name
     return Pick(guarded[0], None if leader == guarded[0] else leader, field.sitting in guarded)
 
 
 def decide(
-    study: Study, dataset: Dataset, field: Field, pick: Pick, test: Mapping[str, Measured], sitting: Sitting | None
+    study: Study, dataset: Dataset, field: Field, pick: Pick, test: Mapping[str, Evaluation], sitting: Incumbent | None
 ) -> Choice:
     if sitting is None:
         return Choice(pick, pick.best, "first version", None)
@@ -66,7 +66,7 @@ def decide(
     return Choice(pick, winner, reason, _hold(study, dataset, field.validation[winner], sitting))
 
 
-def _hold(study: Study, dataset: Dataset, winner: Measured, sitting: Sitting) -> str | None:
+def _hold(study: Study, dataset: Dataset, winner: Evaluation, sitting: Incumbent) -> str | None:
     clicks, value, limits = dataset.tables.facts["data"]["clicks"], winner.objective(dataset), study.promotion
     if clicks < (1 - limits.max_shrink) * sitting.clicks:
         return (

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pipeline.dataset import Dataset
-from pipeline.evaluation.measure import Measured
-from pipeline.study import Study
+from pipeline.config.study import Study
+from pipeline.dataset.assembly import Dataset
+from pipeline.evaluation.stage import Evaluation
 
 
 def guard_metric(dataset: Dataset) -> str | None:
@@ -13,7 +13,7 @@ def guard_metric(dataset: Dataset) -> str | None:
     return dataset.objective.metric if applies else None
 
 
-def natural_floor(study: Study, dataset: Dataset, eligible: Sequence[Measured]) -> float:
+def natural_floor(study: Study, dataset: Dataset, eligible: Sequence[Evaluation]) -> float:
     """The least that a champion must reach on `natural` in validation."""
     metric = guard_metric(dataset)
     return (

@@ -4,20 +4,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from data_contracts import schemas, store
-from pipeline import tensors
-from pipeline.dataset import Dataset, with_whole_log
-from pipeline.job import Job
+from pipeline.dataset import tensors
+from pipeline.dataset.assembly import Dataset, with_whole_log
+from pipeline.fitting.fits import train_stage
+from pipeline.fitting.trained import Component, TrainedModel
 from pipeline.scoring.recommender import FILE_NAME, Recommender
-from pipeline.selection.contender import Contender, Member
-from pipeline.selection.fitting import train_stage
-from pipeline.workspace import Stage
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Stage
 
 
-def refit(job: Job, dataset: Dataset, winner: Contender) -> Stage:
+def refit(job: Job, dataset: Dataset, winner: TrainedModel) -> Stage:
     """The stage whose folder holds the `Recommender`."""
     whole = with_whole_log(job, dataset)
 
-    def again(member: Member) -> Member:
+    def again(member: Component) -> Component:
         frozen = replace(member.entry, settings=member.entry.settings.but(**member.fits[0].facts["chosen"]))
         return replace(member, fits=(train_stage(job, whole, frozen, job.study.seed),))
 
@@ -34,7 +34,7 @@ def refit(job: Job, dataset: Dataset, winner: Contender) -> Stage:
     return job.workspace.stage("model", build, version=1, inputs=inputs)
 
 
-def recommender_of(dataset: Dataset, contender: Contender) -> Recommender:
+def recommender_of(dataset: Dataset, contender: TrainedModel) -> Recommender:
     users, items = (store.read(schema, dataset.tables.table(schema.name)) for schema in (schemas.USERS, schemas.ITEMS))
     by_user, by_item = tensors.click_counts(dataset, "cpu")
     return Recommender(

@@ -5,9 +5,9 @@ from typing import Any
 
 import tomli_w
 
+from pipeline.config.study_file import DEFAULT_METHODS
 from pipeline.simulator import logs, media
 from pipeline.simulator.world import Population, World
-from pipeline.study_file import DEFAULT_METHODS
 
 STUDY_FILE = "study.toml"
 DEMO = World(conformity=1, visual_appeal=1, clickbait=1, confounder=1, drifting_interests=1)

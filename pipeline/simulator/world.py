@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from scipy.special import expit
 
-from pipeline.settings import Settings
+from pipeline.config.settings import Settings
 
 TOPICS = 10
 STYLES = 6

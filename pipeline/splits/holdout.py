@@ -4,20 +4,22 @@ import numpy as np
 import polars as pl
 
 from data_contracts.schemas import Part, Time
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.config.study import Holdout, Split
 from pipeline.ingest.times import read_times
 from pipeline.splits.balance import draw_balanced
-from pipeline.splits.lots import Lots
-from pipeline.study import Holdout, Split
-from pipeline.workspace import Facts
+from pipeline.splits.hash_sampler import HashSampler
+from pipeline.storage.workspace import Facts
 
 
-def assign_parts(events: pl.DataFrame, holdout: Holdout, split: Split, lots: Lots) -> tuple[pl.DataFrame, Facts]:
+def assign_parts(
+    events: pl.DataFrame, holdout: Holdout, split: Split, sampler: HashSampler
+) -> tuple[pl.DataFrame, Facts]:
     if holdout == "given":
         return events, {}
     if holdout == "time":
         return _by_time(events, split)
-    numbers = _at_random(events, split, lots) if holdout == "random" else _intervened(events, split, lots)
+    numbers = _at_random(events, split, sampler) if holdout == "random" else _intervened(events, split, sampler)
     return events.with_columns(part=_named(numbers)), {}
 
 
@@ -25,10 +27,10 @@ def _named(numbers: pl.Series) -> pl.Series:
     return pl.Series(Part.categories, dtype=Part).gather(numbers)
 
 
-def _at_random(events: pl.DataFrame, split: Split, lots: Lots) -> pl.Series:
-    lot = lots.draw("part", events, "user", "item")
+def _at_random(events: pl.DataFrame, split: Split, sampler: HashSampler) -> pl.Series:
+    lot = sampler.draw("part", events, "user", "item")
     if events["slate"].count():
-        lot = np.where(events["slate"].is_null().to_numpy(), lot, lots.draw("part", events, "user", "slate"))
+        lot = np.where(events["slate"].is_null().to_numpy(), lot, sampler.draw("part", events, "user", "slate"))
     return pl.Series(np.searchsorted(np.cumsum(split.shares[:2]), lot).astype(np.uint8))
 
 
@@ -53,14 +55,14 @@ def _by_time(events: pl.DataFrame, split: Split) -> tuple[pl.DataFrame, Facts]:
     return events.with_columns(part=_named(numbers)), {"cuts": cuts.to_list()}
 
 
-def _intervened(events: pl.DataFrame, split: Split, lots: Lots) -> pl.Series:
+def _intervened(events: pl.DataFrame, split: Split, sampler: HashSampler) -> pl.Series:
     """DICE's protocol: a balanced draw of the clicked pairs goes 1 : 1 : 2 to the parts, and all else to train."""
     pairs = events.filter("click").select("user", "item").unique()
     item = pairs["item"].to_numpy()
     drawn = pairs.filter(
-        draw_balanced(np.bincount(item)[item], lots.draw("balance", pairs, "user", "item"), split.balanced_share)
+        draw_balanced(np.bincount(item)[item], sampler.draw("balance", pairs, "user", "item"), split.balanced_share)
     )
-    quarter = 4 * lots.draw("part", drawn, "user", "item").argsort().argsort() // len(drawn)
+    quarter = 4 * sampler.draw("part", drawn, "user", "item").argsort().argsort() // len(drawn)
     drawn = drawn.with_columns(number=np.minimum(quarter, 2))
     return (
         events.select("user", "item")

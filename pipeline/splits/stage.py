@@ -6,15 +6,15 @@ import numpy as np
 import polars as pl
 
 from data_contracts import schemas, store
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.config.study import Study
 from pipeline.ingest.tables import sizes_of
-from pipeline.job import Job
+from pipeline.splits.hash_sampler import HashSampler, hash_ids
 from pipeline.splits.holdout import assign_parts
-from pipeline.splits.lots import Lots, hash_ids
 from pipeline.splits.pairs import collapse, past_items
 from pipeline.splits.views import ViewBuilder
-from pipeline.study import Study
-from pipeline.workspace import Facts, Stage
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Facts, Stage
 
 
 def split_events(job: Job, tables: Stage) -> Stage:
@@ -36,8 +36,10 @@ def _build(folder: Path, study: Study, tables: Stage) -> Facts:
     hashes = {
         key: hash_ids(store.read(schema, tables.table(schema.name))[f"{key}_id"]) for key, schema in named.items()
     }
-    lots = Lots(study.seed, hashes)
-    events, facts = assign_parts(store.read(schemas.EVENTS, tables.table("events")), study.holdout, study.split, lots)
+    sampler = HashSampler(study.seed, hashes)
+    events, facts = assign_parts(
+        store.read(schemas.EVENTS, tables.table("events")), study.holdout, study.split, sampler
+    )
     store.write(schemas.EVENTS, events.filter(part="train"), folder / "train.parquet", sizes)
     # Repeats are collapsed within a part, so that no later like reaches training.
     pairs = collapse(events, "part")
@@ -56,7 +58,7 @@ def _build(folder: Path, study: Study, tables: Stage) -> Facts:
     popularity = np.bincount(clicks["item"], minlength=sizes.item)
     warm = np.bincount(clicks["user"], minlength=sizes.user) > 0
     builder = ViewBuilder(
-        train, popularity, warm, lots, study.split.balanced_share, study.holdout == "intervened", randomised, truth
+        train, popularity, warm, sampler, study.split.balanced_share, study.holdout == "intervened", randomised, truth
     )
     for part in ("validation", "test"):
         earlier = (

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from data_contracts import schemas
 from pipeline.splits.balance import draw_balanced
-from pipeline.splits.lots import Lots
+from pipeline.splits.hash_sampler import HashSampler
 from pipeline.splits.pairs import PAIR, collapse
-from pipeline.workspace import Facts
+from pipeline.storage.workspace import Facts
 
 TRULY_LIKED_SHARE = 0.05
 
@@ -22,7 +22,7 @@ class ViewBuilder:
     train: pl.DataFrame
     popularity: NDArray[np.int64]
     warm: NDArray[np.bool_]
-    lots: Lots
+    sampler: HashSampler
     balanced_share: float
     intervened: bool
     randomised: pl.DataFrame | None
@@ -45,7 +45,7 @@ class ViewBuilder:
         if self.intervened:
             views["balanced"] = clicks
         else:
-            lot = self.lots.draw("balance", clicks, *PAIR)
+            lot = self.sampler.draw("balance", clicks, *PAIR)
             views |= {
                 "natural": clicks,
                 "balanced": clicks.filter(draw_balanced(self._popularity(clicks), lot, self.balanced_share)),
@@ -81,7 +81,7 @@ class ViewBuilder:
         return kept, {"kept": count, "dropped": total - usable, "of_cold_users": usable - count}
 
     def _randomised(self, part: str, pairs: pl.DataFrame) -> pl.DataFrame:
-        in_half = (self.lots.draw("half", pairs, "user") < 0.5) == (part == "validation")
+        in_half = (self.sampler.draw("half", pairs, "user") < 0.5) == (part == "validation")
         rows = pairs.filter(in_half & self._is_warm(pairs)).join(self.train, PAIR, "anti")
         return rows.filter(pl.col("relevant").any().over("user"))
 

@@ -18,21 +18,21 @@ class FitContext:
     """`judge` gives a scorer's objective on validation. The refit has none: its settings leave nothing to choose.
 
     `randomised` says that the objective comes from a randomised log, the only kind that a correction's strength
-    may be tuned on. `abandon(epoch, best value)` lets a tuner end a hopeless fit.
+    may be tuned on. `prune(epoch, best value)` lets a tuner end a hopeless fit.
     """
 
     seed: int = 0
-    judge: Callable[[Scorer], float] | None = None
+    validator: Callable[[Scorer], float] | None = None
     randomised: bool = False
     label: str = "fit"
     checkpoints: Path | None = None
-    abandon: Callable[[int, float], bool] | None = None
+    prune: Callable[[int, float], bool] | None = None
 
     def best(self, options: Iterable[tuple[Choice, Scorer]]) -> tuple[Choice, Scorer]:
         """The option whose scorer does best on validation. The first wins a tie, and wins if there is no judge."""
-        if self.judge is None:
+        if self.validator is None:
             return next(iter(options))
-        return max(((self.judge(option[1]), option) for option in options), key=operator.itemgetter(0))[1]
+        return max(((self.validator(option[1]), option) for option in options), key=operator.itemgetter(0))[1]
 
 
 @dataclass(frozen=True)

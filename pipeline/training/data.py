@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pipeline.profile import Profile
+from pipeline.config.profile import Profile
 from pipeline.scoring.ragged import Ragged
 
 NO_SLATE = -1
@@ -38,7 +38,7 @@ class Timeline:
 class TrainingData:
     """`user`, `item`, `engaged` and `like` have an entry per clicked pair, sorted by user and then item.
 
-    `passed_over` lists what each user was shown and never clicked, and `seen` what is never ranked for them.
+    `non_clicks` lists what each user was shown and never clicked, and `seen` what is never ranked for them.
     `published` is in microseconds, and NaN where unknown.
     """
 
@@ -47,7 +47,7 @@ class TrainingData:
     item: Tensor
     engaged: Tensor
     like: Tensor
-    passed_over: Ragged
+    non_clicks: Ragged
     seen: Ragged
     features: Mapping[str, Feature] = field(default_factory=dict)
     category: Tensor | None = None

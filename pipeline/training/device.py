@@ -2,7 +2,7 @@
 
 import torch
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
 
 
 def choose_device(wish: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from pipeline.errors import FitError
+from pipeline.config.errors import FitError
 from pipeline.training.checkpoint import Progress
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
@@ -22,11 +22,11 @@ CHECKPOINT_SECONDS = 5.0
 _building = threading.Lock()
 
 
-class Abandoned(Exception):
+class Pruned(Exception):
     """The tuner ended this fit early. `values` is its validation curve so far."""
 
     def __init__(self, values: list[float]) -> None:
-        super().__init__("abandoned by the tuner")
+        super().__init__("pruned by the tuner")
         self.values = values
 
 
@@ -96,13 +96,13 @@ def train(
 @torch.no_grad()
 def _review(model: Model[Any, Any], progress: Progress, context: FitContext) -> None:
     epoch = len(progress.losses)
-    if context.judge is None:
+    if context.validator is None:
         progress.best_epoch = epoch
         return
-    value = context.judge(model.freeze()[MAIN])
+    value = context.validator(model.freeze()[MAIN])
     if value > max(progress.values, default=-math.inf):
         progress.best_epoch = epoch
         progress.best = {name: array.clone() for name, array in model.state_dict().items()}
     progress.values.append(value)
-    if context.abandon and context.abandon(epoch, max(progress.values)):
-        raise Abandoned(progress.values)
+    if context.prune and context.prune(epoch, max(progress.values)):
+        raise Pruned(progress.values)

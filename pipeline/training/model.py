@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Generator, Tensor, nn
 
-from pipeline.errors import FitError
+from pipeline.config.errors import FitError
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch
 from pipeline.training.data import TrainingData

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from pipeline.profile import Profile
-from pipeline.settings import Settings
+from pipeline.config.profile import Profile
+from pipeline.config.settings import Settings
 
 Width = Annotated[int, Field(ge=2)]
 Draws = Annotated[int, Field(ge=1, le=1024)]

@@ -6,8 +6,8 @@ import sys
 import polars as pl
 import pytest
 
-from flows.export import write_recommendations
-from pipeline.errors import InputError
+from flows.cli.export import write_recommendations
+from pipeline.config.errors import InputError
 from tests.flows.processes import recause, shop_in
 from tests.studies import shop_log, write_study
 

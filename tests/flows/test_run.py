@@ -13,8 +13,9 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 import recause
-from flows import registration, tasks
-from flows.registry import open_registry
+from flows import tasks
+from flows.mlflow import registration
+from flows.mlflow.registry import open_registry
 from tests.flows.processes import answers, free_port, running, shop_in, until
 from tests.studies import shop_log
 

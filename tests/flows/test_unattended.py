@@ -7,7 +7,7 @@ import httpx
 import polars as pl
 import pytest
 
-from flows.registry import open_registry
+from flows.mlflow.registry import open_registry
 from tests.flows.processes import METHODS, answers, free_port, kill, recause, running, shop_in, until
 from tests.studies import shop_log
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.evaluation.judge import Judge
 from pipeline.methods.registry import BUILT_IN
+from pipeline.metrics.validator import Validator
 from pipeline.scoring.ranker import rank
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch
@@ -57,4 +57,4 @@ def test_a_model_trained_there_loads_on_a_cpu(name, device, tmp_path):
     loaded, users = Scorer.load(tmp_path, "model", "cpu"), torch.arange(USERS)
     tops = rank(loaded, users, 5, cpu_data.seen), rank(scorer, users.to(device), 5, data.seen)
     assert_close(tops[0].scores, tops[1].scores, **CLOSE)
-    assert Judge(cpu_view, "ndcg@5")(loaded) == pytest.approx(Judge(view, "ndcg@5")(scorer), abs=0.03)
+    assert Validator(cpu_view, "ndcg@5")(loaded) == pytest.approx(Validator(view, "ndcg@5")(scorer), abs=0.03)

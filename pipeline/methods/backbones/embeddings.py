@@ -6,8 +6,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from pipeline.config.profile import Profile
 from pipeline.methods.method import embedding_bytes
-from pipeline.profile import Profile
 from pipeline.training.batch import Batch
 from pipeline.training.data import TrainingData
 from pipeline.training.model import table

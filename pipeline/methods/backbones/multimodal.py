@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, normalize
 
-from pipeline.profile import Profile
+from pipeline.config.profile import Profile
 from pipeline.training.data import TrainingData
 from pipeline.training.model import table
 from pipeline.training.settings import TrainingSettings, Width

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from data_contracts import schemas, store
-from pipeline.dataset import prepare_data
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.dataset.assembly import prepare_data
 from pipeline.features import cache, encoders, media
 from pipeline.features.stage import with_features
 from tests.studies import job_in, shop_log, table_of

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
 from tests.studies import events_of, ingested
 
 LOG = """user,item,Watch Time,country,paid,day,code

@@ -5,8 +5,8 @@ from datetime import datetime
 import polars as pl
 import pytest
 
-from pipeline.dataset import prepare_data
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
+from pipeline.dataset.assembly import prepare_data
 from pipeline.features.sources import check_features
 from pipeline.ingest.tables import build_tables
 from tests.studies import events_of, job_in, table_of

@@ -1,8 +1,8 @@
 import pytest
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
 from pipeline.ingest.tables import build_tables
-from pipeline.job import Job
+from pipeline.storage.job import Job
 from tests.pipeline.ingest.test_reading import workbook
 from tests.studies import events_of, ingested, job_in, table_of
 

@@ -7,11 +7,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
-from pipeline.errors import FitError
-from pipeline.evaluation.judge import Judge
+from pipeline.config.errors import FitError
 from pipeline.methods.registry import BUILT_IN
+from pipeline.metrics.validator import Validator
 from pipeline.scoring.ragged import PADDING
-from pipeline.scoring.readings import Readings
+from pipeline.scoring.variants import Readings
 from pipeline.training.context import MAIN, FitContext
 from pipeline.training.optimiser import RowAdam
 from tests.planted import BLOCKS, BY_GRADIENT, ITEMS, USERS, batch_of, checkerboard, fitted, model_of
@@ -27,7 +27,7 @@ def brief(name):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_recovers_the_planted_pattern(name):
-    recall = Judge(VIEW, "recall@8")(fitted(name, DATA, VIEW, epochs=25).readings[MAIN])
+    recall = Validator(VIEW, "recall@8")(fitted(name, DATA, VIEW, epochs=25).readings[MAIN])
     # Chance is about 0.2, and popularity knows nothing of the blocks.
     assert recall < 0.4 if name == "popularity" else recall > 0.85
 
@@ -72,7 +72,7 @@ def test_makes_no_tensor_on_the_default_device(name):
     with torch.device("meta"):
         data, view = checkerboard("cpu")
         for scorer in fitted(name, data, view, epochs=1).readings.values():
-            assert 0 <= Judge(view, "ndcg@5")(scorer) <= 1
+            assert 0 <= Validator(view, "ndcg@5")(scorer) <= 1
 
 
 class _NoWaiting(TorchFunctionMode):

@@ -76,13 +76,13 @@ def test_a_debiased_reading_drops_only_the_image(name):
         "amr": lambda u, i: m.theta_u[u] @ m.gamma_i[i],
     }[name]
     assert_scores(readings["debiased"], debiased)
-    assert_scores(readings[MAIN], lambda u, i: debiased(u, i) + m.theta_u[u] @ (m.looks.x[i] @ m.looks.E))
+    assert_scores(readings[MAIN], lambda u, i: debiased(u, i) + m.theta_u[u] @ (m.project.x[i] @ m.project.E))
 
 
 @pytest.mark.parametrize(("reading", "strength"), [(MAIN, 0.8), ("te", 0)])
 def test_causalrec(reading, strength):
     m, readings = frozen("causalrec")
-    v, clicked = m.looks.x @ m.looks.E, DATA.popularity > 0
+    v, clicked = m.project.x @ m.project.E, DATA.popularity > 0
 
     def match(u, gamma, look):
         return (m.gamma_u[u] @ gamma).sigmoid() * (m.gamma_u[u] @ (gamma * look)).sigmoid()
@@ -102,7 +102,7 @@ def test_causalrec_tunes_its_correction_only_on_a_randomised_objective():
             strengths.add(scorer.strength)
             return 0.0
 
-        fit(DATA, CausalRecSettings(epochs=1), FitContext(judge=judge, randomised=randomised))
+        fit(DATA, CausalRecSettings(epochs=1), FitContext(validator=judge, randomised=randomised))
         return strengths
 
     assert tried(randomised=False) == {0.8}

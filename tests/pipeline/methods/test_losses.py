@@ -134,7 +134,7 @@ def test_the_curriculum_shrinks_margin_and_alpha():
 
 
 def looks(model):
-    return torch.cat([DATA.features["image"].vectors, torch.ones(DATA.items, 1)], 1) @ model.looks.E
+    return torch.cat([DATA.features["image"].vectors, torch.ones(DATA.items, 1)], 1) @ model.project.E
 
 
 @pytest.mark.parametrize("name", ["vbpr", "deepstyle", "dvbpr", "amr"])
@@ -156,7 +156,7 @@ def test_amr_adds_the_loss_on_images_moved_the_worst_way():
     m.requires_grad_(False)
     gap = m.theta_u[3] @ ((looks(m) + m.gamma_i)[7] - (looks(m) + m.gamma_i)[8])
     # Each of the two images moves ε against the user's taste in image space.
-    attacked = gap - 2 * 0.2 * (m.looks.E[:-1] @ m.theta_u[3]).norm()
+    attacked = gap - 2 * 0.2 * (m.project.E[:-1] @ m.theta_u[3]).norm()
     assert ell(gap, 0) + 0.5 * ell(attacked, 0) == approx(loss, rel=1e-4)
 
 

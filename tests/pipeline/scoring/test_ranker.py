@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.evaluation.figures import Yardstick
-from pipeline.evaluation.judge import Judge
-from pipeline.evaluation.views import View
+from pipeline.metrics.evaluator import Evaluator
+from pipeline.metrics.validator import Validator
+from pipeline.metrics.views import View
 from pipeline.scoring import ranker
 from pipeline.scoring.linear import Dot, ItemScores
 from pipeline.scoring.ragged import PADDING, Ragged
@@ -38,9 +38,9 @@ def test_any_chunk_size_gives_the_figures_of_a_brute_force_ranking(queries, monk
         seen, relevant = (set(lists.pairs(user)[1].tolist()) for lists in (data.seen, view.relevant))
         best = [item for item in scorer.score(user)[0].argsort(descending=True).tolist() if item not in seen][:10]
         recalls.append(len(relevant.intersection(best)) / len(relevant))
-    figures = Yardstick([10], 10, data.popularity).figures(scorer, {"natural": view})["natural"]
+    figures = Evaluator([10], 10, data.popularity).measure(scorer, {"natural": view})["natural"]
     assert figures.per_user["recall@10"].tolist() == pytest.approx(recalls)
-    assert Judge(view, "recall@10")(scorer) == pytest.approx(sum(recalls) / len(recalls))
+    assert Validator(view, "recall@10")(scorer) == pytest.approx(sum(recalls) / len(recalls))
 
 
 @pytest.mark.parametrize("relevant", [0, 50, 99])
@@ -49,9 +49,9 @@ def test_equal_scores_do_no_better_than_chance_wherever_the_item_stands(relevant
     users = torch.arange(3000)
     shown = Ragged.from_pairs(users.repeat_interleave(100), torch.arange(100).repeat(3000), 3000) if slates else None
     view = View(100, users, users, Ragged.from_pairs(users, torch.full_like(users, relevant), 3000), shown)
-    assert Judge(view, "hit@10")(ItemScores(torch.zeros(100))) == pytest.approx(0.1, abs=0.02)
+    assert Validator(view, "hit@10")(ItemScores(torch.zeros(100))) == pytest.approx(0.1, abs=0.02)
     if slates:
-        assert Judge(view, "auc")(ItemScores(torch.zeros(100))) == 0.5
+        assert Validator(view, "auc")(ItemScores(torch.zeros(100))) == 0.5
 
 
 def test_seen_items_and_padding_are_never_listed():
@@ -81,7 +81,7 @@ def test_a_blend_standardises_each_member_over_the_unseen_catalogue():
     assert_close(blend.score(user)[0], 2 * first - 0.5 * second)
     assert_close(blend.score(user, torch.tensor([[5, 1]])), blend.score(user)[:, [5, 1]])
     assert_close(sum(blend.explain(user).values()), blend.score(user))
-    judge = Judge(view, "ndcg@10")
+    judge = Validator(view, "ndcg@10")
     assert judge.blends(members, data.seen, [(2.0, -0.5)]) == [pytest.approx(judge(blend))]
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from pipeline.dataset import prepare_data
-from pipeline.outcome import judge_field
-from pipeline.selection.field import train_field
-from pipeline.selection.plan import plan_methods
-from pipeline.selection.recipe import Sitting
+from pipeline.dataset.assembly import prepare_data
+from pipeline.fitting.plan import plan_methods
+from pipeline.fitting.recipe import Incumbent
+from pipeline.selection.leaderboard import train_field
+from pipeline.selection.outcome import judge_field
 from tests.studies import TIMED, job_in, shop_log
 
 METHODS = {"popularity": {}, "ease": {"ridge": 1e4}, "twin": {"method": "ease", "ridge": 100}, "blend": {}}
@@ -25,8 +25,8 @@ def night(tmp_path_factory):
             first = run(champion)
             value = first.field.validation[first.winner.name].objective(dataset)
             record = {"clicks": len(shop_log()), "objective": "natural/ndcg@10", "value": value} | record
-            stored = Sitting(recipe=first.test[champion[-1]].contender.recipe, **record).model_dump_json()
-            sitting = Sitting.model_validate_json(stored)
+            stored = Incumbent(recipe=first.test[champion[-1]].model.recipe, **record).model_dump_json()
+            sitting = Incumbent.model_validate_json(stored)
         plan = plan_methods(job.study, dataset.profile, methods)
         return judge_field(job, dataset, train_field(job, dataset, plan, sitting and sitting.recipe), sitting)
 

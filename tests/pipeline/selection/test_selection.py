@@ -7,14 +7,14 @@ import pytest
 
 from benchmarks.common import compare
 from data_contracts import schemas, store
-from pipeline.errors import FitError
-from pipeline.job import Job
+from pipeline.config.errors import FitError
+from pipeline.config.study_file import load_study
+from pipeline.fitting import tuning
 from pipeline.report.verdict import verdict
 from pipeline.scoring.recommender import FILE_NAME, Recommender
-from pipeline.selection import tuning
 from pipeline.selection.champion import pick_on_validation
 from pipeline.selection.refit import refit
-from pipeline.study_file import load_study
+from pipeline.storage.job import Job
 from tests.studies import TIMED, job_of, shop_log, write_study
 
 QUICK = {"dim": 16, "epochs": 6}
@@ -69,10 +69,10 @@ def test_a_causal_method_is_compared_with_its_controls_and_the_best_baseline(com
 def test_the_blend_has_up_to_three_eligible_members_and_keeps_the_guard(compared):
     _, outcome = compared
     validation = outcome.field.validation
-    members = [member.name for member in validation["blend"].contender.members]
+    members = [member.name for member in validation["blend"].model.members]
     assert 1 <= len(members) <= 3
     assert "dice-interest" not in members
-    naturals = {name: each.value("natural", "ndcg@20") for name, each in validation.items() if each.contender.eligible}
+    naturals = {name: each.value("natural", "ndcg@20") for name, each in validation.items() if each.model.eligible}
     assert naturals.pop("blend") >= 0.9 * max(naturals.values())
 
 
@@ -95,7 +95,7 @@ def test_the_guard_bars_an_over_corrected_leader_and_no_ablation_wins(compared, 
 
 def test_the_refit_trains_on_every_row_with_its_epochs_frozen(compared):
     study, outcome = compared
-    dice = outcome.test["dice"].contender
+    dice = outcome.test["dice"].model
     with job_of(study).workspace.recording("shop") as workspace:
         model = Recommender.load(refit(Job(load_study(study), workspace), outcome.dataset, dice).folder, FILE_NAME)
     assert [stage["name"] for stage in workspace.stages_run()] == ["graph:all", "refit:dice", "model"]
@@ -114,7 +114,7 @@ def test_other_test_rows_change_no_weight_and_no_choice(tmp_path):
         outcomes.append(compare(study)[0])
     first, second = (
         [each.dataset.graph.digests, each.choice.winner]
-        + [(m.contender.formula(), m.contender.members[0].fits[0].digests) for m in each.test.values()]
+        + [(m.model.formula(), m.model.members[0].fits[0].digests) for m in each.test.values()]
         for each in outcomes
     )
     assert first == second

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_contracts import schemas, store
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
 from pipeline.splits.balance import draw_balanced
 from pipeline.splits.stage import split_events
 from tests.studies import TIMED, ingested, job_in, prepared, shop_log, table_of, with_ids

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.errors import InputError
+from pipeline.config.errors import InputError
 from pipeline.methods.registry import BUILT_IN
 from pipeline.training import loop
 from pipeline.training.batch import Batch, lookup
@@ -18,7 +18,7 @@ USERS = torch.arange(DATA.users)
 @pytest.mark.parametrize(("curve", "best"), [([0.1, 0.2, 0.5, 0.4, 0.5], 3), ([0.3, 0.1, 0.2, 0.4, 0.2, 0.2], 4)])
 def test_stops_after_its_patience_and_keeps_the_best_epoch(curve, best):
     values = iter([*curve, 0.9])
-    fit = BUILT_IN["mf"].fit(DATA, settings_of("mf", patience=2), FitContext(judge=lambda _: next(values)))
+    fit = BUILT_IN["mf"].fit(DATA, settings_of("mf", patience=2), FitContext(validator=lambda _: next(values)))
     assert (fit.curves["validation"], fit.chosen["epochs"]) == (curve, best)
     assert torch.equal(fit.readings[MAIN].score(USERS), fitted("mf", DATA, epochs=best).readings[MAIN].score(USERS))
 
@@ -26,10 +26,10 @@ def test_stops_after_its_patience_and_keeps_the_best_epoch(curve, best):
 @pytest.mark.parametrize("name", ["dice", "hcr", "cwmi"])
 def test_an_interrupted_fit_resumes_from_its_checkpoint_to_the_same_result(name, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    with pytest.raises(loop.Abandoned):
-        fitted(name, DATA, VIEW, FitContext(checkpoints=tmp_path, abandon=lambda epoch, _: epoch == 3), epochs=5)
+    with pytest.raises(loop.Pruned):
+        fitted(name, DATA, VIEW, FitContext(checkpoints=tmp_path, prune=lambda epoch, _: epoch == 3), epochs=5)
     run = []
-    resumed = fitted(name, DATA, VIEW, FitContext(checkpoints=tmp_path, abandon=lambda e, _: run.append(e)), epochs=5)
+    resumed = fitted(name, DATA, VIEW, FitContext(checkpoints=tmp_path, prune=lambda e, _: run.append(e)), epochs=5)
     unbroken = fitted(name, DATA, VIEW, epochs=5)
     assert run[0] > 1
     assert resumed.curves == unbroken.curves

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pipeline.errors import FitError
+from pipeline.config.errors import FitError
 from pipeline.training.context import MAIN
 from pipeline.training.sampling import Negatives
 from tests.planted import clicks, fitted, model_of

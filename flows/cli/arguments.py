@@ -1,0 +1,153 @@
+"""The command line: its arguments and its exit status. It imports nothing heavy, so that `--help` is instant."""
+
+import argparse
+import atexit
+import gc
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pipeline.config.errors import FitError, InputError
+
+_DEFAULT = " (default: %(default)s)"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _whole_number(least: int, most: int = 2**31) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
+        return int(text)
+
+    return number
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="recause", description="Find out which way of removing bias helps on your click log.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    port = _whole_number(0, 65535)
+
+    def command(name: str, does: str, *, takes: str = "", as_json: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.", allow_abbrev=False)
+        if takes:
+            subjects = {"study": "the study file", "name": "the study's name", "log": "a log file, or a quoted glob"}
+            sub.add_argument(takes, metavar=takes.upper(), help=subjects[takes])
+        sub.add_argument("--workspace", default="workspace", metavar="DIR", help="where results are kept" + _DEFAULT)
+        if as_json:
+            sub.add_argument("--json", action="store_true", help="print only JSON on standard output")
+        return sub
+
+    def with_study_options(sub: argparse.ArgumentParser, *, trains: bool = True) -> argparse.ArgumentParser:
+        sub.add_argument("--methods", type=_names, metavar="A,B", help="exactly these labels or built-in names")
+        sub.add_argument(
+            "--set",
+            dest="overrides",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="change a key of the study",
+        )
+        if trains:
+            sub.add_argument("--device", choices=["auto", "cpu", "cuda"], help="where to train (default: auto)")
+            sub.add_argument(
+                "--dask", metavar="ADDRESS", help="spread the work over a Dask cluster, or over a `local` one"
+            )
+        return sub
+
+    with_study_options(command("demo", "simulate a log with media, and run a whole study on it", as_json=True))
+    command("init", "print a study file for a log, with guesses at its columns", takes="log")
+    with_study_options(
+        command("check", "read the data, and say which methods can run", takes="study", as_json=True), trains=False
+    )
+    with_study_options(command("run", "compare the methods and register the winner", takes="study", as_json=True))
+
+    sub = command("recommend", "list items for users, from the champion", takes="name", as_json=True)
+    who = sub.add_mutually_exclusive_group(required=True)
+    who.add_argument("--user", action="append", metavar="ID", help="a user; may be repeated")
+    who.add_argument("--all", action="store_true", help="every user in the log")
+    sub.add_argument("-k", type=_whole_number(1), default=10, help="items per user" + _DEFAULT)
+    sub.add_argument("--candidate", action="append", metavar="ID", help="rank only these items; may be repeated")
+    sub.add_argument(
+        "--exclude", action="append", default=[], metavar="ID", help="leave this item out; may be repeated"
+    )
+    sub.add_argument("--explain", action="store_true", help="add the parts of each score")
+    sub.add_argument("--version", type=_whole_number(1), metavar="N", help="use this version in place of the champion")
+    sub.add_argument("--out", type=Path, metavar="FILE", help="write to a .parquet or .csv file")
+
+    sub = with_study_options(command("schedule", "serve the study as a Prefect deployment", takes="study"))
+    sub.add_argument("--cron", help="when to run, such as '0 3 * * *'; without it, only when triggered")
+    sub.add_argument("--timezone", default="UTC", help="the zone of --cron" + _DEFAULT)
+    sub.add_argument("--port", type=port, default=4200, help="Prefect's port, if it is free" + _DEFAULT)
+
+    sub = with_study_options(command("trigger", "start a run of a served study now", takes="name", as_json=True))
+    sub.add_argument("--wait", action="store_true", help="wait for the run, and fail if it does")
+
+    what = command("promote", "move the champion by hand, and pin it there", takes="name").add_mutually_exclusive_group(
+        required=True
+    )
+    what.add_argument("--version", type=_whole_number(1), metavar="N", help="the version to make champion")
+    what.add_argument("--unpin", action="store_true", help="let runs move the champion again")
+
+    sub = command("ui", "serve MLflow's and Prefect's UIs on loopback")
+    sub.add_argument("--mlflow-port", type=port, default=5000, help="MLflow's port, if it is free" + _DEFAULT)
+    sub.add_argument("--port", type=port, default=4200, help="Prefect's port, if it is free" + _DEFAULT)
+
+    sub = command("clean", "free the stage folders that no recent run uses")
+    sub.add_argument(
+        "--keep", type=_whole_number(0), default=3, metavar="N", help="runs of each study to spare" + _DEFAULT
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+
+    def fail(message: str, status: int) -> int:
+        print(f"recause: {message}", file=sys.stderr)
+        if "--json" in argv:
+            print(json.dumps({"error": message}))
+        return status
+
+    # Importing torch and the rest makes a million objects, which the collector would go through again and again,
+    # and several more times on the way out.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    log, progress = logging.getLogger("recause"), logging.StreamHandler()
+    log.setLevel("DEBUG" if os.environ.get("RECAUSE_DEBUG") else "INFO")
+    log.addHandler(progress)
+    log.propagate = False
+    try:
+        arguments = build_parser().parse_args(argv)
+
+        from flows.cli import commands
+
+        getattr(commands, arguments.command)(arguments)
+    except InputError as error:
+        return fail(str(error), 2)
+    except KeyboardInterrupt:
+        # That is how the commands that serve are meant to end.
+        return 0 if argv[0] in ("ui", "schedule") else fail("Interrupted. The next run resumes from here.", 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (FitError, OSError) as error:
+        return fail(str(error), 1)
+    except Exception as error:
+        traceback.print_exc()
+        return fail(f"{type(error).__name__}: {error}", 1)
+    finally:
+        log.removeHandler(progress)
+    return 0

@@ -1,0 +1,164 @@
+"""What each command does. Each imports only what it needs, so that a light command starts at once."""
+
+import json
+import shutil
+import sys
+import threading
+from argparse import Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.errors import InputError
+from pipeline.config.study import Study, safe_name
+from pipeline.config.study_file import load_study
+from pipeline.storage.workspace import Workspace
+
+
+def init(arguments: Namespace) -> None:
+    from pipeline.ingest.guess import draft_study
+
+    # TOML is UTF-8, whatever the terminal's encoding.
+    sys.stdout.buffer.write(draft_study(arguments.log).encode())
+
+
+def check(arguments: Namespace) -> None:
+    from flows import jobs
+    from flows.cli import terminal
+
+    summary = jobs.check(
+        load_study(arguments.study, arguments.overrides), Workspace.open(arguments.workspace), arguments.methods
+    )
+    print(json.dumps(summary)) if arguments.json else terminal.show_check(summary)
+
+
+def run(arguments: Namespace) -> None:
+    _run(load_study(arguments.study, arguments.overrides), arguments)
+
+
+def demo(arguments: Namespace) -> None:
+    from pipeline.simulator.files import DEMO, STUDY_FILE, write_world
+
+    workspace = Workspace.open(arguments.workspace)
+    folder = workspace.root / "demo"
+    with workspace.lock("demo"):
+        if not folder.exists():
+            draft = workspace.root / "demo.partial"
+            shutil.rmtree(draft, ignore_errors=True)
+            write_world(DEMO, draft, real_media=True)
+            draft.rename(folder)
+    _run(load_study(folder / STUDY_FILE, arguments.overrides), arguments)
+
+
+def _run(study: Study, arguments: Namespace) -> None:
+    from flows import jobs
+    from flows.cli import terminal
+    from flows.servers import stop_on_terminate
+
+    stop_on_terminate()
+    with redirect_stdout(sys.stderr):
+        summary = jobs.run(
+            study, Workspace.open(arguments.workspace), arguments.methods, arguments.device or "auto", arguments.dask
+        )
+    print(json.dumps(summary)) if arguments.json else terminal.show_run(summary)
+
+
+def recommend(arguments: Namespace) -> None:
+    from flows.mlflow.registry import open_registry
+
+    model = open_registry(arguments.name, arguments.workspace).load(arguments.version)
+    users = model.user_ids if arguments.all else arguments.user
+    chunks = model.chunks(
+        users, arguments.k, candidates=arguments.candidate, exclude=arguments.exclude, explain=arguments.explain
+    )
+    if arguments.out:
+        from flows.cli.export import write_recommendations
+
+        rows = write_recommendations(chunks, arguments.out, explained=arguments.explain)
+        print(
+            json.dumps({"out": str(arguments.out), "rows": rows})
+            if arguments.json
+            else f"Wrote {rows:,} rows to {arguments.out}."
+        )
+    elif arguments.json:
+        sys.stdout.write("[")
+        for number, row in enumerate(row for chunk in chunks for row in chunk):
+            sys.stdout.write(", " * bool(number) + json.dumps(row))
+        print("]")
+    else:
+        from flows.cli.terminal import show_recommendations
+
+        for chunk in chunks:
+            show_recommendations(chunk)
+
+
+def promote(arguments: Namespace) -> None:
+    from flows.mlflow.registry import open_registry
+
+    registry = open_registry(arguments.name, arguments.workspace)
+    if arguments.unpin:
+        registry.unpin()
+        print(f"Runs may move the champion of '{registry.name}' again.")
+    else:
+        registry.pin(arguments.version)
+        print(f"Version {arguments.version} is the champion of '{registry.name}' until you run promote with --unpin.")
+
+
+def schedule(arguments: Namespace) -> None:
+    from flows import jobs
+    from flows.servers import check_dask, stop_on_terminate, use_prefect_home
+    from pipeline.training.device import choose_device
+
+    study, workspace = load_study(arguments.study, arguments.overrides), Workspace.open(arguments.workspace)
+    choose_device(arguments.device or "auto")
+    jobs.check(study, workspace, arguments.methods)
+    use_prefect_home(workspace)
+
+    from flows.deployments import serve_study
+
+    check_dask(arguments.dask)
+    stop_on_terminate()
+    parameters = {"study": str(Path(arguments.study).absolute()), **_flow_parameters(arguments)}
+    serve_study(study.name, parameters, workspace, arguments.cron, arguments.timezone, arguments.port)
+
+
+def trigger(arguments: Namespace) -> None:
+    from flows.servers import use_prefect_home
+
+    try:
+        safe_name(arguments.name)
+    except ValueError as error:
+        raise InputError(f"That is not a study's name: {error}.") from None
+    workspace = Workspace.open(arguments.workspace)
+    use_prefect_home(workspace)
+
+    from flows import deployments
+
+    started = deployments.trigger(arguments.name, _flow_parameters(arguments), workspace, wait=arguments.wait)
+    print(json.dumps(started) if arguments.json else f"The run {started['name']} is {started['state'].lower()}.")
+
+
+def _flow_parameters(arguments: Namespace) -> dict[str, Any]:
+    return {key: value for key in ("methods", "overrides", "device", "dask") if (value := getattr(arguments, key))}
+
+
+def ui(arguments: Namespace) -> None:
+    from flows.mlflow.store import open_store
+    from flows.servers import mlflow_ui, prefect_api, stop_on_terminate, store_uri
+
+    workspace = Workspace.open(arguments.workspace, create=False)
+    open_store(workspace)
+    stop_on_terminate()
+    with (
+        mlflow_ui(workspace, store_uri(workspace), arguments.mlflow_port) as mlflow,
+        prefect_api(workspace, lasting_on=arguments.port) as api,
+    ):
+        print(f"MLflow:  {mlflow}\nPrefect: {api.removesuffix('/api')}\nPress Ctrl-C to stop.", flush=True)
+        threading.Event().wait()
+
+
+def clean(arguments: Namespace) -> None:
+    from pipeline.storage import cleaning
+
+    freed = cleaning.clean(Workspace.open(arguments.workspace, create=False), arguments.keep)
+    print(f"Removed {freed.folders} stage folders, which held {freed.bytes / 1e6:,.1f} MB.")

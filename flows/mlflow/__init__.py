@@ -1,0 +1,1 @@
+"""Tracking, the registry and the served model."""

@@ -1,0 +1,120 @@
+"""A study's registered model: its versions, and the alias `champion`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import mlflow.pyfunc
+from mlflow import MlflowClient
+from mlflow.artifacts import download_artifacts
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+from mlflow.exceptions import MlflowException
+
+from flows.mlflow.model_files import load_recommender
+from flows.mlflow.store import open_store
+from pipeline.config.errors import InputError, suggest
+from pipeline.config.study import safe_name
+from pipeline.fitting.recipe import Incumbent
+from pipeline.scoring.recommender import Recommender
+from pipeline.storage.workspace import Workspace
+
+ALIAS = "champion"
+RECIPE_TAG = "recause.recipe"
+_PIN_TAG = "recause.pinned"
+
+
+@dataclass(frozen=True)
+class Registry:
+    client: MlflowClient
+    name: str
+
+    def model(self) -> RegisteredModel | None:
+        try:
+            return self.client.get_registered_model(self.name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+
+    def versions(self) -> list[ModelVersion]:
+        """Newest first."""
+        return self.client.search_model_versions(f"name = '{self.name}'", order_by=["version_number DESC"])
+
+    def champion(self) -> ModelVersion | None:
+        model = self.model()
+        return self.client.get_model_version_by_alias(self.name, ALIAS) if model and ALIAS in model.aliases else None
+
+    def sitting(self) -> Incumbent | None:
+        champion = self.champion()
+        if champion is None:
+            return None
+        if RECIPE_TAG not in champion.tags:
+            raise InputError(
+                f"The registered model '{self.name}' was not made by recause. Give the study another name."
+            )
+        return Incumbent.model_validate_json(champion.tags[RECIPE_TAG])
+
+    def is_pinned(self) -> bool:
+        model = self.model()
+        return bool(model and _PIN_TAG in model.tags)
+
+    @contextmanager
+    def files(self, version: ModelVersion) -> Iterator[Path]:
+        """A version's folder on this machine."""
+        uri = self.client.get_model_version_download_uri(self.name, version.version)
+        with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            # Files that are already local are used where they lie.
+            yield Path(
+                download_artifacts(
+                    uri, dst_path=None if uri.startswith("file:") else scratch, tracking_uri=self.client.tracking_uri
+                )
+            )
+
+    def load(self, number: int | None = None) -> Recommender:
+        """The champion, or the version with this number."""
+        version = self.champion() if number is None else self._version(number)
+        if version is None:
+            raise InputError(f"'{self.name}' has no champion yet. Run its study, or promote a version.")
+        with self.files(version) as folder:
+            return load_recommender(folder)
+
+    def pin(self, number: int) -> None:
+        """Move the alias by hand, and keep runs from moving it."""
+        version = self._version(number)
+        try:
+            with self.files(version) as folder:
+                model = mlflow.pyfunc.load_model(str(folder))
+                model.predict(model.input_example)
+        except Exception as error:
+            raise InputError(
+                f"Version {number} of '{self.name}' does not load and answer, so the alias stays: {error}"
+            ) from error
+        self.client.set_registered_model_tag(self.name, _PIN_TAG, str(number))
+        self.client.set_registered_model_alias(self.name, ALIAS, version.version)
+
+    def unpin(self) -> None:
+        if self.is_pinned():
+            self.client.delete_registered_model_tag(self.name, _PIN_TAG)
+
+    def _version(self, number: int) -> ModelVersion:
+        versions = {int(version.version): version for version in self.versions()}
+        if number not in versions:
+            raise InputError(f"'{self.name}' has no version {number}. It has: {', '.join(map(str, sorted(versions)))}.")
+        return versions[number]
+
+
+def open_registry(name: str, workspace: str | Path) -> Registry:
+    """The registry of a model that exists. A store that the user names needs no workspace."""
+    if "MLFLOW_TRACKING_URI" in os.environ and not Path(workspace).exists():
+        client = MlflowClient()
+    else:
+        client = open_store(Workspace.open(workspace, create=False))
+    registry = Registry(client, name)
+    with suppress(ValueError):
+        if safe_name(name) and registry.model():
+            return registry
+    known = [each.name for each in client.search_registered_models()]
+    raise InputError(f"No model is registered as '{name}'. {suggest(name, known)}")

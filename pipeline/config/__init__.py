@@ -1,0 +1,1 @@
+"""The study file, settings, errors and the data's profile."""

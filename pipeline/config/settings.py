@@ -1,0 +1,39 @@
+"""The base of everything that a user can set, and plain words for what is wrong with it."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from pipeline.config.errors import InputError, suggest
+
+
+class Settings(BaseModel):
+    """Frozen, and strict about keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key '{key}'. {suggest(key, cls.model_fields)}")
+        return values
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], where: str) -> Self:
+        """Validate, raising an `InputError` that starts with `where`."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems: dict[str, str] = {}
+            for problem in error.errors():
+                # A union adds the names of its branches to the location, and they are no keys of the user's.
+                key = ".".join(str(part) for part in problem["loc"] if not set("[(") & set(str(part)))
+                message = problem["msg"].removeprefix("Value error, ").replace("Field required", "this key is missing")
+                problems.setdefault(key, f"{key}: {message}" if key else message)
+            raise InputError(f"{where}: {'; '.join(problems.values())}") from None
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)

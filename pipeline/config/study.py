@@ -1,0 +1,217 @@
+"""The study file, as frozen models. docs/study.md describes every key."""
+
+import re
+from datetime import date, datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
+
+from pipeline.config.profile import Kind, Role
+from pipeline.config.settings import Settings
+
+Format = Literal["movielens", "kuairand", "coat", "recbole", "mind", "ebnerd"]
+Layout = Literal["matrix", "vectors", "recbole", "mind-slates", "mind-history", "ebnerd-slates", "ebnerd-history"]
+Holdout = Literal["random", "time", "intervened", "given"]
+Part = Literal["train", "validation", "test"]
+
+
+def safe_name(text: str) -> str:
+    """Names become folders, registered models and deployments, so they hold nothing that any of those interprets."""
+    if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", text):
+        raise ValueError(
+            f"'{text}' must be 1 to 64 letters, digits or underscores, with spaces, dots or dashes between"
+        )
+    return text
+
+
+def _listed(value: Any) -> Any:
+    return [value] * bool(value) if isinstance(value, str) else value
+
+
+def _sql(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Name = Annotated[str, AfterValidator(safe_name)]
+OneOrMore = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Condition = Annotated[str, BeforeValidator(_sql)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class FileSpec(Settings):
+    """Where a table is, and what cannot be told from its file. An empty value means "not set" throughout."""
+
+    path: OneOrMore = ()
+    columns: tuple[str, ...] = ()
+    separator: str = ""
+    encoding: str = ""
+    decimal: Literal["", ".", ","] = ""
+    time_format: str = ""
+    sheet: str = ""
+    layout: Layout | Literal[""] = ""
+
+
+class Source(FileSpec):
+    user: str = ""
+    item: str = ""
+    time: str = ""
+    slate: OneOrMore = ()
+    where: Condition = ""
+    click: Condition = ""
+    engaged: Condition = ""
+    like: Condition = ""
+    part: Part | None = None
+
+    def inheriting(self, log: "Source") -> "Source":
+        """This source, with the keys that it does not set taken from `[log]`."""
+        return Source(
+            **{key: getattr(self if key in self.model_fields_set else log, key) for key in Source.model_fields}
+        )
+
+
+class Log(Source):
+    format: Format | None = None
+    sources: tuple[Source, ...] = ()
+    min_user_clicks: NonNegativeInt = 0
+    min_item_clicks: NonNegativeInt = 0
+    max_rejected_share: Share = 0.01
+
+    @property
+    def all_sources(self) -> list[Source]:
+        return [source.inheriting(self) for source in self.sources or [Source()]]
+
+    @model_validator(mode="after")
+    def _sources_are_whole(self) -> Self:
+        if self.path and self.sources:
+            raise ValueError("give `path` or [[log.sources]], not both")
+        for source in self.all_sources:
+            if missing := [key for key in ("path", "user", "item") if not getattr(source, key)]:
+                raise ValueError(f"set {' and '.join(f'`{key}`' for key in missing)}")
+        return self
+
+
+class Items(FileSpec):
+    id: str
+    title: str = ""
+    available: Condition = ""
+    category: str = ""
+    published: str = ""
+
+
+class FeatureSpec(FileSpec):
+    """For tags, `separator` is the one between the tags in a cell, and `file_separator` the one in its own file."""
+
+    kind: Kind
+    role: Role = "content"
+    column: OneOrMore = ()
+    files: str = ""
+    id: str = ""
+    file_separator: str = ""
+    encoder: str = ""
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if bool(self.column) == bool(self.files):
+            raise ValueError("give either `column` or `files`")
+        if self.files and (self.kind == "tags" or "{id}" not in self.files):
+            raise ValueError("tags come from a `column`" if self.kind == "tags" else "`files` must contain {id}")
+        if self.encoder and self.kind in ("tags", "vector"):
+            raise ValueError(f"a {self.kind} feature takes no `encoder`")
+        if len(self.column) > 1 and self.kind in ("image", "audio", "video"):
+            raise ValueError(f"an {self.kind} feature takes one `column`")
+        return self
+
+
+class Split(Settings):
+    holdout: Holdout | None = None
+    shares: tuple[Share, Share, Share] = (0.7, 0.1, 0.2)
+    cuts: Annotated[tuple[str | int | float | datetime | date, ...], Field(min_length=2, max_length=2)] | None = None
+    balanced_share: Annotated[float, Field(gt=0, lt=1)] = 0.4
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if abs(sum(self.shares) - 1) > 1e-6 or not all(self.shares):
+            raise ValueError("the three `shares` must be above 0 and add up to 1")
+        if self.cuts and self.holdout not in (None, "time"):
+            raise ValueError('`cuts` go with holdout = "time"')
+        return self
+
+
+class Evaluation(Settings):
+    objective: str = ""
+    exclude: Literal["clicked", "liked", "none"] = "clicked"
+    mask_validation: bool = True
+    k: Annotated[tuple[Annotated[int, Field(ge=1, le=1000)], ...], Field(min_length=1)] = (5, 10, 20)
+    min_natural_share: Share = 0.9
+    seeds: Annotated[int, Field(ge=1, le=100)] = 1
+
+
+class Tuning(Settings):
+    trials: NonNegativeInt = 0
+    parallel: PositiveInt = 1
+
+
+class Promotion(Settings):
+    max_shrink: Share = 0.3
+    max_drop: Share = 0.3
+
+
+class Study(Settings):
+    """A whole study. Paths in it are relative to `folder`."""
+
+    version: Literal[1] = 1
+    name: Name
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    log: Log
+    randomised_log: Source | None = None
+    truth: FileSpec | None = None
+    items: Items | None = None
+    features: dict[Name, FeatureSpec] = Field(default_factory=dict)
+    split: Split = Split()
+    evaluation: Evaluation = Evaluation()
+    tuning: Tuning = Tuning()
+    promotion: Promotion = Promotion()
+    methods: dict[Name, dict[str, Any]] = Field(default_factory=dict)
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    def at(self, folder: Path) -> Self:
+        study = self.model_copy()
+        study._folder = folder
+        return study
+
+    @property
+    def holdout(self) -> Holdout:
+        sources = self.log.all_sources
+        if self.split.holdout:
+            return self.split.holdout
+        if any(source.part for source in sources):
+            return "given"
+        return "time" if self.split.cuts or any(source.slate and source.time for source in sources) else "random"
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        sources = self.log.all_sources
+        parts = {source.part for source in sources}
+        if self.holdout == "given" and parts != {"train", "validation", "test"}:
+            raise ValueError(
+                'holdout = "given" needs [[log.sources]] that each have a `part`: train, validation and test'
+            )
+        if self.holdout != "given" and parts != {None}:
+            raise ValueError('`part` goes with holdout = "given"')
+        if self.holdout == "time" and not any(source.time for source in sources):
+            raise ValueError('holdout = "time" needs `time` under [log]')
+        for key in ("randomised_log", "truth", "items"):
+            if (table := getattr(self, key)) and not table.path:
+                raise ValueError(f"[{key}] needs a `path`")
+        for name, feature in self.features.items():
+            if feature.column and not (self.items or (feature.path and feature.id)):
+                raise ValueError(
+                    f"[features.{name}] reads a column, so it needs [items], or a `path` and `id` of its own"
+                )
+        return self

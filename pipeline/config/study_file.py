@@ -1,0 +1,47 @@
+"""From a TOML file and `--set` overrides to a `Study`."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.errors import InputError
+from pipeline.config.formats import with_format_defaults
+from pipeline.config.study import Study
+
+DEFAULT_METHODS = (
+    *("popularity", "ease", "ease-rescaled", "mf", "mf-penalised"),
+    *("mf-pnsm", "dice", "vbpr", "causalrec", "mmgcn-frozen", "cr", "mmgcn", "hcr", "multi-interest", "cwmi"),
+    "blend",
+)
+
+
+def load_study(path: str | Path, overrides: Sequence[str] = ()) -> Study:
+    """Read a study file. Each override is `key=value`, such as `methods.dice.alpha=0.2`."""
+    path = Path(path).absolute()
+    try:
+        keys = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the study file {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path.name} is not valid TOML in UTF-8: {error}") from None
+    # Filled in first, so that overriding one method's setting does not make it the only method.
+    keys["methods"] = keys.get("methods") or {name: {} for name in DEFAULT_METHODS}
+    for override in overrides:
+        _apply(keys, override)
+    return Study.parse(with_format_defaults(keys, path.parent), path.name).at(path.parent)
+
+
+def _apply(keys: dict[str, Any], override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    *tables, key = dotted.strip().split(".")
+    if not equals or not key:
+        raise InputError(f"--set takes key=value, such as split.holdout=time, not '{override}'.")
+    for name in tables:
+        keys = keys.setdefault(name, {})
+        if not isinstance(keys, dict):
+            raise InputError(f"--set {dotted}: '{name}' is not a table.")
+    try:
+        keys[key] = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        keys[key] = text.strip()

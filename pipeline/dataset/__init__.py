@@ -1,0 +1,1 @@
+"""The tables, split, graph and features together, and as tensors."""

@@ -1,0 +1,1 @@
+"""Which methods run, their fits, and tuning."""

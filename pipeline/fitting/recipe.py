@@ -1,0 +1,36 @@
+"""How a model was made, in a form that is stored with it and can be trained again on another day's rows."""
+
+from typing import Any, Literal
+
+from pipeline.config.settings import Settings
+
+
+class Ingredient(Settings):
+    label: str
+    method: str
+    settings: dict[str, Any]
+    reading: str
+    weight: float
+
+
+class Recipe(Settings):
+    """`blend_penalty` is None for a single method, whose penalty is among its settings."""
+
+    format: Literal[1] = 1
+    name: str
+    ingredients: tuple[Ingredient, ...]
+    blend_penalty: float | None
+
+    @property
+    def substance(self) -> object:
+        """The recipe without its names."""
+        return [self.blend_penalty, [each.model_dump(mode="json", exclude={"label"}) for each in self.ingredients]]
+
+
+class Incumbent(Settings):
+    """The registered champion, with the clicks it was trained on and its `objective` on validation."""
+
+    recipe: Recipe
+    clicks: int
+    objective: str
+    value: float

@@ -1,0 +1,1 @@
+"""Metrics, views and statistics, on tensors."""

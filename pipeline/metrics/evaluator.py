@@ -1,0 +1,102 @@
+"""Every figure of one scorer on one part's views."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeline.metrics import ranking
+from pipeline.metrics.views import View
+from pipeline.scoring.ragged import PADDING
+from pipeline.scoring.scorer import Scorer
+
+SEGMENTS = ("head", "middle", "tail", "new")
+
+
+class ViewMetrics(NamedTuple):
+    """`per_user` has a value for each of `users`, or NaN where one has none. `overall` are not means over users."""
+
+    users: Tensor
+    per_user: dict[str, Tensor]
+    overall: dict[str, float]
+
+
+def segments(popularity: Tensor) -> dict[str, Tensor]:
+    """Head, middle and tail each hold about a third of the training clicks. New items have none."""
+    ordered = popularity.sort(descending=True).values
+    thirds = torch.tensor([1 / 3, 2 / 3], device=popularity.device) * ordered.sum()
+    head, middle = ordered[torch.searchsorted(ordered.cumsum(0), thirds)]
+    marks = (
+        popularity >= head,
+        (popularity < head) & (popularity >= middle),
+        (popularity < middle) & (popularity > 0),
+        popularity == 0,
+    )
+    return dict(zip(SEGMENTS, marks, strict=True))
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Segments are measured at `main_k` alone. `truth` holds the simulator's like probabilities, if there are any."""
+
+    ks: Sequence[int]
+    main_k: int
+    popularity: Tensor
+    truth: Tensor | None = None
+
+    def measure(self, scorer: Scorer, views: Mapping[str, View]) -> dict[str, ViewMetrics]:
+        # The views of the unseen catalogue differ only in what is relevant, so each user is ranked once for all.
+        masked = [view for view in views.values() if view.seen is not None]
+        if masked:
+            everyone = torch.cat([view.queries for view in masked]).unique()
+            shared = self._rank(scorer, replace(masked[0], queries=everyone))[0]
+        found = {}
+        for name, view in views.items():
+            lists, aucs = (
+                (shared[torch.searchsorted(everyone, view.queries)], {})
+                if view.seen is not None
+                else self._rank(scorer, view)
+            )
+            columns = self._accuracy(view, lists) | aucs | self._character(view, lists, name == "truth")
+            users, means = view.per_user(torch.stack(list(columns.values()), 1))
+            found[name] = ViewMetrics(users, dict(zip(columns, means.T, strict=True)), self._spread(view, lists))
+        return found
+
+    def _rank(self, scorer: Scorer, view: View) -> tuple[Tensor, dict[str, Tensor]]:
+        lists = view.queries.new_full((len(view.queries), max(self.ks)), PADDING)
+        aucs, new_aucs, start = [], [], 0
+        for chunk in view.chunks():
+            scores = scorer.score(chunk.users, chunk.candidates)
+            if view.candidates is not None:
+                aucs.append(view.auc(chunk, scores))
+                new_aucs.append(view.auc(chunk, scores, self.popularity == 0))
+            top = view.lists(chunk, scores, max(self.ks))
+            lists[start : start + len(top), : top.shape[1]] = top
+            start += len(top)
+        return lists, {"auc": torch.cat(aucs), "new_auc": torch.cat(new_aucs)} if aucs else {}
+
+    def _accuracy(self, view: View, lists: Tensor) -> dict[str, Tensor]:
+        hits, relevant = view.relevant.holds(view.queries, lists), view.relevant.lengths(view.queries)
+        columns = {f"{name}@{k}": ranking.at_k(name, k, hits, relevant) for name in ranking.AT_K for k in self.ks}
+        query, item = view.relevant.pairs(view.queries)
+        for name, within in segments(self.popularity).items():
+            count = query[within[item]].bincount(minlength=len(lists))
+            columns[f"{name}_recall@{self.main_k}"] = ranking.at_k("recall", self.main_k, hits & within[lists], count)
+        return columns
+
+    def _character(self, view: View, lists: Tensor, with_truth: bool) -> dict[str, Tensor]:
+        """The mean popularity of a list's items, and their mean true like probability."""
+        values = {"popularity": self.popularity[lists]}
+        if with_truth and self.truth is not None:
+            values["true_like"] = self.truth[view.queries[:, None], lists]
+        listed = {name: each.double().masked_fill(lists == PADDING, torch.nan) for name, each in values.items()}
+        return {f"{name}@{k}": each[:, :k].nanmean(1) for name, each in listed.items() for k in self.ks}
+
+    def _spread(self, view: View, lists: Tensor) -> dict[str, float]:
+        overall: dict[str, float] = {}
+        for k in self.ks:
+            counts = lists[:, :k][lists[:, :k] != PADDING].bincount(minlength=view.items)
+            overall |= {f"coverage@{k}": float((counts > 0).double().mean()), f"gini@{k}": ranking.gini(counts)}
+        return overall

@@ -1,0 +1,57 @@
+"""The one figure that every choice is made on."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pipeline.config.errors import InputError, suggest
+
+_DEFAULTS = {"randomised": "ndcg@5", "slate": "ndcg@10", "balanced": "ndcg@20"}
+_NEEDS = {
+    "natural": "held-out clicks of users who clicked in training, under a hold-out other than `intervened`",
+    "balanced": "held-out clicks of users who clicked in training",
+    "liked": "`like` under [log], and held-out likes",
+    "slate": "`slate` under [log], and held-out slates with both a click and a non-click",
+    "randomised": "a [randomised_log] with relevant items for users who clicked in training",
+}
+_METRICS = ("recall", "precision", "hit", "ndcg", "mrr")
+
+
+@dataclass(frozen=True)
+class Objective:
+    view: str
+    metric: str
+
+    def __str__(self) -> str:
+        return f"{self.view}/{self.metric}"
+
+    @property
+    def k(self) -> int | None:
+        return int(self.metric.partition("@")[2] or 0) or None
+
+
+def resolve_objective(text: str, views: Collection[str]) -> Objective:
+    """The study's objective, or the default for the `views` that both held-out parts have."""
+    if not text:
+        view = next((view for view in _DEFAULTS if view in views), "balanced")
+        text = f"{view}/{_DEFAULTS[view]}"
+    view, _, metric = text.strip().lower().partition("/")
+    name = metric.partition("@")[0]
+    problem = ""
+    if view == "truth":
+        problem = "`truth` is for checking a choice, and can never make one."
+    elif view not in _NEEDS:
+        problem = f'It must be a view and a metric, such as "balanced/ndcg@20". {suggest(view, _NEEDS)}'
+    elif name not in (*_METRICS, "auc"):
+        problem = f"There is no metric '{name}'. {suggest(name, [*_METRICS, 'auc'])}"
+    elif name == "auc" and (metric != name or view not in ("slate", "randomised")):
+        problem = "`auc` takes no k, and exists only in the `slate` and `randomised` views."
+    elif name != "auc" and not re.fullmatch(r"\w+@([1-9]\d{0,2}|1000)", metric):
+        problem = f"It needs a k from 1 to 1000, as in {name}@20."
+    elif view not in views:
+        others = ", ".join(other for other in _NEEDS if other in views)
+        advice = f"This data gives: {others}." if others else "Bring more rows, or change [split]."
+        problem = f"It needs {_NEEDS[view]}, in both validation and test. {advice}"
+    if problem:
+        raise InputError(f'The objective "{text}" cannot be used. {problem}')
+    return Objective(view, metric)

@@ -1,0 +1,70 @@
+"""A view as tensors: who asks, what is relevant to them, and what it is ranked against."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from pipeline.metrics import ranking
+from pipeline.scoring.ragged import PADDING, Ragged
+from pipeline.scoring.ranker import mask, queries_per_chunk, top_k
+
+
+class Chunk(NamedTuple):
+    queries: Tensor
+    users: Tensor
+    candidates: Tensor | None
+
+
+@dataclass(frozen=True)
+class View:
+    """A query is a user, or in the `slate` view a slate: `owner` gives its user, and `queries` those in play.
+
+    Items are ranked among the query's `candidates` if there are any, and else in the catalogue less the user's `seen`.
+    """
+
+    items: int
+    queries: Tensor
+    owner: Tensor
+    relevant: Ragged
+    candidates: Ragged | None = None
+    seen: Ragged | None = None
+
+    def chunks(self) -> Iterator[Chunk]:
+        # A blend reads the whole catalogue even for a slate, so the catalogue bounds every chunk.
+        width = self.items
+        if self.candidates is not None:
+            width = max(width, 32 * int(self.candidates.lengths(self.queries).max()))
+        for queries in self.queries.split(queries_per_chunk(width)):
+            yield Chunk(queries, self.owner[queries], self.candidates.padded(queries) if self.candidates else None)
+
+    def sample(self, users: int) -> Self:
+        """The queries of a fixed random sample of users."""
+        everyone = self.owner[self.queries].unique()
+        if len(everyone) <= users:
+            return self
+        order = torch.randperm(len(everyone), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+        chosen = everyone[order[:users].to(everyone.device)]
+        return replace(self, queries=self.queries[torch.isin(self.owner[self.queries], chosen)])
+
+    def lists(self, chunk: Chunk, scores: Tensor, k: int) -> Tensor:
+        """The top `k` items of each query. Masks `scores` in place."""
+        return top_k(mask(scores, chunk.users, chunk.candidates, self.seen), chunk.users, k, chunk.candidates).items
+
+    def auc(self, chunk: Chunk, scores: Tensor, only: Tensor | None = None) -> Tensor:
+        """AUC among the candidates. `only` marks the items that may count as positives."""
+        assert chunk.candidates is not None
+        relevant = self.relevant.holds(chunk.queries, chunk.candidates)
+        positive = relevant if only is None else relevant & only[chunk.candidates]
+        return ranking.auc(scores, positive, ~relevant & (chunk.candidates != PADDING))
+
+    def per_user(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The users, and the mean over each one's queries of `values` (queries, columns), leaving out NaN."""
+        users, position = self.owner[self.queries].unique(return_inverse=True)
+        sums, counts = (
+            values.new_zeros(len(users), values.shape[1]).index_add_(0, position, terms)
+            for terms in (values.nan_to_num(), (~values.isnan()).to(values.dtype))
+        )
+        return users, sums / counts

@@ -1,0 +1,1 @@
+"""The workspace, its stages, digests, cleaning and memory limits."""

@@ -1,0 +1,175 @@
+"""Where stages keep their results.
+
+A stage is a function from stored tables to a folder, named by a hash of all that it depends on. It works in
+`<hash>.partial` under a lock, and the folder gets its name only when it is whole.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock
+from pydantic_core import to_jsonable_python
+
+from pipeline.config.errors import InputError
+
+FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoints"
+JOURNAL = "stages.jsonl"
+RUNNING = "running.lock"
+_MANIFEST = "stage.json"
+_MARKER = "workspace.json"
+
+Facts = dict[str, Any]
+
+log = logging.getLogger("recause")
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(to_jsonable_python(value), sort_keys=True).encode()).hexdigest()[:20]
+
+
+def digest_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft that takes the place of `path` if the block ends well, so that no reader sees half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(to_jsonable_python(value), indent=1), encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A finished stage: its folder, the digest of each file in it, and the small facts that it reported."""
+
+    folder: Path
+    digests: dict[str, str]
+    facts: Facts
+
+    def table(self, name: str) -> Path:
+        return self.folder / f"{name}.parquet"
+
+    def digest(self, *tables: str) -> str:
+        """Of these tables, or else of every file. A later stage depends on content, not on how it was made."""
+        return digest_of([self.digests.get(f"{name}.parquet") for name in tables] if tables else self.digests)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """`run` is the folder of the run in progress, whose journal records each stage that it uses."""
+
+    root: Path
+    run: Path | None = None
+
+    @classmethod
+    def open(cls, root: str | Path, *, create: bool = True) -> Self:
+        root = Path(root).resolve()
+        marker = root / _MARKER
+        if not marker.exists():
+            if not create:
+                raise InputError(f"{root} is not a workspace. Run a study first, or name yours with --workspace.")
+            try:
+                write_json(marker, {"format": FORMAT_VERSION, "id": uuid.uuid4().hex})
+            except (FileExistsError, NotADirectoryError, PermissionError) as error:
+                raise InputError(f"Cannot make a workspace at {root}: {error.strerror}.") from None
+        if (version := json.loads(marker.read_text(encoding="utf-8"))["format"]) > FORMAT_VERSION:
+            raise InputError(f"The workspace {root} has format {version}, which needs a newer recause.")
+        return cls(root)
+
+    @property
+    def identity(self) -> str:
+        """Tells this workspace's runs from others' in a shared MLflow store."""
+        return json.loads((self.root / _MARKER).read_text(encoding="utf-8"))["id"]
+
+    def lock(self, name: str) -> FileLock:
+        return FileLock(self.root / "locks" / f"{name}.lock")
+
+    @contextmanager
+    def recording(self, study: str, command: str = "run") -> Iterator["Workspace"]:
+        """Start a run's record. While the block lasts, `recause clean` spares all that the run uses."""
+        run = self.root / "runs" / study / f"{command}-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:6]}"
+        running = FileLock(run / RUNNING)
+        with self.lock("clean"):
+            running.acquire()
+        try:
+            yield replace(self, run=run)
+        finally:
+            running.release()
+
+    def stage(self, name: str, build: Callable[[Path], Facts | None], *, version: int, inputs: Any) -> Stage:
+        """The result of `build(folder)`, which runs only if no earlier run has left it here.
+
+        `name` is the kind of stage, with its subject after a colon. `inputs` must hold all that the result depends
+        on. Raise `version` when the same inputs come to give another result.
+        """
+        started = time.perf_counter()
+        kind = name.partition(":")[0]
+        folder = self.root / "stages" / kind / digest_of([version, inputs])
+        self._note(folder)
+        with FileLock(folder.with_suffix(".lock")):
+            reused = folder.exists()
+            if not reused:
+                log.info("%s ...", name)
+                _build(folder, build)
+        self._note(folder, name=name, reused=reused, seconds=round(time.perf_counter() - started, 3))
+        manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
+        return Stage(folder, manifest["digests"], manifest["facts"])
+
+    def stages_run(self) -> list[dict[str, Any]]:
+        """The stages that this run has finished, in order, each once."""
+        finished: dict[str, dict[str, Any]] = {}
+        for entry in read_journal(self.run) if self.run else []:
+            if "name" in entry:
+                finished.setdefault(entry.pop("folder"), entry)
+        return list(finished.values())
+
+    def _note(self, folder: Path, **outcome: Any) -> None:
+        if self.run:
+            with self.lock("clean"), (self.run / JOURNAL).open("a", encoding="utf-8") as journal:
+                journal.write(json.dumps({"folder": folder.relative_to(self.root).as_posix(), **outcome}) + "\n")
+
+
+def read_journal(run: Path) -> list[dict[str, Any]]:
+    path = run / JOURNAL
+    # What follows the last newline is empty, or was cut short by a crash.
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]] if path.exists() else []
+
+
+def _build(folder: Path, build: Callable[[Path], Facts | None]) -> None:
+    partial = folder.with_suffix(".partial")
+    partial.mkdir(parents=True, exist_ok=True)
+    for leftover in partial.iterdir():
+        if leftover.is_file():
+            leftover.unlink()
+    facts = build(partial) or {}
+    shutil.rmtree(partial / CHECKPOINTS, ignore_errors=True)
+    digests = {path.name: digest_of_file(path) for path in sorted(partial.iterdir())}
+    write_json(partial / _MANIFEST, {"format": FORMAT_VERSION, "digests": digests, "facts": facts})
+    for path in partial.iterdir():
+        # Without this, a power cut could leave the new name on files that never reached the disk.
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+    partial.rename(folder)

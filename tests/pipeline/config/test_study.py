@@ -1,0 +1,71 @@
+import pytest
+
+from pipeline.config.errors import InputError
+from pipeline.config.profile import FeatureType, Profile
+from pipeline.config.study_file import DEFAULT_METHODS, load_study
+from pipeline.fitting.plan import plan_methods
+from tests.studies import write_study
+
+PLAIN = Profile(users=100, items=50, clicks=1000)
+
+
+def plan(folder, *overrides, only=None, profile=PLAIN):
+    return plan_methods(load_study(write_study(folder), overrides), profile, only)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("log.usr=a", "log: unknown key 'usr'. Did you mean 'user'"),
+        ("evalution.k=[5]", "Did you mean 'evaluation'"),
+        ("split.holdout=temporal", "split.holdout: Input should be 'random', 'time'"),
+        ("split.holdout=time", "needs `time`"),
+        ("split.holdout=given", "each have a `part`"),
+        ("split.shares=[0.5, 0.1, 0.1]", "add up to 1"),
+        ("name=../it's", "letters, digits or underscores"),
+        ("version=2", "version"),
+        ("seed", "key=value"),
+        ('features.a={kind = "text", column = "title"}', r"needs \[items\]"),
+        ('features.a={kind = "image", files = "a.jpg"}', "must contain {id}"),
+        ("methods.dise={}", "Unknown method 'dise'. Did you mean 'dice'"),
+        ("methods.dice.alpah=1", r"\[methods.dice\]: unknown key 'alpah'. Did you mean 'alpha'"),
+        ("methods.dice.learning_rate=-1", "learning_rate: Input should be greater than 0"),
+        ("methods.vbpr.feature=poster", "unknown feature 'poster'"),
+        ("methods.cr-te={}", "is a reading of 'cr'"),
+    ],
+)
+def test_a_mistake_gets_a_message_that_says_what_to_change(override, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        plan(tmp_path, override)
+
+
+def test_a_study_file_that_is_missing_or_not_toml(tmp_path):
+    with pytest.raises(InputError, match="Cannot read the study file"):
+        load_study(tmp_path / "study.toml")
+    (tmp_path / "study.toml").write_text("name = shop")
+    with pytest.raises(InputError, match=r"not valid TOML.*line 1"):
+        load_study(tmp_path / "study.toml")
+
+
+def test_the_default_set_skips_what_the_data_cannot_train(tmp_path):
+    statuses = {row["method"]: row["reason"] for row in plan(tmp_path, "methods.dice.alpha=0.2").statuses}
+    assert tuple(statuses) == DEFAULT_METHODS
+    assert (statuses["dice"], statuses["causalrec"]) == (None, "needs an image feature")
+    features = {"poster": FeatureType("image", "exposure"), "plot": FeatureType("text", "content")}
+    rich = Profile(users=100, items=50, clicks=1000, likes=10, features=features)
+    assert {row["status"] for row in plan(tmp_path, profile=rich).statuses} == {"ok"}
+
+
+def test_methods_named_outright_run_whether_or_not_the_study_lists_them(tmp_path):
+    entries = plan(tmp_path, 'methods.wide={method = "mf", dim = 256}', only=["wide", "ips"]).entries
+    assert [(entry.label, entry.name, entry.settings.dim) for entry in entries] == [
+        ("wide", "mf", 256),
+        ("ips", "ips", 128),
+    ]
+
+
+def test_ease_on_200_000_items_is_skipped_with_the_memory_it_would_need(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECAUSE_MEMORY_GB", "64")
+    ease, mf = plan(tmp_path, only=["ease", "mf"], profile=Profile(1000, 200_000, 10**6)).statuses
+    assert (ease["status"], mf["status"]) == ("skipped", "ok")
+    assert "needs about 800 GB" in ease["reason"]

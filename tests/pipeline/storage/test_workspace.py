@@ -1,0 +1,79 @@
+import errno
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pipeline.config.errors import InputError
+from pipeline.storage.cleaning import SUMMARY, clean
+from pipeline.storage.file_digests import file_digests
+from pipeline.storage.workspace import CHECKPOINTS, Workspace
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace.open(tmp_path / "workspace")
+
+
+def stage(workspace, inputs, version=1):
+    return workspace.stage(
+        "step", lambda folder: {"size": (folder / "a").write_text("x")}, version=version, inputs=inputs
+    )
+
+
+def test_a_stage_is_named_by_its_inputs_and_version(workspace):
+    folders = [stage(workspace, *key).folder for key in [("a", 1), ("a", 1), ("b", 1), ("a", 2)]]
+    assert folders[0] == folders[1]
+    assert len(set(folders)) == 3
+
+
+def test_after_a_full_disk_only_the_checkpoints_are_kept(workspace):
+    def fills_the_disk(folder):
+        (folder / CHECKPOINTS).mkdir()
+        (folder / "half.parquet").write_text("PAR1")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(OSError, match="No space"):
+        workspace.stage("step", fills_the_disk, version=1, inputs=0)
+    done = workspace.stage("step", lambda folder: {"found": [p.name for p in folder.iterdir()]}, version=1, inputs=0)
+    assert (done.facts, done.digests) == ({"found": [CHECKPOINTS]}, {})
+
+
+def test_a_stage_asked_for_at_once_is_built_once(workspace):
+    built = []
+
+    def build(folder):
+        built.append(folder)
+        time.sleep(0.1)
+
+    with ThreadPoolExecutor(4) as pool:
+        stages = list(pool.map(lambda _: workspace.stage("step", build, version=1, inputs=0), range(4)))
+    assert len(built) == len({each.folder for each in stages}) == 1
+
+
+def test_clean_spares_recent_runs_the_last_finished_one_and_any_in_progress(workspace):
+    with workspace.recording("shop") as running:
+        stages = {"running": stage(running, "running")}
+        for name in ("old", "finished", "failed", "latest"):
+            with workspace.recording("shop") as run:
+                stages[name] = stage(run, name)
+                if name in ("old", "finished"):
+                    (run.run / SUMMARY).write_text("{}")
+        assert clean(workspace, keep=1).folders == 2
+    assert [name for name, each in stages.items() if each.folder.exists()] == ["running", "finished", "latest"]
+
+
+def test_a_file_changed_within_the_same_instant_gets_a_new_digest(workspace, tmp_path):
+    digests = set()
+    for text in "ab":
+        (path := tmp_path / "log.csv").write_text(text)
+        digests.add(file_digests(workspace, [path])[path])
+    assert len(digests) == 2
+
+
+def test_a_newer_or_absent_workspace_is_refused(workspace, tmp_path):
+    (workspace.root / "workspace.json").write_text('{"format": 99}')
+    with pytest.raises(InputError, match="newer recause"):
+        Workspace.open(workspace.root)
+    with pytest.raises(InputError, match="is not a workspace"):
+        Workspace.open(tmp_path / "elsewhere", create=False)
