@@ -17,6 +17,7 @@ from pipeline.scoring.scorer import Scorer
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.settings import MethodSettings
+from pipeline.training.sparse import csr
 
 RIDGES = (100.0, 10.0, 30.0, 300.0, 1000.0, 3000.0)
 EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75)
@@ -45,7 +46,7 @@ def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
 
 def _clicks(data: TrainingData) -> Tensor:
     ones = torch.ones_like(data.item, dtype=torch.float32)
-    return torch.sparse_csr_tensor(data.clicked.offsets, data.item, ones, (data.users, data.items), device=data.device)
+    return csr(data.clicked.offsets, data.item, ones, data.items)
 
 
 def _ridged(gram: Tensor, ridge: float) -> Tensor:

@@ -1,6 +1,5 @@
 """A batch of users, each with a positive item and some negatives, and the products that losses are made of."""
 
-import warnings
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag, softplus
 
-warnings.filterwarnings("ignore", message="Sparse (CSR tensor support is in beta|invariant checks)")
+from pipeline.training.sparse import csr
 
 
 def lookup(table: Tensor, rows: Tensor) -> Tensor:
@@ -17,7 +16,11 @@ def lookup(table: Tensor, rows: Tensor) -> Tensor:
 
 
 def bpr(scores: Tensor) -> Tensor:
-    """ℓ(positive, negative) for each negative, where column 0 of `scores` is the positive's."""
+    """The BPR loss ℓ(positive, negative) = softplus(negative − positive), for each negative.
+
+    Args:
+        scores: A row for each example, with the positive's score first and then the negatives'.
+    """
     return softplus(scores[:, 1:] - scores[:, :1])
 
 
@@ -44,8 +47,7 @@ class Batch:
         """Each example's user vector times each of its items' vectors."""
         if not self._whole:
             return (users[:, None] * item_rows.unflatten(0, self.items.shape)).sum(2)
-        # The sparse kernel takes no more cells in a row than there are items.
-        if users.is_cpu and self.items.shape[1] <= len(item_rows):
+        if users.is_cpu:
             return _SampledProduct.apply(users.contiguous(), item_rows.contiguous(), self)
         return (users[:, None] * embedding(self.columns, item_rows)).sum(2)
 
@@ -84,12 +86,10 @@ class _SampledProduct(torch.autograd.Function):
     def forward(ctx: Any, users: Tensor, items: Tensor, batch: Batch) -> Tensor:
         ctx.save_for_backward(users, items)
         ctx.batch = batch
-        columns = batch.columns
-        starts = torch.arange(0, columns.numel() + 1, columns.shape[1], device=users.device)
-        pattern = torch.sparse_csr_tensor(
-            starts, columns.flatten(), users.new_zeros(columns.numel()), (len(users), len(items)), device=users.device
-        )
-        return torch.sparse.sampled_addmm(pattern, users, items.T).values().view_as(columns).clone()
+        # An example's items are unsorted and may repeat, which no sparse row may. So each column is a matrix.
+        offsets, zeros = torch.arange(len(users) + 1, device=users.device), users.new_zeros(len(users))
+        patterns = (csr(offsets, column, zeros, len(items)) for column in batch.columns.T.contiguous())
+        return torch.stack([torch.sparse.sampled_addmm(each, users, items.T).values() for each in patterns], 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:

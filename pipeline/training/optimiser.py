@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 
 class RowAdam:
@@ -34,10 +35,11 @@ class RowAdam:
             if gradient is None:
                 continue
             tables = [parameter, self.state[f"mean.{name}"], self.state[f"square.{name}"]]
-            steps = self.state[f"steps.{name}"].add_(1)
+            steps = self.state[f"steps.{name}"]
             if not gradient.is_sparse:
                 self._update(tables, gradient.contiguous(), steps)
                 continue
+            # torch's manual gives these two as the way to read a sparse tensor without first coalescing it.
             rows, totals = self._totals(name, gradient._indices()[0], gradient._values())
             touched = [table.index_select(0, rows) for table in tables]
             self._update(touched, totals, steps)
@@ -57,8 +59,8 @@ class RowAdam:
 
     def _update(self, tables: list[Tensor], gradient: Tensor, steps: Tensor) -> None:
         parameter, mean, square = tables
-        # The kernel behind `Adam(fused=True)`. Its public wrapper imports the compiler, which takes seconds.
-        torch._fused_adam_(
-            [parameter], [gradient], [mean], [square], [], [steps],
+        # The functional form, since the `Adam` class imports torch's compiler, which takes seconds.
+        adam(
+            [parameter], [gradient], [mean], [square], [], [steps], fused=True,
             lr=self._learning_rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
         )  # fmt: skip

@@ -51,9 +51,9 @@ class Embeddings(nn.Module):
         self.users, self.items = table(data.users, dim, 0.01), table(data.items, dim, 0.01)
         self.layers = settings.layers if settings.backbone == "lightgcn" else 0
         if self.layers:
-            from pipeline.methods.backbones.propagation import Propagation
+            from pipeline.methods.backbones.propagation import Propagation, click_graph
 
-            self.propagate = Propagation.over(data, self_loops=settings.self_loops, normalised=True)
+            self.propagate = Propagation(click_graph(data, self_loops=settings.self_loops), normalised=True)
 
     def forward(self, batch: Batch) -> Vectors:
         users, items = batch.user_rows(self.users), batch.item_rows(self.items)

@@ -74,12 +74,12 @@ class _Network(nn.Module):
 
 class Mmgcn(nn.Module):
     def __init__(self, data: TrainingData, settings: GraphSettings, features: Sequence[str]) -> None:
-        from pipeline.methods.backbones.propagation import Propagation
+        from pipeline.methods.backbones.propagation import Propagation, click_graph
 
         super().__init__()
         self.sizes = [data.users, data.items]
         self.features = list(features)
-        self.sum_neighbours = Propagation.over(data, self_loops=True, normalised=False)
+        self.sum_neighbours = Propagation(click_graph(data, self_loops=True), normalised=False)
         self.e = nn.Parameter(nn.init.xavier_normal_(torch.empty(sum(self.sizes), settings.dim)), settings.train_ids)
         # An item without clicks gets no id embedding, and is left to its media.
         self.has_id = torch.cat([torch.ones(data.users), (data.popularity > 0).float()])[:, None]

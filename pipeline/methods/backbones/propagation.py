@@ -3,36 +3,43 @@
 Importing torch-geometric takes seconds, so methods import this module only when they build a graph model.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
+from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
-from torch_geometric.utils import spmm
+from torch_geometric.utils import add_self_loops, degree, spmm, to_undirected
 
 from pipeline.training.data import TrainingData
+from pipeline.training.sparse import csr
+
+
+def click_graph(data: TrainingData, *, self_loops: bool) -> EdgeIndex:
+    """An undirected edge for each clicked pair, sorted by row."""
+    nodes = data.users + data.items
+    edges = torch.stack([data.user, data.item + data.users])
+    with data.device:
+        if self_loops:
+            edges, _ = add_self_loops(edges, num_nodes=nodes)
+        edges = to_undirected(edges, num_nodes=nodes)
+    return EdgeIndex(edges, sparse_size=(nodes, nodes), sort_order="row", is_undirected=True)
 
 
 class Propagation(MessagePassing):
-    """Multiplies node vectors by a symmetric sparse matrix."""
+    """Sums each node's neighbours, as `SimpleConv` does, or with `normalised` applies D^−½ A D^−½, as `LGConv` does.
 
-    def __init__(self, matrix: Tensor) -> None:
+    Unlike those, it works out the weights once, and never makes a vector for each edge.
+    """
+
+    def __init__(self, graph: EdgeIndex, *, normalised: bool) -> None:
         super().__init__(aggr="sum")
-        self.matrix = matrix
-
-    @classmethod
-    def over(cls, data: TrainingData, *, self_loops: bool, normalised: bool) -> Self:
-        """The adjacency A of the clicks, or D^−½ A D^−½."""
-        nodes = data.users + data.items
-        loops = torch.arange(nodes if self_loops else 0, device=data.device)
-        item = data.item + data.users
-        cells = torch.cat([data.user * nodes + item, item * nodes + data.user, loops * (nodes + 1)]).sort().values
-        row, column = cells // nodes, cells % nodes
-        offsets = torch.searchsorted(row, torch.arange(nodes + 1, device=data.device))
-        degree = offsets.diff().float()
-        weights = (degree[row] * degree[column]).rsqrt() if normalised else degree.new_ones(len(cells))
-        return cls(torch.sparse_csr_tensor(offsets, column, weights, (nodes, nodes), device=data.device))
+        (offsets, _), _ = graph.get_csr()
+        row, column = graph.as_tensor()
+        degrees = degree(row, graph.num_rows, torch.float32)
+        weights = (degrees[row] * degrees[column]).rsqrt() if normalised else degrees.new_ones(len(row))
+        self.matrix = csr(offsets, column, weights, len(degrees))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.propagate(self.matrix, x=x)

@@ -43,7 +43,7 @@ def test_repeats_under_a_seed_and_only_under_it(name):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_reading_scores_the_same_after_saving(name, tmp_path):
+def test_every_variant_scores_the_same_after_saving(name, tmp_path):
     readings = brief(name).readings
     assert {MAIN, *(reading.suffix for reading in BUILT_IN[name].readings)} <= readings.keys()
     Readings(tuple(readings), tuple(readings.values())).save(tmp_path, "fit")
@@ -65,6 +65,12 @@ def test_the_refit_repeats_the_fit_from_what_it_chose(name):
     fit = fitted(name, DATA, VIEW, epochs=3)
     again = fitted(name, DATA, **fit.chosen)
     assert_close(again.readings[MAIN].score(EVERYONE), fit.readings[MAIN].score(EVERYONE))
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_sparse_tensor_passes_torchs_checks(name):
+    with torch.sparse.check_sparse_tensor_invariants():
+        assert fitted(name, DATA, epochs=1).readings[MAIN].is_finite()
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
