@@ -8,10 +8,12 @@ import tomli_w
 
 from pipeline.config.study_file import load_study
 from pipeline.dataset.assembly import prepare_data
-from pipeline.features.stage import with_features
-from pipeline.fitting.plan import plan_methods
-from pipeline.selection.leaderboard import features_needed, train_field
-from pipeline.selection.outcome import Outcome, judge_field
+from pipeline.features.stage import build_features
+from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.fitting.recipe import Incumbent
+from pipeline.fitting.tuning import tune_methods
+from pipeline.selection import leaderboard
+from pipeline.selection.outcome import Outcome, choose_champion, measure_on_test
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Workspace
 
@@ -26,6 +28,21 @@ def write_study(folder: Path, keys: dict) -> Path:
     return path
 
 
+def outcome_of(job: Job, methods: Sequence[str] | None = None, incumbent: Incumbent | None = None) -> Outcome:
+    """The steps of `flows.study_flow` up to the choice of champion."""
+    dataset, recipe = prepare_data(job), incumbent and incumbent.recipe
+    plan = plan_methods(job.study, dataset.profile, MethodChoice(methods))
+    dataset = dataset.with_features(
+        build_features(job, dataset.tables, leaderboard.features_needed(dataset, plan, recipe))
+    )
+    tuning = tune_methods(job, dataset, plan.specs)
+    runs = [leaderboard.train_method(job, dataset, tuning.tuned(spec)) for spec in plan.specs]
+    leaderboard.require_a_model(runs)
+    runs += [leaderboard.train_blend(job, dataset, label, settings, runs) for label, settings in plan.blends.items()]
+    rival = recipe and leaderboard.train_incumbent(job, dataset, plan, recipe, runs)
+    return choose_champion(job, measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, rival)), incumbent)
+
+
 def compare(
     study: Path, methods: Sequence[str] | None = None, overrides: Sequence[str] = (), device: str = "cpu"
 ) -> tuple[Outcome, dict[str, float]]:
@@ -33,9 +50,5 @@ def compare(
     logging.basicConfig(format="%(message)s")
     loaded = load_study(study, overrides)
     with Workspace.open(study.parent / "workspace").recording(loaded.name) as workspace:
-        job = Job(loaded, workspace, device)
-        dataset = prepare_data(job)
-        plan = plan_methods(loaded, dataset.profile, methods)
-        dataset = with_features(job, dataset, features_needed(dataset, plan, None))
-        outcome = judge_field(job, dataset, train_field(job, dataset, plan))
+        outcome = outcome_of(Job(loaded, workspace, device), methods)
         return outcome, {stage["name"]: stage["seconds"] for stage in workspace.stages_run() if not stage["reused"]}

@@ -42,7 +42,7 @@ def main() -> None:
         movielens_study(arguments.matrix, arguments.folder), arguments.methods, device=arguments.device
     )
     # The paper counts a user with no test item as a zero.
-    share = outcome.dataset.split.facts["test"]["views"]["balanced"] / outcome.dataset.profile.users
+    share = outcome.dataset.split.record.test.views["balanced"] / outcome.dataset.profile.users
     rows = (
         (
             f"`{name}`",

@@ -48,7 +48,7 @@ def main() -> None:
         [*TRIAL, *OTHERS],
         [PAPERS_CR],
     )
-    print(outcome.dataset.tables.facts["data"], *outcome.dataset.warnings, sep="\n")
+    print(outcome.dataset.tables.record.data.model_dump(), *outcome.dataset.warnings, sep="\n")
     rows = (
         (f"`{name}`", each.value("natural", "ndcg@20"), each.value("liked", "ndcg@20"), TRIAL.get(name, ""))
         for name, each in outcome.test.items()

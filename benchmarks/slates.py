@@ -50,7 +50,7 @@ def main() -> None:
     for name, make in (("kuairand", kuairand_study), ("bing", bing_study)):
         if source := getattr(arguments, name):
             outcome, _ = compare(make(source.resolve(), arguments.folder / name), METHODS)
-            print(name, outcome.dataset.split.facts["test"]["slates"])
+            print(name, outcome.dataset.split.record.test.slates)
             rows = []
             for method, each in outcome.test.items():
                 auc = "{value:.3f} ({low:.3f} to {high:.3f})".format(**each.find("slate", "auc"))

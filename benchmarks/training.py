@@ -38,7 +38,7 @@ def with_random_media(user: Tensor, item: Tensor, users: int, items: int) -> Tra
             seen=Ragged.from_pairs(user, item, users),
             features={name: Feature(normalize(torch.randn(items, FEATURE_WIDTH)), everything) for name in FEATURES},
             category=torch.arange(items) % 20,
-            timeline=Timeline(user, item, torch.full_like(user, NO_SLATE), order, click, timed=False),
+            read_timeline=lambda: Timeline(user, item, torch.full_like(user, NO_SLATE), order, click, timed=False),
         )
 
 
@@ -46,12 +46,12 @@ def epoch_seconds(name: str, data: TrainingData) -> float:
     """The second epoch's. Each ends by reading its loss, which waits for the device."""
     ends = []
 
-    def judge(_: object) -> float:
+    def validator(_: object) -> float:
         ends.append(time.perf_counter())
         return 0.0
 
     method = BUILT_IN[name]
-    method.fit(data, method.settings(**method.preset, epochs=2), FitContext(validator=judge, label=name))
+    method.fit(data, method.settings(**method.preset, epochs=2), FitContext(validator=validator, label=name))
     return ends[1] - ends[0]
 
 

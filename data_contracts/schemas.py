@@ -6,11 +6,10 @@ from typing import Any
 import pandera.polars as pa
 import polars as pl
 
-PARTS = ("train", "validation", "test")
-VIEWS = ("natural", "balanced", "liked", "slate", "randomised", "truth", "cold")
+from data_contracts.names import Col, Parts, Views
 
-Part = pl.Enum(PARTS)
-ViewName = pl.Enum(VIEWS)
+Part = pl.Enum(Parts.ALL)
+ViewName = pl.Enum(Views.ALL)
 Time = pl.Datetime("us")
 
 _ID = pa.Column(pl.String, pa.Check.str_length(min_value=1))
@@ -18,8 +17,8 @@ _NUMBER = pa.Column(pl.Int32, pa.Check.ge(0))
 _TEXT = pa.Column(pl.String, nullable=True)
 _FLAG = pa.Column(pl.Boolean)
 _TIME = pa.Column(Time, nullable=True)
-_FLAGS = {"click": _FLAG, "engaged": _FLAG, "like": _FLAG}
-_PAIR = {"user": _NUMBER, "item": _NUMBER}
+_FLAGS = {Col.CLICK: _FLAG, Col.ENGAGED: _FLAG, Col.LIKE: _FLAG}
+_PAIR = {Col.USER: _NUMBER, Col.ITEM: _NUMBER}
 _SLATE = pa.Column(pl.Int32, pa.Check.ge(0), nullable=True)
 
 
@@ -48,88 +47,101 @@ def _table(name: str, columns: dict[str, Any], *checks: pa.Check) -> pa.DataFram
 
 
 def _is_float_array(table: pl.LazyFrame) -> bool:
-    vector = table.collect_schema()["vector"]
+    vector = table.collect_schema()[Col.VECTOR]
     return isinstance(vector, pl.Array) and vector.inner == pl.Float32
 
 
-_IMPLIED_CLICK = _holds("engaged and like imply click", pl.col("click") | ~(pl.col("engaged") | pl.col("like")))
+_IMPLIED_CLICK = _holds("engaged and like imply click", pl.col(Col.CLICK) | ~(pl.col(Col.ENGAGED) | pl.col(Col.LIKE)))
+_ASCENDING_PAIRS = _holds(
+    "pairs ascend without repeats", (pl.col(Col.USER).cast(pl.Int64) * 2**31 + pl.col(Col.ITEM)).diff() > 0
+)
 _VECTOR_CHECKS = (
     _whole("vector is an array of Float32", _is_float_array),
-    _holds("vectors are finite", pl.col("vector").arr.sum().is_finite()),
+    _holds("vectors are finite", pl.col(Col.VECTOR).arr.sum().is_finite()),
 )
 
 SOURCE_ROWS = _table(
-    "source_rows", {"user_id": _ID, "item_id": _ID, "time": _TIME, "slate_id": _TEXT, **_FLAGS}, _IMPLIED_CLICK
+    "source_rows", {Col.USER_ID: _ID, Col.ITEM_ID: _ID, Col.TIME: _TIME, Col.SLATE_ID: _TEXT, **_FLAGS}, _IMPLIED_CLICK
 )
-REJECTED = _table("rejected", {"file": _ID, "line": pa.Column(pl.Int64, pa.Check.ge(1)), "reason": _ID, "text": _TEXT})
-USERS = _table("users", {"user": _NUMBER, "user_id": _ID}, _numbered("user"), _unique("user_id"))
+REJECTED = _table(
+    "rejected", {Col.FILE: _ID, Col.LINE: pa.Column(pl.Int64, pa.Check.ge(1)), Col.REASON: _ID, Col.TEXT: _TEXT}
+)
+USERS = _table("users", {Col.USER: _NUMBER, Col.USER_ID: _ID}, _numbered(Col.USER), _unique(Col.USER_ID))
 ITEMS = _table(
     "items",
-    {"item": _NUMBER, "item_id": _ID, "title": _TEXT, "available": _FLAG},
-    _numbered("item"),
-    _unique("item_id"),
+    {Col.ITEM: _NUMBER, Col.ITEM_ID: _ID, Col.TITLE: _TEXT, Col.AVAILABLE: _FLAG},
+    _numbered(Col.ITEM),
+    _unique(Col.ITEM_ID),
 )
-ITEM_TRAITS = _table("item_traits", {"item": _NUMBER, "category": _TEXT, "published": _TIME}, _numbered("item"))
-SLATES = _table("slates", {"slate": _NUMBER, "user": _NUMBER, "slate_id": _ID}, _numbered("slate"))
+ITEM_TRAITS = _table("item_traits", {Col.ITEM: _NUMBER, Col.CATEGORY: _TEXT, Col.PUBLISHED: _TIME}, _numbered(Col.ITEM))
+SLATES = _table("slates", {Col.SLATE: _NUMBER, Col.USER: _NUMBER, Col.SLATE_ID: _ID}, _numbered(Col.SLATE))
 EVENTS = _table(
     "events",
     {
         **_PAIR,
-        "time": _TIME,
-        "moment": pa.Column(pl.Int64),
-        "slate": _SLATE,
+        Col.TIME: _TIME,
+        Col.MOMENT: pa.Column(pl.Int64),
+        Col.SLATE: _SLATE,
         **_FLAGS,
-        "part": pa.Column(Part, nullable=True),
+        Col.PART: pa.Column(Part, nullable=True),
     },
     _IMPLIED_CLICK,
 )
-RANDOMISED = _table("randomised", {**_PAIR, "relevant": _FLAG}, _unique("user", "item"))
+RANDOMISED = _table("randomised", {**_PAIR, Col.RELEVANT: _FLAG}, _unique(Col.USER, Col.ITEM))
 TRUTH = _table(
-    "truth", {**_PAIR, "probability": pa.Column(pl.Float32, pa.Check.in_range(0, 1))}, _unique("user", "item")
+    "truth", {**_PAIR, Col.PROBABILITY: pa.Column(pl.Float32, pa.Check.in_range(0, 1))}, _unique(Col.USER, Col.ITEM)
 )
-PAIRS = _table("pairs", {"part": pa.Column(Part), **_PAIR, **_FLAGS}, _IMPLIED_CLICK, _unique("part", "user", "item"))
+PAIRS = _table(
+    "pairs", {Col.PART: pa.Column(Part), **_PAIR, **_FLAGS}, _IMPLIED_CLICK, _unique(Col.PART, Col.USER, Col.ITEM)
+)
 VIEW_ROWS = _table(
     "views",
-    {"view": pa.Column(ViewName), "slate": _SLATE, **_PAIR, "relevant": _FLAG},
-    _holds("only the slate view has slates", (pl.col("view") == "slate") == pl.col("slate").is_not_null()),
-    _unique("view", "slate", "user", "item"),
+    {Col.VIEW: pa.Column(ViewName), Col.SLATE: _SLATE, **_PAIR, Col.RELEVANT: _FLAG},
+    _holds("only the slate view has slates", (pl.col(Col.VIEW) == Views.SLATE) == pl.col(Col.SLATE).is_not_null()),
+    _unique(Col.VIEW, Col.SLATE, Col.USER, Col.ITEM),
 )
-PAST = _table("past", _PAIR, _unique("user", "item"))
+PAST = _table("past", _PAIR, _unique(Col.USER, Col.ITEM))
 EDGES = _table(
     "edges",
     {**_PAIR, **_FLAGS},
     _IMPLIED_CLICK,
-    _holds("pairs ascend without repeats", (pl.col("user").cast(pl.Int64) * 2**31 + pl.col("item")).diff() > 0),
+    _ASCENDING_PAIRS,
+)
+CLICK_TIMES = _table(
+    "click_times",
+    {**_PAIR, Col.FIRST_CLICK: pa.Column(pl.Int64), Col.LAST_CLICK: pa.Column(pl.Int64)},
+    _ASCENDING_PAIRS,
+    _holds("the first click is not after the last", pl.col(Col.FIRST_CLICK) <= pl.col(Col.LAST_CLICK)),
 )
 VECTORS = _table(
     "vectors",
-    {"item": _NUMBER, "present": _FLAG, "first_tag": _TEXT, "vector": pa.Column()},
-    _numbered("item"),
+    {Col.ITEM: _NUMBER, Col.PRESENT: _FLAG, Col.FIRST_TAG: _TEXT, Col.VECTOR: pa.Column()},
+    _numbered(Col.ITEM),
     *_VECTOR_CHECKS,
 )
-MEDIA_GAPS = _table("media_gaps", {"item_id": _ID, "reason": _ID})
-CACHED_VECTORS = _table("cached_vectors", {"content": _ID, "vector": pa.Column()}, *_VECTOR_CHECKS)
-FILE_DIGESTS = _table("file_digests", {"path": _ID, "state": _ID, "digest": _ID}, _unique("path"))
+MEDIA_GAPS = _table("media_gaps", {Col.ITEM_ID: _ID, Col.REASON: _ID})
+CACHED_VECTORS = _table("cached_vectors", {Col.CONTENT: _ID, Col.VECTOR: pa.Column()}, *_VECTOR_CHECKS)
+FILE_DIGESTS = _table("file_digests", {Col.PATH: _ID, Col.STATE: _ID, Col.DIGEST: _ID}, _unique(Col.PATH))
 PER_USER = _table(
     "per_user",
     {
-        "method": _ID,
-        "view": pa.Column(ViewName),
-        "user_id": _ID,
+        Col.METHOD: _ID,
+        Col.VIEW: pa.Column(ViewName),
+        Col.USER_ID: _ID,
         r"^(\w+@\d+|\w*auc)$": pa.Column(pl.Float64, pa.Check.ge(0), nullable=True, regex=True),
     },
 )
 RECOMMENDATIONS = _table(
     "recommendations",
     {
-        "user_id": pa.Column(pl.String),
-        "item_id": pa.Column(pl.String),
-        "rank": pa.Column(pl.Int32, pa.Check.ge(1)),
-        "score": pa.Column(pl.Float64),
-        "source": pa.Column(pl.String, pa.Check.isin(["model", "fallback"])),
-        "parts": pa.Column(pl.String, required=False),
+        Col.USER_ID: pa.Column(pl.String),
+        Col.ITEM_ID: pa.Column(pl.String),
+        Col.RANK: pa.Column(pl.Int32, pa.Check.ge(1)),
+        Col.SCORE: pa.Column(pl.Float64),
+        Col.SOURCE: pa.Column(pl.String, pa.Check.isin(["model", "fallback"])),
+        Col.PARTS: pa.Column(pl.String, required=False),
     },
-    _holds("scores are finite", pl.col("score").is_finite()),
+    _holds("scores are finite", pl.col(Col.SCORE).is_finite()),
 )
 
 ALL = [value for value in list(globals().values()) if isinstance(value, pa.DataFrameSchema)]

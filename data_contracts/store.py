@@ -58,9 +58,14 @@ def write_pieces(
             writer.write_table(table)
 
 
-def read(schema: pa.DataFrameSchema, path: Path) -> pl.DataFrame:
+def read(schema: pa.DataFrameSchema, *paths: Path) -> pl.DataFrame:
+    """The rows of these files, one after another, checked once."""
+    return check(schema, pl.concat(map(_read_file, paths)))
+
+
+def _read_file(path: Path) -> pl.DataFrame:
     with path.open("rb") as file:
         version = int((pq.read_schema(file).metadata or {}).get(_FORMAT_KEY.encode(), 0))
     if version != FORMAT_VERSION:
         raise ContractError(f"{path} has table format {version}, and this recause reads format {FORMAT_VERSION}.")
-    return check(schema, pl.read_parquet(path, glob=False))
+    return pl.read_parquet(path, glob=False)

@@ -3,6 +3,7 @@
 The libraries read these settings when they are imported, so they are set here. The user's own values stay.
 """
 
+import logging
 import os
 
 _DEFAULTS = {
@@ -12,11 +13,12 @@ _DEFAULTS = {
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # A pooled connection would outlive a workspace that is deleted and made again, as happens in a notebook.
+    "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
     # Progress goes to Prefect's UI as well, and Prefect's own tracebacks go only there.
     "PREFECT_LOGGING_EXTRA_LOGGERS": "recause",
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
@@ -25,3 +27,6 @@ _DEFAULTS = {
 
 for _key, _value in _DEFAULTS.items():
     os.environ.setdefault(_key, _value)
+
+if not logging.getLogger("recause").level:
+    logging.getLogger("recause").setLevel("DEBUG" if os.environ.get("RECAUSE_DEBUG") else "INFO")

@@ -3,23 +3,35 @@
 import json
 import logging
 import os
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
+import httpx
 from filelock import Timeout
+from prefect import get_client, serve
+from prefect.client.schemas.filters import ArtifactFilter, DeploymentFilter, FlowFilter, FlowRunFilter
+from prefect.client.schemas.objects import TERMINAL_STATES, FlowRun
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
-from flows.servers import prefect_api
-from flows.study_flow import FLOW_NAME, WORKSPACE_VARIABLE, run_study
+from flows.deployed_flows import SUMMARY_ARTIFACT, WORKSPACE_VARIABLE, run_study
+from flows.servers import DEPLOYED_MODULE, prefect_api
+from flows.study_flow import FLOW_NAME
 from pipeline.config.errors import InputError
-from pipeline.storage.workspace import Workspace, write_json
+from pipeline.storage.atomic import write_json
+from pipeline.storage.workspace import Workspace
+
+_POLL_SECONDS = 2
+_LATEST_RUNS = 50
 
 log = logging.getLogger("recause")
 
@@ -45,18 +57,19 @@ def serve_study(
     with serving, prefect_api(workspace, lasting_on=port) as url:
         write_json(_address_file(workspace, name), {"format": 1, "api": url})
         log.info("Serving the deployment %s/%s at %s. Press Ctrl-C to stop.", FLOW_NAME, name, url)
-        run_study.serve(
+        deployment: Any = run_study.to_deployment(
             name,
             schedule=Cron(cron, timezone=timezone) if cron else None,
             parameters=dict(parameters),
-            limit=1,
-            print_starting_message=False,
             entrypoint_type=EntrypointType.MODULE_PATH,
         )
+        deployment.entrypoint = f"{DEPLOYED_MODULE}.{run_study.fn.__name__}"
+        with _printing_outcomes(url, name):
+            serve(deployment, limit=1, print_starting_message=False)
 
 
-def trigger(name: str, parameters: Mapping[str, Any], workspace: Workspace, *, wait: bool) -> dict[str, str]:
-    """Start a run of a served study, with these parameters in place of its own."""
+def trigger(name: str, parameters: Mapping[str, Any], workspace: Workspace, *, wait: bool) -> dict[str, Any]:
+    """Start a run of a served study, with these parameters in place of its own. With `wait`, add its `summary`."""
     with _api_serving(workspace, name):
         try:
             run: Any = run_deployment(
@@ -64,9 +77,56 @@ def trigger(name: str, parameters: Mapping[str, Any], workspace: Workspace, *, w
             )
         except ObjectNotFound:
             raise InputError(f"There is no deployment '{name}'. Start one with `recause schedule STUDY`.") from None
-    if wait and not run.state.is_completed():
-        raise ChildProcessError(f"The run {run.name} ended as {run.state.name}: {run.state.message}")
-    return {"id": str(run.id), "name": run.name, "state": run.state.name}
+        started = {"id": str(run.id), "name": run.name, "state": run.state.name}
+        if not wait:
+            return started
+        if not run.state.is_completed():
+            raise ChildProcessError(_outcome(run))
+        wanted = ArtifactFilter.model_validate(
+            {"flow_run_id": {"any_": [run.id]}, "type": {"any_": [SUMMARY_ARTIFACT]}}
+        )
+        with get_client(sync_client=True) as client:
+            return started | {"summary": json.loads(str(client.read_artifacts(artifact_filter=wanted)[0].data))}
+
+
+def _outcome(run: FlowRun) -> str:
+    message = " ".join(str(run.state and run.state.message).split())
+    return f"The run {run.name} ended as {run.state_name}: {message}"
+
+
+@contextmanager
+def _printing_outcomes(api: str, name: str) -> Iterator[None]:
+    """Print a line for each run of the study that ends. The server is asked, since a killed run cannot say."""
+    stop = threading.Event()
+    filters: dict[str, Any] = {
+        "flow_filter": FlowFilter.model_validate({"name": {"any_": [FLOW_NAME]}}),
+        "deployment_filter": DeploymentFilter.model_validate({"name": {"any_": [name]}}),
+        "flow_run_filter": FlowRunFilter.model_validate({"state": {"type": {"any_": list(TERMINAL_STATES)}}}),
+    }
+
+    def ended() -> list[FlowRun]:
+        with temporary_settings({PREFECT_API_URL: api}), get_client(sync_client=True) as client:
+            return client.read_flow_runs(**filters, sort=FlowRunSort.EXPECTED_START_TIME_DESC, limit=_LATEST_RUNS)
+
+    def watch(printed: set[UUID]) -> None:
+        stopping = False
+        while not stopping:
+            stopping = stop.wait(_POLL_SECONDS)
+            # The server may be restarting, and the runs will still be there when it is back.
+            with suppress(httpx.HTTPError):
+                runs = ended()
+                for run in reversed(runs):
+                    if run.id not in printed:
+                        print(f"{run.end_time or run.updated:%Y-%m-%d %H:%M:%S} {_outcome(run)}", flush=True)
+                printed = {run.id for run in runs}
+
+    watcher = threading.Thread(target=watch, args=[{run.id for run in ended()}], daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        watcher.join(_POLL_SECONDS)
 
 
 def _address_file(workspace: Workspace, name: str) -> Path:

@@ -1,65 +1,46 @@
-"""Checking and running a study: what the command line and the Python API both call."""
+"""Checking and running a study now: what the command line and the Python API both call."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
 from functools import partial
+from typing import Any
 
-from filelock import Timeout
-
-from flows.summary import Summary, check_summary
+from flows.mlflow.location import store_uri
+from flows.summary import CheckSummary, RunSummary, check_summary
 from pipeline.config.study import Study
 from pipeline.dataset.assembly import prepare_data
-from pipeline.fitting.plan import plan_methods
-from pipeline.storage.job import Job
+from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.fitting.preflight import preflight
+from pipeline.storage.job import Job, open_job
 from pipeline.storage.workspace import Workspace
 from pipeline.training.device import choose_device
 
-log = logging.getLogger("recause")
 
-
-@contextmanager
-def open_job(study: Study, workspace: Workspace, device: str) -> Iterator[Job]:
-    """Wait for any other run of this study in this workspace, then start the record of a new one."""
-    device = choose_device(device)
-    turn = workspace.lock(f"study-{study.name}")
-    try:
-        turn.acquire(timeout=0)
-    except Timeout:
-        log.info("Waiting for another run of '%s' to end ...", study.name)
-        turn.acquire()
-    try:
-        with workspace.recording(study.name) as recorded:
-            yield Job(study, recorded, device)
-    finally:
-        turn.release()
-
-
-def check(study: Study, workspace: Workspace, methods: Sequence[str] | None = None) -> Summary:
+def check(study: Study, workspace: Workspace, choice: MethodChoice) -> CheckSummary:
     with workspace.recording(study.name, "check") as recorded:
         dataset = prepare_data(Job(study, recorded))
-    return check_summary(study, dataset, plan_methods(study, dataset.profile, methods).statuses)
+    return check_summary(study, dataset, plan_methods(study, dataset.profile, choice).statuses)
 
 
-def run(
-    study: Study,
-    workspace: Workspace,
-    methods: Sequence[str] | None = None,
-    device: str = "auto",
-    dask: str | None = None,
-) -> Summary:
-    with open_job(study, workspace, device) as job:
-        # Mistakes in the study surface here, before any server starts. The flow reuses these stages.
-        plan_methods(study, prepare_data(job).profile, methods)
+def run(study: Study, workspace: Workspace, choice: MethodChoice, device: str, dask: str | None) -> RunSummary:
+    """Run the flow in this process, on the user's Prefect server or on one started for the run."""
+    from flows.servers import check_dask, prefect_api
 
-        from flows.servers import check_dask, prefect_api, store_uri
-
-        store_uri(workspace)
-        check_dask(dask)
+    store_uri(workspace)
+    check_dask(dask)
+    with open_job(study, workspace, choose_device(device)) as job:
+        preflight(job, choice)
+        server_stops = not os.environ.get("PREFECT_API_URL")
         with prefect_api(workspace, meanwhile=partial(_warm_up, workspace)):
-            from flows.study_flow import run_job
+            from prefect import flow
 
-            return run_job(job, methods, dask)
+            from flows.study_flow import FLOW_NAME, run_study
+
+            # The job may hold frames and functions, so the parameters only describe it, as a deployment's would.
+            @flow(name=FLOW_NAME, flow_run_name=job.run_name, persist_result=False)
+            def run_now(study: str, methods: Any, overrides: Any, device: str, dask: str | None) -> RunSummary:
+                return run_study(job, choice, dask, server_stops=server_stops)
+
+            return run_now(study.origin, choice.only, study.overrides, device, dask)
 
 
 def _warm_up(workspace: Workspace) -> None:

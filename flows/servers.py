@@ -1,4 +1,4 @@
-"""Where a workspace's servers are, and starting those that the user has not named, on loopback."""
+"""Starting Prefect's and MLflow's servers on loopback, unless the user has named their own."""
 
 import os
 import signal
@@ -15,12 +15,13 @@ from urllib.parse import urlsplit
 import httpx
 import psutil
 
+from flows.mlflow.location import ARTIFACTS, server_address
 from pipeline.config.errors import InputError
 from pipeline.storage.workspace import Workspace
 
 HOST = "127.0.0.1"
-MLFLOW_DATABASE = "mlflow.db"
-MLFLOW_ARTIFACTS = "mlartifacts"
+# What another process imports first, so that a `flows.py` in its working folder does not hide this package.
+DEPLOYED_MODULE = "recause.deployed"
 _START_SECONDS = 180
 
 
@@ -38,24 +39,22 @@ def prefect_api(
 ) -> Iterator[str]:
     """The URL of a Prefect server, which Prefect's clients use while the block lasts.
 
-    It is PREFECT_API_URL if that is set. Otherwise it is Prefect's embedded server, or with a port in `lasting_on`
-    a full one, with its scheduler and UI. Any number of them may share the workspace's database.
-    `meanwhile` is work worth doing while the embedded server starts.
+    It is PREFECT_API_URL if that is set. Otherwise a server is started on the workspace's database, which any number
+    may share: with a port in `lasting_on` it has a scheduler and a UI, and else it only records one run.
+    `meanwhile` is called while it starts.
     """
     use_prefect_home(workspace)
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
     with ExitStack() as stack:
         if url := os.environ.get("PREFECT_API_URL"):
             _require_prefect(url)
         else:
             # Starting migrates the database, which two servers must not do at once.
             with workspace.lock("prefect"):
-                url = stack.enter_context(
-                    _embedded_prefect(meanwhile) if lasting_on is None else _full_prefect(workspace, lasting_on)
-                )
+                url = stack.enter_context(_prefect_server(workspace, lasting_on, meanwhile))
             os.environ["PREFECT_API_URL"] = url
             stack.callback(os.environ.pop, "PREFECT_API_URL")
+        from prefect.settings import PREFECT_API_URL, temporary_settings
+
         stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
         yield url
 
@@ -72,58 +71,39 @@ def _require_prefect(url: str) -> None:
 
 
 @contextmanager
-def _embedded_prefect(meanwhile: Callable[[], object]) -> Iterator[str]:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-    from prefect.server.api.server import SubprocessASGIServer
-
-    server = SubprocessASGIServer()
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            started = pool.submit(server.start)
-            meanwhile()
-        started.result()
-        yield server.api_url
-    finally:
-        # Task states and logs travel in the background, and would be lost with the server.
-        APILogWorker.drain_all(timeout=10)
-        EventsWorker.drain_all(timeout=10)
-        server.stop()
-
-
-@contextmanager
-def _full_prefect(workspace: Workspace, port: int) -> Iterator[str]:
-    port = _free_port(port)
+def _prefect_server(workspace: Workspace, lasting_on: int | None, meanwhile: Callable[[], object]) -> Iterator[str]:
+    port = _free_port(lasting_on or 0)
     url = f"http://{HOST}:{port}/api"
     command = ["prefect", "server", "start", "--host", HOST, "--port", str(port)]
-    with _serving(workspace, command, f"{url}/health", {"PREFECT_API_URL": url, "PREFECT_SERVER_UI_API_URL": "/api"}):
-        yield url
+    if lasting_on is None:
+        command += ["--no-ui", "--no-scheduler", "--no-late-runs"]
+    settings = {"PREFECT_API_URL": url, "PREFECT_SERVER_UI_API_URL": "/api"}
+    with _serving(workspace, command, f"{url}/health", settings, meanwhile):
+        try:
+            yield url
+        finally:
+            from prefect.logging.handlers import APILogHandler
+
+            # Logs travel in the background, and would be lost with the server. Flushing waits for them only on a
+            # thread without an event loop, and a notebook's main thread has one.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(APILogHandler().flush)
 
 
 @contextmanager
 def mlflow_ui(workspace: Workspace, store: str, port: int) -> Iterator[str]:
     """The URL of MLflow's UI on a store."""
-    if store.startswith(("http:", "https:")):
-        yield store
+    if address := server_address(store):
+        yield address
         return
     port = _free_port(port)
     url = f"http://{HOST}:{port}"
     command = ["mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
-    command += ["--default-artifact-root", str(workspace.root / MLFLOW_ARTIFACTS)]
+    command += ["--default-artifact-root", str(workspace.root / ARTIFACTS)]
     # In the environment, since a store's URI may hold a password.
     settings = {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with _serving(workspace, command, f"{url}/health", settings):
         yield url
-
-
-def store_uri(workspace: Workspace) -> str:
-    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
-        return uri
-    if odd := set("?#%") & set(str(workspace.root)):
-        raise InputError(
-            f"MLflow cannot keep its store in {workspace.root}, which has a '{odd.pop()}'. Choose another --workspace."
-        )
-    return f"sqlite:///{(workspace.root / MLFLOW_DATABASE).as_posix()}"
 
 
 def check_dask(dask: str | None) -> None:
@@ -132,7 +112,9 @@ def check_dask(dask: str | None) -> None:
     if dask and dask != "local" and not os.environ.get("PREFECT_API_URL"):
         host = urlsplit(dask if "//" in dask else f"//{dask}").hostname
         if host not in (HOST, "localhost"):
-            raise InputError("Workers on other machines cannot reach the embedded Prefect server. Set PREFECT_API_URL.")
+            raise InputError(
+                "Workers on other machines cannot reach a Prefect server started for one run. Set PREFECT_API_URL."
+            )
 
 
 def stop_on_terminate() -> None:
@@ -151,7 +133,13 @@ def _free_port(wish: int) -> int:
 
 
 @contextmanager
-def _serving(workspace: Workspace, command: Sequence[str], health: str, settings: Mapping[str, str]) -> Iterator[None]:
+def _serving(
+    workspace: Workspace,
+    command: Sequence[str],
+    health: str,
+    settings: Mapping[str, str],
+    meanwhile: Callable[[], object] = lambda: None,
+) -> Iterator[None]:
     log = workspace.root / f"{command[0]}-server.log"
     with log.open("ab") as output:
         server = psutil.Popen(
@@ -163,11 +151,12 @@ def _serving(workspace: Workspace, command: Sequence[str], health: str, settings
             cwd=workspace.root,
         )
     try:
+        meanwhile()
         deadline = time.monotonic() + _START_SECONDS
         while not _answers(health):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise ChildProcessError(f"The {command[0]} server did not start. See {log}.")
-            time.sleep(0.3)
+            time.sleep(0.1)
         yield
     finally:
         with suppress(psutil.NoSuchProcess):

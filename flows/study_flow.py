@@ -1,91 +1,81 @@
 """The Prefect flow: a study from its files to the registry."""
 
-import os
-import time
-from collections.abc import Sequence
-from typing import Literal
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from prefect import flow
-from prefect.artifacts import create_markdown_artifact
+from prefect.artifacts import create_link_artifact, create_markdown_artifact
+from prefect.runtime import flow_run
 
-from flows.jobs import open_job
-from flows.mlflow.registration import register
+from flows import tasks
 from flows.mlflow.registry import Registry
+from flows.mlflow.retries import retried
 from flows.mlflow.store import open_store
 from flows.mlflow.tracking import Tracker
-from flows.summary import Summary, as_markdown, run_summary
-from flows.tasks import retried, spreading, step
-from pipeline.config.study_file import load_study
-from pipeline.dataset.assembly import prepare_data
-from pipeline.features.stage import with_features
-from pipeline.fitting.plan import plan_methods
-from pipeline.report.page import FILE_NAME as REPORT
-from pipeline.report.page import write_report
-from pipeline.selection.leaderboard import features_needed, train_field
-from pipeline.selection.outcome import judge_field
-from pipeline.selection.refit import refit
+from flows.summary import RunSummary, as_markdown
+from flows.task_graph import task_graph
+from pipeline.dataset.assembly import assemble
+from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.fitting.tuning import Tuning
+from pipeline.selection.leaderboard import features_needed, require_a_model
+from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY
-from pipeline.storage.job import Job
-from pipeline.storage.workspace import Workspace, write_json
+from pipeline.storage.job import Executor, Job
 
 FLOW_NAME = "recause"
-# Not a parameter: runs that were queued before a workspace was copied must not write to the original.
-WORKSPACE_VARIABLE = "RECAUSE_WORKSPACE"
+
+log = logging.getLogger("recause")
 
 
-def run_stages(job: Job, methods: Sequence[str] | None, dask: str | None) -> Summary:
-    store = open_store(job.workspace)
-    tracker = retried(Tracker.start, store, job)
-    with tracker.closing(), spreading(dask) as spread:
-        sitting = retried(Registry(store, job.study.name).sitting)
-        recipe = sitting.recipe if sitting else None
+def run_stages(job: Job, choice: MethodChoice, tracker: Tracker, executor: Executor) -> RunSummary:
+    """The pipeline. Each call into `tasks` is a Prefect task, which follows those whose results it is given."""
+    incumbent = Registry(tracker.client, job.study.name).incumbent()
+    recipe = incumbent.recipe if incumbent else None
 
-        dataset = step(prepare_data, job)
-        plan = plan_methods(job.study, dataset.profile, methods)
-        dataset = with_features(job, dataset, features_needed(dataset, plan, recipe), spread)
-        field = train_field(job, dataset, plan, recipe, spread)
-        outcome = judge_field(job, dataset, field, sitting, spread)
-        model = step(refit, job, dataset, outcome.winner)
-        report = step(write_report, job, outcome)
+    tables = tasks.ingest(job)
+    split = tasks.split_log(job, tables)
+    graph = tasks.build_graph(job, split)
+    dataset = assemble(job.study, split, graph)
+    plan = plan_methods(job.study, dataset.profile, choice)
+    features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe), executor)
+    dataset = dataset.with_features(features)
 
-        started = time.perf_counter()
-        retried(tracker.log_outcome, job, outcome, report.folder / REPORT)
-        champion = retried(register, job, outcome, model, tracker)
-        summary = run_summary(job, outcome, report, champion, time.perf_counter() - started)
+    tuning = tasks.tune(job, dataset, plan.specs, executor) if job.study.tuning.trials else Tuning()
+    tracker.log_trials(tuning)
+    trained = tasks.train.each({f"train {spec.label}": (job, dataset, spec, tuning) for spec in plan.specs})
+    by_label = {run.label: tracker.logged(dataset, run) for run in trained}
+    runs = [by_label[spec.label] for spec in plan.specs]
+    require_a_model(runs)
+    blends = [
+        tracker.logged(dataset, tasks.blend.named(label)(job, dataset, label, settings, runs))
+        for label, settings in plan.blends.items()
+    ]
+    runs += blends
+    rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
+    results = tasks.evaluate(job, dataset, plan, runs, rival, executor)
+    outcome = tasks.select_champion(job, results, incumbent)
+    model = tasks.refit(job, outcome)
+    report = tasks.report(job, outcome)
+    return tasks.register(job, outcome, model, report, tracker)
+
+
+def run_study(job: Job, choice: MethodChoice, dask: str | None, *, server_stops: bool = False) -> RunSummary:
+    """The body of the flow. With `server_stops`, it ends only when Prefect's server has recorded every task."""
+    with tracking(job) as tracker, task_graph(dask, server_stops=server_stops) as graph:
+        summary = run_stages(job, choice, tracker, graph.executor)
     if job.workspace.run:
         write_json(job.workspace.run / SUMMARY, summary)
     create_markdown_artifact(as_markdown(summary), description=f"The verdict on {job.study.name}")
     return summary
 
 
-def run_job(job: Job, methods: Sequence[str] | None, dask: str | None) -> Summary:
-    """Run the flow now, on a job that is already open."""
-
-    @flow(name=FLOW_NAME, flow_run_name=job.study.name, persist_result=False)
-    def run_now() -> Summary:
-        return run_stages(job, methods, dask)
-
-    return run_now()
-
-
-@flow(name=FLOW_NAME, persist_result=False)
-def run_study(
-    study: str,
-    methods: list[str] | None = None,
-    overrides: list[str] | None = None,
-    device: Literal["auto", "cpu", "cuda"] = "auto",
-    dask: str | None = None,
-) -> Summary:
-    """Compare recommenders on a log, and register the winner.
-
-    Args:
-        study: The path of the study file.
-        methods: Labels or built-in names to run in place of the study's own.
-        overrides: Changes to the study, each as key=value.
-        device: Where to train.
-        dask: The address of a Dask scheduler, or "local".
-    """
-    workspace = Workspace.open(os.environ.get(WORKSPACE_VARIABLE, "workspace"))
-    with open_job(load_study(study, overrides or ()), workspace, device) as job:
-        return run_stages(job, methods or None, dask)
+@contextmanager
+def tracking(job: Job) -> Iterator[Tracker]:
+    """The MLflow run of the flow run in progress. Each names the other."""
+    tags = {"prefect.flow_run_id": str(flow_run.id), "prefect.flow_run_name": str(flow_run.name)}
+    tracker = retried(Tracker.start)(open_store(job.workspace), job, tags)
+    with tracker.closing():
+        create_link_artifact(tracker.page, "This run in MLflow", description="This run in MLflow")
+        log.getChild("results").info(f"This run in MLflow: {tracker.page}")
+        yield tracker

@@ -2,82 +2,113 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 if TYPE_CHECKING:
+    from flows.mlflow.registration import Champion
     from pipeline.config.study import Study
     from pipeline.dataset.assembly import Dataset
+    from pipeline.evaluation.stage import Result
+    from pipeline.fitting.plan import Status
+    from pipeline.report.page import ReportRecord
     from pipeline.selection.outcome import Outcome
     from pipeline.storage.job import Job
-    from pipeline.storage.workspace import Stage
+    from pipeline.storage.workspace import Stage, StageRun
 
 SCHEMA_VERSION = 1
 
-Summary = dict[str, Any]
+
+class CheckSummary(TypedDict):
+    schema_version: int
+    name: str
+    objective: str
+    data: dict[str, Any]
+    split: dict[str, Any]
+    tables: dict[str, str]
+    methods: list[Status]
+    warnings: list[str]
 
 
-def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Mapping[str, Any]]) -> Summary:
-    tables = {name.removesuffix(".parquet"): str(dataset.tables.folder / name) for name in dataset.tables.digests}
+class RunSummary(CheckSummary):
+    stages: list[StageRun]
+    headlines: dict[str, str]
+    results: list[Result]
+    validation: list[Result]
+    cold_users: list[Result]
+    comparisons: list[dict[str, Any]]
+    verdict: list[str]
+    champion: Champion
+    report: str
+
+
+def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) -> CheckSummary:
+    tables = {name.removesuffix(".parquet"): dataset.tables.folder / name for name in dataset.tables.digests}
+    tables |= {"pairs": dataset.split.stage.table("pairs"), "edges": dataset.graph.stage.table("edges")}
     return {
         "schema_version": SCHEMA_VERSION,
         "name": study.name,
         "objective": str(dataset.objective),
-        "data": dataset.tables.facts["data"],
-        "split": dataset.split.facts,
-        "tables": tables | {"pairs": str(dataset.split.table("pairs")), "edges": str(dataset.graph.table("edges"))},
+        "data": dataset.tables.record.data.model_dump(),
+        "split": dataset.split.record.model_dump(mode="json", exclude_none=True),
+        "tables": {name: str(path) for name, path in tables.items()},
         "methods": list(statuses),
         "warnings": list(dataset.warnings),
     }
 
 
 def run_summary(
-    job: Job, outcome: Outcome, report: Stage, champion: Mapping[str, Any], register_seconds: float
-) -> Summary:
+    job: Job, outcome: Outcome, report: Stage[ReportRecord], champion: Champion, register_seconds: float
+) -> RunSummary:
     from pipeline.report.page import FILE_NAME
     from pipeline.report.verdict import headline_metrics
 
-    summary = check_summary(job.study, outcome.dataset, outcome.field.statuses)
+    summary = check_summary(job.study, outcome.dataset, outcome.leaderboard.statuses)
     summary["tables"]["per_user"] = str(outcome.per_user)
-    for name, stage in outcome.dataset.features.items():
+    for name, stage in outcome.dataset.features.stages.items():
         summary["tables"] |= {f"{table}:{name}": str(stage.table(table)) for table in ("vectors", "gaps")}
-    return summary | {
+    return {
+        **summary,
         "stages": [
             *job.workspace.stages_run(),
             {"name": "register", "reused": False, "seconds": round(register_seconds, 3)},
         ],
         "headlines": headline_metrics(job, outcome),
         "results": [row for each in outcome.test.values() for row in each.results],
-        "validation": [row for each in outcome.field.validation.values() for row in each.results],
+        "validation": [row for each in outcome.leaderboard.validation.values() for row in each.results],
         "cold_users": outcome.cold,
         "comparisons": [asdict(each) for each in outcome.comparisons],
-        "verdict": report.facts["verdict"],
-        "champion": dict(champion),
+        "verdict": report.record.verdict,
+        "champion": champion,
         "report": str(report.folder / FILE_NAME),
     }
 
 
-def leaderboard(summary: Summary) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row per method with its headline figure on each view, best on the objective first."""
-    figures = list(summary["headlines"].items())
+def leaderboard(summary: RunSummary) -> tuple[list[str], list[list[str]]]:
+    """A header, and a row per method with its headline metric on each view, best on the objective first."""
+    headlines = list(summary["headlines"].items())
     values = {(row["method"], row["view"], row["metric"]): row["value"] for row in summary["results"]}
     methods = sorted(
-        dict.fromkeys(row["method"] for row in summary["results"]), key=lambda name: -values[name, *figures[0]]
+        dict.fromkeys(row["method"] for row in summary["results"]), key=lambda name: -values[name, *headlines[0]]
     )
-    rows = [[name, *(f"{values[name, *figure]:.4f}" for figure in figures)] for name in methods]
-    return ["method", *(" ".join(figure) for figure in figures)], rows
+    rows = [[name, *(f"{values[name, *headline]:.4f}" for headline in headlines)] for name in methods]
+    return ["method", *(" ".join(headline) for headline in headlines)], rows
 
 
-def registration_sentence(summary: Summary) -> str:
-    champion = summary["champion"]
+def registration_sentence(name: str, champion: Champion) -> str:
     state = "now the champion" if champion["promoted"] else "the alias has not moved"
-    return (
-        f"{champion['method']} is version {champion['version']} of '{summary['name']}'; {state} ({champion['reason']})."
-    )
+    return f"{champion['method']} is version {champion['version']} of '{name}'; {state} ({champion['reason']})."
 
 
-def as_markdown(summary: Summary) -> str:
+def as_markdown(summary: RunSummary) -> str:
     header, rows = leaderboard(summary)
     table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-    return "\n\n".join([*summary["verdict"], table, registration_sentence(summary), f"Report: `{summary['report']}`"])
+    return "\n\n".join(
+        [
+            *summary["verdict"],
+            table,
+            registration_sentence(summary["name"], summary["champion"]),
+            f"Report: `{summary['report']}`",
+        ]
+    )

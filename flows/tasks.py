@@ -1,70 +1,148 @@
-"""Plain functions as Prefect tasks, in this process or on a Dask cluster."""
+"""The pipeline's stages as Prefect tasks. Each does its stage's work, and logs what came of it."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, ParamSpec
+import logging
+import time
+from collections.abc import Collection, Sequence
 
-from mlflow.exceptions import MlflowException
-from prefect import task
-from prefect.cache_policies import NO_CACHE
+from flows.mlflow.registration import register_winner
+from flows.mlflow.tracking import Tracker
+from flows.summary import RunSummary, registration_sentence, run_summary
+from flows.task_graph import FailedAlone, StageTask
+from pipeline.dataset.assembly import Dataset
+from pipeline.features.stage import Features, build_features
+from pipeline.fitting.plan import BlendSettings, Plan
+from pipeline.fitting.recipe import Incumbent, Recipe
+from pipeline.fitting.spec import MethodSpec
+from pipeline.fitting.tuning import Tuning, tune_methods
+from pipeline.graph.stage import Graph, training_graph
+from pipeline.ingest.tables import Tables, build_tables
+from pipeline.report.page import FILE_NAME as REPORT
+from pipeline.report.page import ReportRecord, write_report
+from pipeline.selection import leaderboard
+from pipeline.selection.leaderboard import MethodRun
+from pipeline.selection.outcome import Outcome, Results, choose_champion, measure_on_test
+from pipeline.selection.refit import refit_winner
+from pipeline.splits.stage import Split, split_events
+from pipeline.storage.job import Executor, Job
+from pipeline.storage.workspace import Record, Stage
 
-from flows.servers import HOST
-from pipeline.storage.job import Executor, T
-
-P = ParamSpec("P")
-
-_RETRY_SECONDS = [2.0, 10.0, 30.0]
+log = logging.getLogger("recause")
 
 
-# Prefect's cache goes stale on paths, and the stage folders already do its job.
-@task(cache_policy=NO_CACHE, persist_result=False)
-def _call(work: Callable[[], Any]) -> Any:
-    return work()
-
-
-def step(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call a function as a task named after it."""
-    return _named(function.__name__.replace("_", " "))(partial(function, *args, **kwargs))
-
-
-def retried(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """A step that talks to MLflow, and is tried again if MLflow fails."""
-    patient = _named(function.__name__.replace("_", " ")).with_options(
-        retries=len(_RETRY_SECONDS),
-        retry_delay_seconds=_RETRY_SECONDS,
-        retry_condition_fn=lambda _task, _run, state: isinstance(state.result(raise_on_failure=False), MlflowException),
+@StageTask
+def ingest(job: Job) -> Tables:
+    tables = build_tables(job)
+    data = tables.record.data
+    log.info(
+        f"Read {data.rows:,} rows and rejected {data.rejected:,}. They hold {data.users:,} users, {data.items:,} "
+        f"items, {data.clicks:,} clicks and {data.likes:,} likes."
     )
-    return patient(partial(function, *args, **kwargs))
+    return tables
 
 
-def _named(name: str) -> Any:
-    return _call.with_options(name=name)
+@StageTask
+def split_log(job: Job, tables: Tables) -> Split:
+    split = split_events(job, tables)
+    views = ", ".join(f"{view} {users:,}" for view, users in split.record.test.views.items())
+    log.info(f"Split by the {split.record.holdout} hold-out. Test users in each view: {views}.")
+    return split
 
 
-def _here(work: Mapping[str, "partial[T]"]) -> dict[str, T]:
-    return {name: _named(name)(piece) for name, piece in work.items()}
+@StageTask
+def build_graph(job: Job, split: Split) -> Graph:
+    graph = training_graph(job, split)
+    pairs = graph.stage.record
+    log.info(
+        f"The training graph has {pairs.clicks:,} clicked pairs: {pairs.engaged:,} engaged, {pairs.likes:,} liked."
+    )
+    return graph
 
 
-@contextmanager
-def spreading(dask: str | None) -> Iterator[Executor]:
-    """Work runs here in turn; or on the Dask scheduler at an address; or with "local", on a cluster started here."""
-    if not dask:
-        yield _here
-        return
-    from prefect_dask import DaskTaskRunner
+@StageTask
+def extract_features(job: Job, tables: Tables, names: Collection[str], executor: Executor) -> Features:
+    features = build_features(job, tables, names, executor)
+    items = tables.record.sizes.item
+    for name, stage in features.stages.items():
+        log.info(f"The feature '{name}' has a vector for {items - stage.record.missing:,} of {items:,} items.")
+    if not features.stages:
+        log.info("No item feature is needed.")
+    return features
 
-    workers = max(2, (os.cpu_count() or 1) // 4)
-    local = {"n_workers": workers, "threads_per_worker": 1, "processes": True, "host": HOST, "dashboard_address": None}
-    with (
-        DaskTaskRunner(cluster_kwargs=local | {"memory_limit": None})
-        if dask == "local"
-        else DaskTaskRunner(address=dask) as runner
-    ):
 
-        def on_cluster(work: Mapping[str, "partial[T]"]) -> dict[str, T]:
-            futures = {name: runner.submit(_named(name), {"work": piece}) for name, piece in work.items()}
-            return {name: future.result() for name, future in futures.items()}
+@StageTask
+def tune(job: Job, dataset: Dataset, specs: Sequence[MethodSpec], executor: Executor) -> Tuning:
+    tuning = tune_methods(job, dataset, specs, executor)
+    for label, trials in tuning.trials.items():
+        best = max(trial.value or 0.0 for trial in trials)
+        log.info(f"The best of {len(trials)} trials of {label} has {dataset.objective} {best:.4f}.")
+    return tuning
 
-        yield on_cluster
+
+@StageTask
+def train(job: Job, dataset: Dataset, spec: MethodSpec, tuning: Tuning) -> MethodRun:
+    return _logged(dataset, leaderboard.train_method(job, dataset, tuning.tuned(spec)))
+
+
+@StageTask
+def blend(job: Job, dataset: Dataset, label: str, settings: BlendSettings, runs: Sequence[MethodRun]) -> MethodRun:
+    return _logged(dataset, leaderboard.train_blend(job, dataset, label, settings, runs))
+
+
+@StageTask
+def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs: Sequence[MethodRun]) -> MethodRun:
+    run = leaderboard.train_incumbent(job, dataset, plan, recipe, runs)
+    log.info(f"The champion's recipe competes as {run.label}.")
+    return _logged(dataset, run)
+
+
+@StageTask
+def evaluate(
+    job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None, executor: Executor
+) -> Results:
+    results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, incumbent), executor)
+    scores = sorted(((each.objective(dataset), name) for name, each in results.test.items()), reverse=True)
+    log.info(f"On test, by {dataset.objective}: {', '.join(f'{name} {value:.4f}' for value, name in scores)}.")
+    return results
+
+
+@StageTask
+def select_champion(job: Job, results: Results, incumbent: Incumbent | None) -> Outcome:
+    outcome = choose_champion(job, results, incumbent)
+    log.info(f"The winner is {outcome.choice.winner}: {outcome.choice.reason}.")
+    return outcome
+
+
+@StageTask
+def refit(job: Job, outcome: Outcome) -> Stage[Record]:
+    model = refit_winner(job, outcome.dataset, outcome.winner)
+    log.info(f"Refitted {outcome.winner.formula()} on all {outcome.dataset.tables.record.data.clicks:,} clicks.")
+    return model
+
+
+@StageTask
+def report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
+    page = write_report(job, outcome)
+    log.getChild("results").info("\n".join(page.record.verdict))
+    return page
+
+
+@StageTask
+def register(
+    job: Job, outcome: Outcome, model: Stage[Record], page: Stage[ReportRecord], tracker: Tracker
+) -> RunSummary:
+    started = time.perf_counter()
+    tracker.log_outcome(job, outcome, page.folder / REPORT)
+    champion = register_winner(job, outcome, model, tracker)
+    log.getChild("results").info(registration_sentence(job.study.name, champion))
+    return run_summary(job, outcome, page, champion, time.perf_counter() - started)
+
+
+def _logged(dataset: Dataset, run: MethodRun) -> MethodRun:
+    if run.failure:
+        raise FailedAlone(f"{run.label} failed: {run.failure}", run)
+    for each in run.evaluations:
+        model = each.model
+        epochs = model.components[0].fits[0].record.chosen.get("epochs")
+        detail = f" ({model.formula()})" if model.role == "blend" else f", keeping epoch {epochs}" if epochs else ""
+        log.info(f"{model.name} has {dataset.objective} {each.objective(dataset):.4f} on validation{detail}.")
+    return run

@@ -1,30 +1,65 @@
 """recause's Python API, described in docs/python.md. Each name is imported when it is first used."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-_HOMES = {
-    "recause.api": ("check", "load_model", "run"),
-    "pipeline.config.study_file": ("load_study",),
-    "pipeline.config.errors": ("FitError", "InputError"),
-    "pipeline.methods.method": ("LogRange", "Method", "Need"),
-    "pipeline.scoring.linear": ("Dot", "ItemScores", "ItemToItem"),
-    "pipeline.training.batch": ("bpr",),
-    "pipeline.training.context": ("MAIN", "Fit"),
-    "pipeline.training.loop": ("train",),
-    "pipeline.training.model": ("PairModel", "table"),
-    "pipeline.training.settings": ("MethodSettings", "TrainingSettings"),
-}
-_HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
+from recause.packages import import_packages
 
-__all__ = sorted(_HOME_OF)
+__all__ = [
+    "MAIN",
+    "Batch",
+    "Dot",
+    "Fit",
+    "FitContext",
+    "FitError",
+    "InputError",
+    "ItemScores",
+    "ItemToItem",
+    "LogRange",
+    "Method",
+    "MethodSettings",
+    "Need",
+    "PairModel",
+    "TrainingData",
+    "TrainingSettings",
+    "bpr",
+    "check",
+    "load_model",
+    "load_study",
+    "run",
+    "table",
+    "train",
+]
 
+if TYPE_CHECKING:
+    from recause.api import FitError, InputError, check, load_model, load_study, run
+    from recause.plugins import (
+        MAIN,
+        Batch,
+        Dot,
+        Fit,
+        FitContext,
+        ItemScores,
+        ItemToItem,
+        LogRange,
+        Method,
+        MethodSettings,
+        Need,
+        PairModel,
+        TrainingData,
+        TrainingSettings,
+        bpr,
+        table,
+        train,
+    )
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOME_OF:
-        raise AttributeError(f"module 'recause' has no attribute '{name}'")
-    return getattr(import_module(_HOME_OF[name]), name)
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'recause' has no attribute '{name}'")
+        import_packages()
+        api = import_module("recause.api")
+        return getattr(api if name in api.__all__ else import_module("recause.plugins"), name)
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

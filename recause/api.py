@@ -2,47 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline.config.errors import FitError, InputError
 from pipeline.config.study import Study
 from pipeline.config.study_file import load_study
 from pipeline.storage.workspace import Workspace
 
 if TYPE_CHECKING:
+    from flows.summary import CheckSummary, RunSummary
+    from pipeline.methods.method import Method
     from pipeline.scoring.recommender import Recommender
 
-
-def _loaded(study: Study | str | Path) -> Study:
-    return study if isinstance(study, Study) else load_study(study)
+__all__ = ["FitError", "InputError", "check", "load_model", "load_study", "run"]
 
 
 def check(
-    study: Study | str | Path, *, workspace: str | Path = "workspace", methods: Sequence[str] | None = None
-) -> dict[str, Any]:
-    """Read the data, and return what `recause check --json` prints."""
-    from flows import jobs
+    study: Study | Mapping[str, Any] | str | Path,
+    *,
+    workspace: str | Path = "workspace",
+    methods: Sequence[str | Method[Any]] | None = None,
+) -> CheckSummary:
+    """Read a study's data, and say which methods can run. No server is started.
 
-    return jobs.check(_loaded(study), Workspace.open(workspace), methods)
+    Args:
+        study: The path of a study file, what `load_study` returns, or a dict with a study file's keys. In a dict,
+            any `path` may be a polars or pandas frame, and any `method` a `Method`.
+        workspace: The folder in which results are kept.
+        methods: The labels, built-in names and `Method` objects to run, in place of the study's own.
+
+    Returns:
+        What `recause check --json` prints.
+
+    Raises:
+        InputError: The study, its data or an argument has a mistake.
+    """
+    from flows import jobs
+    from recause.inputs import resolved
+
+    opened = Workspace.open(workspace)
+    with resolved(study, methods, opened) as (loaded, choice):
+        return jobs.check(loaded, opened, choice)
 
 
 def run(
-    study: Study | str | Path,
+    study: Study | Mapping[str, Any] | str | Path,
     *,
     workspace: str | Path = "workspace",
-    methods: Sequence[str] | None = None,
+    methods: Sequence[str | Method[Any]] | None = None,
     device: str = "auto",
     dask: str | None = None,
-) -> dict[str, Any]:
-    """Run the flow, and return what `recause run --json` prints."""
-    from flows import jobs
+) -> RunSummary:
+    """Compare the methods, write the report and register the winner.
 
-    return jobs.run(_loaded(study), Workspace.open(workspace), methods, device, dask)
+    Args:
+        study: As for `check`.
+        workspace: The folder in which results are kept.
+        methods: The labels, built-in names and `Method` objects to run, in place of the study's own.
+        device: Where to train: "auto", "cpu" or "cuda".
+        dask: The address of a Dask scheduler, or "local" for a cluster started for this run.
+
+    Returns:
+        What `recause run --json` prints.
+
+    Raises:
+        InputError: The study, its data or an argument has a mistake.
+        FitError: Every method failed.
+    """
+    from flows import jobs
+    from recause.inputs import resolved
+
+    opened = Workspace.open(workspace)
+    with resolved(study, methods, opened) as (loaded, choice):
+        return jobs.run(loaded, opened, choice, device, dask)
 
 
 def load_model(name: str, *, workspace: str | Path = "workspace", version: int | None = None) -> Recommender:
-    """The champion of the study with this name, or one of its versions."""
+    """Load a registered model. It needs neither the study's data nor a server.
+
+    Args:
+        name: The study's name.
+        workspace: The folder that the study was run in. It need not exist if MLFLOW_TRACKING_URI names the store.
+        version: The version to load, in place of the champion.
+
+    Raises:
+        InputError: There is no such model or version.
+    """
     from flows.mlflow.registry import open_registry
 
     return open_registry(name, workspace).load(version)

@@ -31,6 +31,10 @@ def prefect_url(tmp_path_factory):
     with running(home, *start, PREFECT_HOME=str(home), PREFECT_API_URL=url) as server:
         until(lambda: answers(f"{url}/health"), server)
         yield url
+        from prefect.logging.handlers import APILogHandler
+
+        # Lines left in the queue would hold up the exit for a minute, looking for the server.
+        APILogHandler().flush()
 
 
 @pytest.fixture

@@ -64,15 +64,17 @@ def checkerboard(device="cpu"):
 
     present = torch.ones(ITEMS, dtype=torch.bool, device=device)
     events = (column[shown].to(device) for column in (user, item, slate, slate % 4 * 7_200_000_000, click))
+    timeline = Timeline(*events, timed=True)
     counts = (int(flags.sum()) for flags in (click, click & engaged, click & like))
     data = TrainingData(
-        Profile(USERS, ITEMS, *counts, has_categories=True, features=FEATURES),
+        Profile(USERS, ITEMS, *counts, has_categories=True, features=FEATURES, timed=True),
         *(column[click].to(device) for column in (user, item, engaged, like)),
         non_clicks=lists(shown & ~click),
         seen=lists(click),
         features={name: Feature(vector.to(device), present) for name, vector in vectors.items()},
         category=block.to(device) // 2,
-        timeline=Timeline(*events, timed=True),
+        time=(slate % 4 * 7_200_000_000)[click].to(device),
+        read_timeline=lambda: timeline,
     )
     everyone = torch.arange(USERS, device=device)
     return data, View(ITEMS, user[held].unique().to(device), everyone, lists(held), seen=data.seen)

@@ -46,6 +46,7 @@ def prepared(folder, rows, log=None, **tables):
 
 
 def table_of(stage, name):
+    stage = getattr(stage, "stage", stage)
     return store.read(next(schema for schema in schemas.ALL if schema.name == name), stage.table(name))
 
 

@@ -65,9 +65,18 @@ def test_the_examples(name, folder, real_data, tmp_path):
     assert {"dice", "hcr", "cwmi"} <= ready
 
 
+@pytest.mark.xdist_group("flows")
+@pytest.mark.usefixtures("with_prefect")
+def test_the_notebook_in_the_python_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shop_log().write_csv("clicks.csv")
+    exec(blocks("python", PAGES["python"])[1], notebook := {})
+    assert notebook["summary"]["champion"]["promoted"]
+
+
 def test_the_method_in_the_python_page_learns():
     module = {}
-    exec(blocks("python", PAGES["python"])[1], module)
+    exec(blocks("python", PAGES["python"])[-1], module)
     data, view = checkerboard()
     fit = module["PLAIN"].fit(data, module["Settings"](epochs=20), FitContext())
     assert Validator(view, "recall@8")(fit.readings[recause.MAIN]) > 0.85

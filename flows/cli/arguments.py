@@ -126,7 +126,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     log, progress = logging.getLogger("recause"), logging.StreamHandler()
-    log.setLevel("DEBUG" if os.environ.get("RECAUSE_DEBUG") else "INFO")
+    # The terminal has a progress bar for the epochs, and gets the results at the end.
+    progress.addFilter(lambda record: record.name == "recause")
     log.addHandler(progress)
     log.propagate = False
     try:

@@ -6,9 +6,9 @@ import sys
 import threading
 from argparse import Namespace
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
+from flows.summary import CheckSummary
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study, safe_name
 from pipeline.config.study_file import load_study
@@ -23,13 +23,17 @@ def init(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> None:
-    from flows import jobs
     from flows.cli import terminal
 
-    summary = jobs.check(
-        load_study(arguments.study, arguments.overrides), Workspace.open(arguments.workspace), arguments.methods
-    )
+    summary = _check(load_study(arguments.study, arguments.overrides), arguments)
     print(json.dumps(summary)) if arguments.json else terminal.show_check(summary)
+
+
+def _check(study: Study, arguments: Namespace) -> CheckSummary:
+    from flows import jobs
+    from pipeline.fitting.plan import MethodChoice
+
+    return jobs.check(study, Workspace.open(arguments.workspace), MethodChoice(arguments.methods))
 
 
 def run(arguments: Namespace) -> None:
@@ -54,12 +58,12 @@ def _run(study: Study, arguments: Namespace) -> None:
     from flows import jobs
     from flows.cli import terminal
     from flows.servers import stop_on_terminate
+    from pipeline.fitting.plan import MethodChoice
 
     stop_on_terminate()
+    workspace, choice = Workspace.open(arguments.workspace), MethodChoice(arguments.methods)
     with redirect_stdout(sys.stderr):
-        summary = jobs.run(
-            study, Workspace.open(arguments.workspace), arguments.methods, arguments.device or "auto", arguments.dask
-        )
+        summary = jobs.run(study, workspace, choice, arguments.device or "auto", arguments.dask)
     print(json.dumps(summary)) if arguments.json else terminal.show_run(summary)
 
 
@@ -105,20 +109,19 @@ def promote(arguments: Namespace) -> None:
 
 
 def schedule(arguments: Namespace) -> None:
-    from flows import jobs
     from flows.servers import check_dask, stop_on_terminate, use_prefect_home
     from pipeline.training.device import choose_device
 
     study, workspace = load_study(arguments.study, arguments.overrides), Workspace.open(arguments.workspace)
     choose_device(arguments.device or "auto")
-    jobs.check(study, workspace, arguments.methods)
+    _check(study, arguments)
     use_prefect_home(workspace)
 
     from flows.deployments import serve_study
 
     check_dask(arguments.dask)
     stop_on_terminate()
-    parameters = {"study": str(Path(arguments.study).absolute()), **_flow_parameters(arguments)}
+    parameters = {"study": study.origin, **_flow_parameters(arguments)}
     serve_study(study.name, parameters, workspace, arguments.cron, arguments.timezone, arguments.port)
 
 
@@ -143,17 +146,22 @@ def _flow_parameters(arguments: Namespace) -> dict[str, Any]:
 
 
 def ui(arguments: Namespace) -> None:
+    from flows.mlflow.location import registry_page, runs_page, store_uri
     from flows.mlflow.store import open_store
-    from flows.servers import mlflow_ui, prefect_api, stop_on_terminate, store_uri
+    from flows.servers import mlflow_ui, prefect_api, stop_on_terminate
 
     workspace = Workspace.open(arguments.workspace, create=False)
-    open_store(workspace)
+    store = open_store(workspace)
+    studies = filter(None, (store.get_experiment_by_name(name) for name in workspace.studies()))
     stop_on_terminate()
     with (
         mlflow_ui(workspace, store_uri(workspace), arguments.mlflow_port) as mlflow,
         prefect_api(workspace, lasting_on=arguments.port) as api,
     ):
-        print(f"MLflow:  {mlflow}\nPrefect: {api.removesuffix('/api')}\nPress Ctrl-C to stop.", flush=True)
+        for study in studies:
+            print(f"MLflow, the runs of {study.name}: {runs_page(mlflow, study.experiment_id)}")
+        print(f"MLflow, the registry: {registry_page(mlflow)}")
+        print(f"Prefect: {api.removesuffix('/api')}/runs\nPress Ctrl-C to stop.", flush=True)
         threading.Event().wait()
 
 

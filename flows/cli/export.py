@@ -7,11 +7,12 @@ from pathlib import Path
 import polars as pl
 
 from data_contracts import schemas, store
+from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.scoring.recommender import Row
-from pipeline.storage.workspace import replacing
+from pipeline.storage.atomic import replacing
 
-_COLUMNS = {"user_id": pl.String, "item_id": pl.String, "rank": pl.Int32, "score": pl.Float64, "source": pl.String}
+_COLUMNS = {name: column.dtype.type for name, column in schemas.RECOMMENDATIONS.columns.items() if column.required}
 _PIECE_ROWS = 100_000
 
 
@@ -27,7 +28,7 @@ def write_recommendations(chunks: Iterable[list[Row]], path: Path, *, explained:
             count += len(rows)
             piece = pl.DataFrame({key: [row[key] for row in rows] for key in _COLUMNS}, _COLUMNS)
             yield (
-                piece.with_columns(parts=pl.Series([json.dumps(row["parts"]) for row in rows], dtype=pl.String))
+                piece.with_columns(pl.Series(Col.PARTS, [json.dumps(row[Col.PARTS]) for row in rows], pl.String))
                 if explained
                 else piece
             )
@@ -39,7 +40,7 @@ def write_recommendations(chunks: Iterable[list[Row]], path: Path, *, explained:
             with draft.open("wb") as file:
                 for number, piece in enumerate(pieces()):
                     checked = store.check(schemas.RECOMMENDATIONS, piece)
-                    checked.with_columns(_inert("user_id"), _inert("item_id")).write_csv(
+                    checked.with_columns(_inert(Col.USER_ID), _inert(Col.ITEM_ID)).write_csv(
                         file, include_header=not number
                     )
     return count

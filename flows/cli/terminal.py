@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from flows.summary import Summary, leaderboard, registration_sentence
+from flows.summary import CheckSummary, RunSummary, leaderboard, registration_sentence
 
 
 def _console() -> Console:
@@ -37,7 +37,7 @@ def _say(*sentences: str) -> None:
         print(_printable(sentence))
 
 
-def show_check(summary: Summary) -> None:
+def show_check(summary: CheckSummary) -> None:
     data, views = summary["data"], summary["split"]["test"]["views"]
     _say(
         f"{summary['name']}: {data['rows']:,} rows read, {data['rejected']:,} rejected.",
@@ -54,10 +54,15 @@ def show_check(summary: Summary) -> None:
         _say(f"Rejected rows: {summary['tables']['rejected']}")
 
 
-def show_run(summary: Summary) -> None:
+def show_run(summary: RunSummary) -> None:
     show_check(summary)
     _table(*leaderboard(summary))
-    _say(*summary["verdict"], "", registration_sentence(summary), f"Report: {summary['report']}")
+    _say(
+        *summary["verdict"],
+        "",
+        registration_sentence(summary["name"], summary["champion"]),
+        f"Report: {summary['report']}",
+    )
 
 
 def show_recommendations(rows: Sequence[dict[str, Any]]) -> None:

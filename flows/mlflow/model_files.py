@@ -12,7 +12,7 @@ from mlflow.types.schema import Array
 
 from pipeline import scoring
 from pipeline.scoring.recommender import FILE_NAME, Recommender
-from pipeline.storage.workspace import digest_of, digest_of_file
+from pipeline.storage.digests import digest_of, digest_of_file
 
 _REQUIREMENTS = ("mlflow", "numpy", "pandas", "safetensors", "torch")
 _ARTIFACT = "recommender"

@@ -8,13 +8,15 @@ from mlflow.entities.model_registry import ModelVersion
 
 from flows.mlflow.model_files import save_model, verify_model
 from flows.mlflow.registry import ALIAS, RECIPE_TAG, Registry
+from flows.mlflow.retries import retried
 from flows.mlflow.tracking import Tracker, metric_key
 from pipeline.fitting.recipe import Incumbent
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.verdict import headline_metrics
 from pipeline.selection.outcome import Outcome
+from pipeline.storage.digests import digest_of
 from pipeline.storage.job import Job
-from pipeline.storage.workspace import Stage, digest_of
+from pipeline.storage.workspace import Record, Stage
 
 _FINGERPRINT = "recause.fingerprint"
 _BROKEN = "recause.broken"
@@ -29,7 +31,8 @@ class Champion(TypedDict):
     reason: str
 
 
-def register(job: Job, outcome: Outcome, model: Stage, tracker: Tracker) -> Champion:
+@retried
+def register_winner(job: Job, outcome: Outcome, model: Stage[Record], tracker: Tracker) -> Champion:
     """Safe to call again at any point: a version is found by its fingerprint before one is made."""
     registry, choice = Registry(tracker.client, job.study.name), outcome.choice
     fingerprint = digest_of(
@@ -71,17 +74,17 @@ def _create_version(
         )
 
     artifacts = client.get_run(tracker.run).info.artifact_uri
-    data = dataset.tables.facts["data"]
-    value = outcome.field.validation[winner.name].objective(dataset)
-    sitting = Incumbent(recipe=winner.recipe, clicks=data["clicks"], objective=str(dataset.objective), value=value)
+    data = dataset.tables.record.data
+    value = outcome.leaderboard.validation[winner.name].objective(dataset)
+    incumbent = Incumbent(recipe=winner.recipe, clicks=data.clicks, objective=str(dataset.objective), value=value)
     results = [
-        row for figure in headline_metrics(job, outcome).items() if (row := outcome.test[winner.name].find(*figure))
+        row for metric in headline_metrics(job, outcome).items() if (row := outcome.test[winner.name].find(*metric))
     ]
-    figures = ", ".join("{view} {metric} {value:.4f}".format(**row) for row in results)
+    metrics = ", ".join("{view} {metric} {value:.4f}".format(**row) for row in results)
     formula = "" if winner.formula() == winner.name else f" ({winner.formula()})"
     description = (
-        f"**{winner.name}**{formula}, refitted on {data['clicks']:,} clicks of {data['users']:,} users. "
-        f"Measured on test before the refit: {figures}. "
+        f"**{winner.name}**{formula}, refitted on {data.clicks:,} clicks of {data.users:,} users. "
+        f"Measured on test before the refit: {metrics}. "
         f"[Read the report](#/experiments/{tracker.experiment}/runs/{tracker.run}/artifacts/{REPORT})."
     )
     tags = {
@@ -90,7 +93,7 @@ def _create_version(
         "report": f"{artifacts}/{REPORT}",
         **{metric_key("before_refit", row): f"{row['value']:.6f}" for row in results},
         _FINGERPRINT: fingerprint,
-        RECIPE_TAG: sitting.model_dump_json(),
+        RECIPE_TAG: incumbent.model_dump_json(),
     }
     return client.create_model_version(
         registry.name, f"{artifacts}/model", tracker.run, tags=tags, description=description

@@ -14,6 +14,7 @@ from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
 from flows.mlflow.model_files import load_recommender
+from flows.mlflow.retries import retried
 from flows.mlflow.store import open_store
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.study import safe_name
@@ -47,7 +48,9 @@ class Registry:
         model = self.model()
         return self.client.get_model_version_by_alias(self.name, ALIAS) if model and ALIAS in model.aliases else None
 
-    def sitting(self) -> Incumbent | None:
+    @retried
+    def incumbent(self) -> Incumbent | None:
+        """The champion's recipe and record, if there is a champion."""
         champion = self.champion()
         if champion is None:
             return None

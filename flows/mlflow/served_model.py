@@ -16,9 +16,6 @@ def _ids(cell: Any) -> tuple[str, ...] | None:
 
 
 class ServedRecommender(PythonModel):
-    # The logged signature checks the input. MLflow would read the type hints as a second one.
-    _skip_type_hint_validation = True
-
     def load_context(self, context: PythonModelContext) -> None:
         self.module = importlib.import_module(f"{context.model_config['package']}.recommender")
         self.recommender = self.module.Recommender.load(Path(context.artifacts["recommender"]), self.module.FILE_NAME)

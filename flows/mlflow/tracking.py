@@ -1,24 +1,32 @@
-"""A run in MLflow: a parent for the study, a child for each row of its results, and a child for each trial."""
+"""A run in MLflow: a parent for the study, and a child for each row of the leaderboard and for each trial."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run
+from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 
+from data_contracts.names import Parts
+from flows.mlflow.location import UI_PORT, runs_page, server_address
+from flows.mlflow.retries import retried
 from flows.mlflow.store import artifact_location
 from pipeline.config.errors import InputError
-from pipeline.evaluation.stage import Result
+from pipeline.dataset.assembly import Dataset
+from pipeline.evaluation.stage import Evaluation, Result
+from pipeline.fitting.tuning import Tuning
+from pipeline.selection.leaderboard import MethodRun
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
 
 _PARENT = "mlflow.parentRunId"
 _WORKSPACE = "recause.workspace"
+_TRIAL_STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 
 
 def metric_key(part: str, result: Result) -> str:
@@ -31,29 +39,50 @@ def _metrics(part: str, results: Sequence[Result]) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
+class _Values:
+    """What is logged on a run. `curves` have a value for each epoch."""
+
+    params: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    curves: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Tracker:
+    """`run` is the parent run's id, and `children` has the id of each child, by name."""
+
     client: MlflowClient
     experiment: str
     run: str
     tags: dict[str, str]
+    children: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def start(cls, client: MlflowClient, job: Job) -> "Tracker":
-        """Runs of one study queue, so any that this workspace has left open was killed, and is closed as failed."""
+    def start(cls, client: MlflowClient, job: Job, tags: Mapping[str, str]) -> "Tracker":
+        """Start the parent run, named after the study and the time, with these tags."""
         name = job.study.name
         found = client.get_experiment_by_name(name)
         if found and found.lifecycle_stage != "active":
             raise InputError(f"The MLflow experiment '{name}' is deleted. Restore it, or give the study another name.")
         experiment = found.experiment_id if found else client.create_experiment(name, artifact_location(job.workspace))
-        tags = {_WORKSPACE: job.workspace.identity}
+        ours = {_WORKSPACE: job.workspace.identity}
+        # Runs of one study queue, so any that this workspace has left open was killed.
         for run in client.search_runs(
-            [experiment], f"attributes.status = 'RUNNING' and tags.`{_WORKSPACE}` = '{tags[_WORKSPACE]}'"
+            [experiment], f"attributes.status = 'RUNNING' and tags.`{_WORKSPACE}` = '{ours[_WORKSPACE]}'"
         ):
             client.set_terminated(run.info.run_id, "FAILED")
-        return cls(client, experiment, client.create_run(experiment, tags=tags, run_name=name).info.run_id, tags)
+        run = client.create_run(experiment, tags={**tags, **ours}, run_name=job.run_name)
+        return cls(client, experiment, run.info.run_id, ours)
+
+    @property
+    def page(self) -> str:
+        """The parent run's page: on the tracking server, or else where `recause ui` usually serves it."""
+        ui = server_address(self.client.tracking_uri) or f"http://127.0.0.1:{UI_PORT}"
+        return runs_page(ui, self.experiment, self.run)
 
     @contextmanager
     def closing(self) -> Iterator[None]:
+        """End the parent run when the block ends, as failed if it raises."""
         try:
             yield
         except BaseException:
@@ -61,88 +90,75 @@ class Tracker:
             with suppress(MlflowException):
                 self.client.set_terminated(self.run, "FAILED")
             raise
-        self.client.set_terminated(self.run)
+        retried(self.client.set_terminated)(self.run)
 
+    def logged(self, dataset: Dataset, run: MethodRun) -> MethodRun:
+        """Add a child for each of a method's models, lasting as long as the work on it did, and return `run`."""
+        spans = list(pairwise(run.times))
+        if run.failure:
+            self._child(run.label, spans[0], _Values({"failure": run.failure}), "FAILED")
+        for evaluation, span in zip(run.evaluations, spans, strict=False):
+            self._child(evaluation.model.name, span, _model_values(dataset, evaluation))
+        return run
+
+    def log_trials(self, tuning: Tuning) -> None:
+        for label, trials in tuning.trials.items():
+            for number, trial in enumerate(trials, 1):
+                value = {} if trial.value is None else {"objective": trial.value}
+                values = _Values(trial.params | {"trial": trial.state}, value, {Parts.VALIDATION: trial.curve})
+                self._child(f"{label} trial {number}", trial.span, values, _TRIAL_STATUS[trial.state])
+
+    @retried
     def log_outcome(self, job: Job, outcome: Outcome, report: Path) -> None:
-        """Safe to call again after a fault half way."""
-        dataset, winner = outcome.dataset, outcome.choice.winner
-        params: dict[str, Any] = {
+        """Add every child's test metrics, and give the parent the champion's, the study and the report."""
+        dataset, winner, now = outcome.dataset, outcome.choice.winner, time.time()
+        params = {
             "objective": dataset.objective,
             "holdout": job.study.holdout,
             "seed": job.study.seed,
             "champion": winner,
+            "data_fingerprint": dataset.fingerprint,
         }
-        counts = {f"data/{key}": value for key, value in dataset.tables.facts["data"].items()}
-        counts |= {f"balanced/{key}": value for key, value in dataset.split.facts["test"]["balance"].items()}
-        metrics = counts | _metrics("test", [*outcome.test[winner].results, *outcome.cold])
-        self._log(self.run, params | {"data_fingerprint": dataset.fingerprint}, metrics, {})
+        counts = {f"data/{key}": value for key, value in dataset.tables.record.data}
+        counts |= {f"balanced/{key}": value for key, value in dataset.split.record.test.balance}
+        metrics = counts | _metrics(Parts.TEST, [*outcome.test[winner].results, *outcome.cold])
+        self._log(self.run, _Values(params, metrics), now)
         self.client.log_dict(self.run, job.study.model_dump(mode="json", exclude_unset=True), "study.json")
         self.client.log_artifact(self.run, str(report))
-
-        earlier = self._children()
         for name, tested in outcome.test.items():
-            contender = tested.model
-            fit, entry = contender.members[0].fits[0].facts, contender.members[0].entry
-            metrics = _metrics("test", tested.results) | _metrics("validation", outcome.field.validation[name].results)
-            params = {"formula": contender.formula(), "data_fingerprint": dataset.fingerprint}
-            if contender.role == "blend":
-                self._child(earlier, name, params, metrics, {})
-            else:
-                params |= {
-                    "method": entry.name,
-                    **entry.settings.model_dump(),
-                    **fit["chosen"],
-                    "popularity_penalty": contender.penalty,
-                }
-                self._child(earlier, name, params, metrics | fit["diagnostics"], fit["curves"])
-        for label, trials in outcome.field.trials.items():
-            for number, trial in enumerate(trials, 1):
-                status = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}[trial.state]
-                value = {} if trial.value is None else {"objective": trial.value}
-                self._child(
-                    earlier,
-                    f"{label} trial {number}",
-                    trial.params | {"trial": trial.state},
-                    value,
-                    {"validation": trial.curve},
-                    status,
-                )
-        for row in outcome.field.statuses:
-            if row["status"] == "failed":
-                self._child(earlier, row["method"], {"failure": row["reason"]}, {}, {}, "FAILED")
+            self._log(self.children[name], _Values(metrics=_metrics(Parts.TEST, tested.results)), now)
 
-    def _children(self) -> dict[str, Run]:
-        return {
-            run.info.run_name: run
-            for run in self.client.search_runs(
-                [self.experiment], f"tags.`{_PARENT}` = '{self.run}'", max_results=50_000
-            )
-        }
+    @retried
+    def _child(self, name: str, span: tuple[float, float], values: _Values, status: str = "FINISHED") -> None:
+        started, ended = span
+        if name not in self.children:
+            run = self.client.create_run(self.experiment, int(started * 1000), self.tags | {_PARENT: self.run}, name)
+            self.children[name] = run.info.run_id
+        self._log(self.children[name], values, ended)
+        self.client.set_terminated(self.children[name], status, int(ended * 1000))
 
-    def _child(
-        self,
-        earlier: Mapping[str, Run],
-        name: str,
-        params: Mapping[str, Any],
-        metrics: Mapping[str, float],
-        curves: Mapping[str, Sequence[float]],
-        status: str = "FINISHED",
-    ) -> None:
-        run = earlier.get(name) or self.client.create_run(
-            self.experiment, tags=self.tags | {_PARENT: self.run}, run_name=name
-        )
-        if run.info.status == "RUNNING":
-            self._log(run.info.run_id, params, metrics, curves)
-            self.client.set_terminated(run.info.run_id, status)
-
-    def _log(
-        self, run: str, params: Mapping[str, Any], metrics: Mapping[str, float], curves: Mapping[str, Sequence[float]]
-    ) -> None:
-        now = int(time.time() * 1000)
-        points = [Metric(key, value, now, 0) for key, value in metrics.items()]
+    def _log(self, run: str, values: _Values, when: float) -> None:
+        stamp = int(when * 1000)
+        points = [Metric(key, value, stamp, 0) for key, value in values.metrics.items()]
         points += [
-            Metric(f"epoch/{key}", value, now, step)
-            for key, values in curves.items()
-            for step, value in enumerate(values, 1)
+            Metric(f"epoch/{key}", value, stamp, step)
+            for key, curve in values.curves.items()
+            for step, value in enumerate(curve, 1)
         ]
-        self.client.log_batch(run, points, [Param(key, str(value)[:500]) for key, value in params.items()])
+        self.client.log_batch(run, points, [Param(key, str(value)[:500]) for key, value in values.params.items()])
+
+
+def _model_values(dataset: Dataset, evaluation: Evaluation) -> _Values:
+    model, metrics = evaluation.model, _metrics(Parts.VALIDATION, evaluation.results)
+    params: dict[str, Any] = {"formula": model.formula(), "data_fingerprint": dataset.fingerprint}
+    if model.role == "blend":
+        return _Values(params, metrics)
+    component = model.components[0]
+    spec, fit = component.spec, component.fits[0].record
+    params |= {"method": spec.method.name, **spec.settings.model_dump(), **fit.chosen}
+    params["popularity_penalty"] = model.penalty
+    # A fit's curves and diagnostics describe its main scorer, before any penalty.
+    if component.variant:
+        return _Values(params | {"variant_of": spec.label}, metrics)
+    curves = {key: curve for key, curve in fit.curves.items() if key != Parts.VALIDATION or not model.penalty}
+    return _Values(params, metrics | fit.diagnostics, curves)

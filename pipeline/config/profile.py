@@ -17,7 +17,10 @@ class FeatureType(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """`users` and `items` are the sizes of their tables. The other counts are of distinct training pairs."""
+    """`users` and `items` are the sizes of their tables, and the other counts are of distinct training pairs.
+
+    `timed` says whether the log has times.
+    """
 
     users: int
     items: int
@@ -26,6 +29,7 @@ class Profile:
     likes: int = 0
     has_categories: bool = False
     features: Mapping[str, FeatureType] = field(default_factory=dict)
+    timed: bool = False
 
     @property
     def large(self) -> bool:

@@ -1,13 +1,15 @@
 """The study file, as frozen models. docs/study.md describes every key."""
 
 import re
+from collections.abc import Sequence
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
-from pipeline.config.profile import Kind, Role
+from data_contracts.names import Parts
+from pipeline.config.profile import FeatureType, Kind, Role
 from pipeline.config.settings import Settings
 
 Format = Literal["movielens", "kuairand", "coat", "recbole", "mind", "ebnerd"]
@@ -175,14 +177,26 @@ class Study(Settings):
     methods: dict[Name, dict[str, Any]] = Field(default_factory=dict)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _origin: str = PrivateAttr("")
+    _overrides: tuple[str, ...] = PrivateAttr(())
 
     @property
     def folder(self) -> Path:
         return self._folder
 
-    def at(self, folder: Path) -> Self:
+    @property
+    def origin(self) -> str:
+        """The file that it was read from, or else its name."""
+        return self._origin or self.name
+
+    @property
+    def overrides(self) -> tuple[str, ...]:
+        """The changes that were made to that file's keys."""
+        return self._overrides
+
+    def at(self, folder: Path, origin: str = "", overrides: Sequence[str] = ()) -> Self:
         study = self.model_copy()
-        study._folder = folder
+        study._folder, study._origin, study._overrides = folder, origin, tuple(overrides)
         return study
 
     @property
@@ -194,11 +208,23 @@ class Study(Settings):
             return "given"
         return "time" if self.split.cuts or any(source.slate and source.time for source in sources) else "random"
 
+    @property
+    def feature_types(self) -> dict[str, FeatureType]:
+        return {name: FeatureType(spec.kind, spec.role) for name, spec in self.features.items()}
+
+    @property
+    def randomised_source(self) -> Source | None:
+        """How the randomised log is read. Only relevance is taken from it, so it need not have the other columns."""
+        if self.randomised_log is None:
+            return None
+        source = self.randomised_log.inheriting(self.log).but(time="", slate=())
+        return source.but(click="", engaged="") if source.like else source
+
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
         sources = self.log.all_sources
         parts = {source.part for source in sources}
-        if self.holdout == "given" and parts != {"train", "validation", "test"}:
+        if self.holdout == "given" and parts != set(Parts.ALL):
             raise ValueError(
                 'holdout = "given" needs [[log.sources]] that each have a `part`: train, validation and test'
             )

@@ -1,7 +1,7 @@
 """From a TOML file and `--set` overrides to a `Study`."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,15 @@ DEFAULT_METHODS = (
 
 
 def load_study(path: str | Path, overrides: Sequence[str] = ()) -> Study:
-    """Read a study file. Each override is `key=value`, such as `methods.dice.alpha=0.2`."""
+    """Read a study file.
+
+    Args:
+        path: A TOML file in UTF-8. Paths in it are relative to it.
+        overrides: Changes to its keys, each as `key=value`, such as `methods.dice.alpha=0.2`.
+
+    Raises:
+        InputError: The file cannot be read, or a key is unknown or has a wrong value.
+    """
     path = Path(path).absolute()
     try:
         keys = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -25,11 +33,18 @@ def load_study(path: str | Path, overrides: Sequence[str] = ()) -> Study:
         raise InputError(f"Cannot read the study file {path}: {error.strerror}.") from None
     except ValueError as error:
         raise InputError(f"{path.name} is not valid TOML in UTF-8: {error}") from None
+    return study_from(keys, path, overrides)
+
+
+def study_from(keys: Mapping[str, Any], file: Path | None = None, overrides: Sequence[str] = ()) -> Study:
+    """The study with these keys. Its paths are relative to its file, or without one to the working folder."""
+    keys, folder = dict(keys), file.parent if file else Path.cwd()
     # Filled in first, so that overriding one method's setting does not make it the only method.
-    keys["methods"] = keys.get("methods") or {name: {} for name in DEFAULT_METHODS}
+    keys["methods"] = keys.get("methods") or {method: {} for method in DEFAULT_METHODS}
     for override in overrides:
         _apply(keys, override)
-    return Study.parse(with_format_defaults(keys, path.parent), path.name).at(path.parent)
+    study = Study.parse(with_format_defaults(keys, folder), file.name if file else "The study")
+    return study.at(folder, str(file or ""), overrides)
 
 
 def _apply(keys: dict[str, Any], override: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from data_contracts.names import Parts, Views
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation
 from pipeline.metrics.statistics import ALPHA, holm, paired_difference
@@ -40,10 +41,15 @@ def best_baseline(dataset: Dataset, validation: Mapping[str, Evaluation]) -> str
 
 
 def compare(dataset: Dataset, test: Mapping[str, Evaluation], baseline: str | None, winner: str) -> list[Comparison]:
-    """A correction is judged against its uncorrected reading only on a randomised log: logged views prefer the bias."""
+    """Compare causal methods with their controls and the best baseline, and the winner with that baseline.
+
+    A correction is tested against its uncorrected variant only on a randomised log, since logged views prefer the bias.
+    """
     pairs = list(dict.fromkeys(_pairs(test, baseline, winner)))
-    randomised = "randomised" in dataset.views("test")
-    views = ["randomised" if pair.kind == "uncorrected" and randomised else dataset.objective.view for pair in pairs]
+    randomised = Views.RANDOMISED in dataset.views(Parts.TEST)
+    views = [
+        Views.RANDOMISED if pair.kind == "uncorrected" and randomised else dataset.objective.view for pair in pairs
+    ]
     metric = dataset.objective.metric
     gaps = [
         paired_difference(test[pair.method].sample(view, metric), test[pair.against].sample(view, metric))
@@ -74,22 +80,22 @@ def outcome_of(difference: float, p: float | None) -> Outcome:
 
 def _pairs(test: Mapping[str, Evaluation], baseline: str | None, winner: str) -> Iterator[_Pair]:
     singles = {name: each.model for name, each in test.items() if each.model.role != "blend"}
-    for name, contender in singles.items():
-        entry = contender.members[0].entry
-        if contender.role == "causal":
-            for control in entry.method.controls(entry.settings):
+    for name, model in singles.items():
+        spec = model.components[0].spec
+        if model.role == "causal":
+            for control in spec.method.controls(spec.settings):
                 found = [
                     other
                     for other, each in singles.items()
-                    if (each.members[0].entry.name, each.members[0].reading) == (control, "")
+                    if (each.components[0].spec.method.name, each.components[0].variant) == (control, "")
                 ]
                 if found:
                     yield _Pair(name, control if control in found else found[0], "control")
             if baseline:
                 yield _Pair(name, baseline, "baseline")
-        elif contender.role == "uncorrected":
-            yield _Pair(entry.label, name, "uncorrected")
-        elif contender.role == "corrected" and name == contender.members[0].name and entry.label in singles:
-            yield _Pair(name, entry.label, "uncorrected")
+        elif model.role == "uncorrected":
+            yield _Pair(spec.label, name, "uncorrected")
+        elif model.role == "corrected" and name == model.components[0].name and spec.label in singles:
+            yield _Pair(name, spec.label, "uncorrected")
     if baseline and winner != baseline:
         yield _Pair(winner, baseline, "baseline")

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from data_contracts import schemas, store
+from data_contracts.names import Col
 from pipeline.features.encoders import load_encoder
-from pipeline.storage.workspace import replacing
+from pipeline.storage.atomic import replacing
 
 _KEPT_EVERY = 128
 
@@ -29,8 +30,8 @@ class VectorCache:
         wanted = pl.Series(list(contents), dtype=pl.String).implode()
         vectors: dict[str, NDArray[np.float32]] = {}
         for path in sorted(self.folder.glob("*.parquet")):
-            rows = store.read(schemas.CACHED_VECTORS, path).filter(pl.col("content").is_in(wanted))
-            vectors.update(zip(rows["content"], rows["vector"].to_numpy(), strict=True))
+            rows = store.read(schemas.CACHED_VECTORS, path).filter(pl.col(Col.CONTENT).is_in(wanted))
+            vectors.update(zip(rows[Col.CONTENT], rows[Col.VECTOR].to_numpy(), strict=True))
         return vectors
 
     def encode(self, sources: Mapping[str, str | Path], device: str, label: str) -> dict[str, str]:
@@ -58,6 +59,6 @@ class VectorCache:
         return faults
 
     def _add(self, vectors: Mapping[str, NDArray[np.float32]]) -> None:
-        table = pl.DataFrame({"content": list(vectors), "vector": np.stack(list(vectors.values()))})
+        table = pl.DataFrame({Col.CONTENT: list(vectors), Col.VECTOR: np.stack(list(vectors.values()))})
         with replacing(self.folder / f"{uuid.uuid4().hex}.parquet") as draft:
             store.write(schemas.CACHED_VECTORS, table, draft)

@@ -7,12 +7,13 @@ from pathlib import Path
 import polars as pl
 
 from data_contracts import schemas, store
+from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import FeatureSpec, FileSpec, Study
 from pipeline.features.tabular import read_tags, read_vectors
 from pipeline.ingest.item_file import item_tables
 from pipeline.ingest.raw import RawTable
-from pipeline.storage.workspace import Stage
+from pipeline.ingest.tables import Tables
 
 LEAST_COVERAGE = 0.05
 DEFAULT_ENCODERS = {
@@ -34,7 +35,7 @@ class Material:
     warnings: list[str] = field(default_factory=list)
 
 
-def check_features(study: Study, tables: Stage) -> list[str]:
+def check_features(study: Study, tables: Tables) -> list[str]:
     """Raise whatever can be known to be wrong with the features before any is encoded, and return warnings."""
     warnings = []
     for name in study.features:
@@ -45,9 +46,13 @@ def check_features(study: Study, tables: Stage) -> list[str]:
     return warnings
 
 
-def gather(study: Study, name: str, tables: Stage) -> Material:
-    spec = study.features[name]
-    material = Material(store.read(schemas.ITEMS, tables.table("items"))["item_id"].to_list())
+def gather(study: Study, name: str, tables: Tables) -> Material:
+    """Each catalogue item's cell or file for a feature."""
+    return gather_for(study, name, store.read(schemas.ITEMS, tables.table("items"))[Col.ITEM_ID].to_list())
+
+
+def gather_for(study: Study, name: str, item_ids: list[str]) -> Material:
+    spec, material = study.features[name], Material(item_ids)
     encoder_of(study, name)
     if spec.files:
         _find_files(material, spec.files, study.folder)
@@ -110,12 +115,12 @@ def _read_cells(material: Material, study: Study, spec: FeatureSpec) -> None:
         material.warnings += table.warnings
         piece = _cells_of(table, table.text(id_column), spec, file_spec)
         pieces.append(piece.with_columns(folder=pl.lit(str(path.parent))))
-    rows = pl.concat(pieces).drop_nulls("value").filter(pl.col("item_id").is_in(material.ids))
+    rows = pl.concat(pieces).drop_nulls("value").filter(pl.col(Col.ITEM_ID).is_in(material.ids))
 
     value = pl.col("value").unique(maintain_order=True)
     merged = {"tags": value, "text": value.str.join("\n")}.get(spec.kind, pl.first("value"))
-    cells = rows.group_by("item_id", maintain_order=True).agg(merged, pl.first("folder"))
-    filled = set(cells["item_id"])
+    cells = rows.group_by(Col.ITEM_ID, maintain_order=True).agg(merged, pl.first("folder"))
+    filled = set(cells[Col.ITEM_ID])
     material.gaps = {
         item: f"it has nothing in column '{spec.column[0]}'" for item in material.ids if item not in filled
     }
@@ -133,6 +138,6 @@ def _read_cells(material: Material, study: Study, spec: FeatureSpec) -> None:
 def _cells_of(table: RawTable, ids: pl.Series, spec: FeatureSpec, file_spec: FileSpec) -> pl.DataFrame:
     """Rows of `item_id` and `value`."""
     if spec.kind == "vector":
-        return pl.DataFrame({"item_id": ids, "value": read_vectors(table, spec.column, file_spec.decimal)})
-    rows = pl.concat(pl.DataFrame({"item_id": ids, "value": table.text(column)}) for column in spec.column)
+        return pl.DataFrame({Col.ITEM_ID: ids, "value": read_vectors(table, spec.column, file_spec.decimal)})
+    rows = pl.concat(pl.DataFrame({Col.ITEM_ID: ids, "value": table.text(column)}) for column in spec.column)
     return read_tags(rows, spec.separator) if spec.kind == "tags" else rows

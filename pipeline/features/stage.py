@@ -1,7 +1,7 @@
 """The feature stage: `vectors`, a row per item of the catalogue, and `gaps`, the items that have none and why."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -10,33 +10,45 @@ import polars as pl
 from numpy.typing import NDArray
 
 from data_contracts import schemas, store
-from pipeline.dataset.assembly import Dataset
+from data_contracts.names import Col
 from pipeline.features.cache import VectorCache
 from pipeline.features.media import load_vector
 from pipeline.features.sources import Material, describe_gaps, encoder_of, gather, require_coverage
 from pipeline.features.tabular import tag_vectors
-from pipeline.ingest.tables import sizes_of
+from pipeline.ingest.tables import Tables
+from pipeline.storage.digests import digest_of
 from pipeline.storage.file_digests import file_digests
 from pipeline.storage.job import Executor, Job, in_turn
-from pipeline.storage.workspace import Facts, Stage, digest_of
+from pipeline.storage.workspace import Record, Stage
 
-VERSION = 1
 SHARD_ITEMS = 2048
+# Raise it when the same encoder comes to give other vectors.
+_CACHE_VERSION = 1
 
 Vectors = dict[str, NDArray[np.float32]]
 
 
-def with_features(job: Job, dataset: Dataset, names: Collection[str], spread: Executor = in_turn) -> Dataset:
-    """The dataset with these features encoded."""
-    stages = {name: _feature_stage(job, dataset.tables, name, spread) for name in job.study.features if name in names}
-    # What decoding found replaces what `check` could tell from the files' names.
-    stale = tuple(f"The feature '{name}' " for name in stages)
-    warnings = [warning for warning in dataset.warnings if not warning.startswith(stale)]
-    warnings += [stage.facts["warning"] for stage in stages.values() if stage.facts["missing"]]
-    return replace(dataset, features=stages, warnings=tuple(warnings))
+class FeatureRecord(Record):
+    """How many items have no vector, with a sentence about them, and how many items this stage had to encode."""
+
+    missing: int
+    encoded: int
+    warning: str | None
 
 
-def _feature_stage(job: Job, tables: Stage, name: str, spread: Executor) -> Stage:
+@dataclass(frozen=True)
+class Features:
+    """The stage of each feature that has been extracted, by name."""
+
+    stages: Mapping[str, Stage[FeatureRecord]] = field(default_factory=dict)
+
+
+def build_features(job: Job, tables: Tables, names: Collection[str], executor: Executor = in_turn) -> Features:
+    """A vector per item for each of these features. Only media that no earlier run has seen is encoded."""
+    return Features({name: _feature_stage(job, tables, name, executor) for name in job.study.features if name in names})
+
+
+def _feature_stage(job: Job, tables: Tables, name: str, executor: Executor) -> Stage[FeatureRecord]:
     kind = job.study.features[name].kind
     material = gather(job.study, name, tables)
     digests = file_digests(job.workspace, material.files.values())
@@ -45,10 +57,10 @@ def _feature_stage(job: Job, tables: Stage, name: str, spread: Executor) -> Stag
         contents = {item: digest_of(value) for item, value in material.cells.iter_rows()}
     cache = _cache_for(job, name)
 
-    def build(folder: Path) -> Facts:
+    def build(folder: Path) -> FeatureRecord:
         encoded = 0
         if cache:
-            vectors, encoded = _encoded(material, contents, cache, job.device, name, spread)
+            vectors, encoded = _encoded(material, contents, cache, job.device, name, executor)
         else:
             vectors = _given(material, kind)
         for item in [item for item, vector in vectors.items() if not vector.any()]:
@@ -56,17 +68,14 @@ def _feature_stage(job: Job, tables: Stage, name: str, spread: Executor) -> Stag
             del vectors[item]
         gaps = dict(sorted(material.gaps.items()))
         require_coverage(name, gaps, len(material.ids))
-        store.write(schemas.VECTORS, _table(material, vectors, kind), folder / "vectors.parquet", sizes_of(tables))
-        gap_rows = pl.DataFrame(list(gaps.items()), {"item_id": pl.String, "reason": pl.String}, orient="row")
+        store.write(schemas.VECTORS, _table(material, vectors, kind), folder / "vectors.parquet", tables.record.sizes)
+        gap_rows = pl.DataFrame(list(gaps.items()), {Col.ITEM_ID: pl.String, Col.REASON: pl.String}, orient="row")
         store.write(schemas.MEDIA_GAPS, gap_rows, folder / "gaps.parquet")
-        return {
-            "missing": len(gaps),
-            "encoded": encoded,
-            "warning": gaps and describe_gaps(name, gaps, len(material.ids)),
-        }
+        warning = describe_gaps(name, gaps, len(material.ids)) if gaps else None
+        return FeatureRecord(missing=len(gaps), encoded=encoded, warning=warning)
 
-    inputs = [name, kind, cache and cache.folder.name, tables.facts["catalogue"], contents]
-    return job.workspace.stage(f"features:{name}", build, version=VERSION, inputs=inputs)
+    inputs = [name, kind, cache and cache.folder.name, tables.record.catalogue, contents]
+    return job.workspace.stage(f"features:{name}", FeatureRecord, build, version=2, inputs=inputs)
 
 
 def _cache_for(job: Job, name: str) -> VectorCache | None:
@@ -77,12 +86,12 @@ def _cache_for(job: Job, name: str) -> VectorCache | None:
     if isinstance(encoder, Path):
         identity = list(file_digests(job.workspace, sorted(filter(Path.is_file, encoder.iterdir()))).values())
     return VectorCache(
-        job.workspace.root / "cache" / "vectors" / digest_of([VERSION, kind, identity]), kind, str(encoder)
+        job.workspace.root / "cache" / "vectors" / digest_of([_CACHE_VERSION, kind, identity]), kind, str(encoder)
     )
 
 
 def _encoded(
-    material: Material, contents: Mapping[str, str], cache: VectorCache, device: str, name: str, spread: Executor
+    material: Material, contents: Mapping[str, str], cache: VectorCache, device: str, name: str, executor: Executor
 ) -> tuple[Vectors, int]:
     """The vector of each item, and how many had to be encoded."""
     by_item: Mapping[str, str | Path] = material.files if material.cells is None else dict(material.cells.iter_rows())
@@ -94,7 +103,7 @@ def _encoded(
         f"encode {name} from {start}": {content: sources[content] for content in missing[start : start + SHARD_ITEMS]}
         for start in range(0, len(missing), SHARD_ITEMS)
     }
-    results = spread({label: partial(cache.encode, shard, device, name) for label, shard in shards.items()})
+    results = executor({label: partial(cache.encode, shard, device, name) for label, shard in shards.items()})
     faults = {content: reason for result in results.values() for content, reason in result.items()}
     material.gaps |= {item: faults[content] for item, content in contents.items() if content in faults}
     known |= cache.read(missing) if missing else {}
@@ -107,7 +116,7 @@ def _given(material: Material, kind: str) -> Vectors:
     if material.cells is not None:
         values = material.cells["value"]
         matrix = tag_vectors(values) if kind == "tags" else values.explode().to_numpy().reshape(len(values), -1)
-        return dict(zip(material.cells["item_id"], matrix, strict=True))
+        return dict(zip(material.cells[Col.ITEM_ID], matrix, strict=True))
     vectors = {}
     for item, path in material.files.items():
         try:
@@ -136,9 +145,9 @@ def _table(material: Material, vectors: Vectors, kind: str) -> pl.DataFrame:
     )
     return pl.DataFrame(
         {
-            "item": np.arange(len(present), dtype=np.int32),
-            "present": present,
-            "first_tag": pl.Series([first_tags.get(item) for item in material.ids], dtype=pl.String),
-            "vector": matrix,
+            Col.ITEM: np.arange(len(present), dtype=np.int32),
+            Col.PRESENT: present,
+            Col.FIRST_TAG: pl.Series([first_tags.get(item) for item in material.ids], dtype=pl.String),
+            Col.VECTOR: matrix,
         }
     )

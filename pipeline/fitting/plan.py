@@ -1,7 +1,7 @@
 """Which methods a run trains, and why it skips the others."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import Field
@@ -10,12 +10,11 @@ from pipeline.config.errors import InputError, suggest
 from pipeline.config.profile import Profile
 from pipeline.config.settings import Settings
 from pipeline.config.study import Study
-from pipeline.methods.method import Method, Variant
-from pipeline.methods.registry import BUILT_IN, find_method, method_names
-from pipeline.storage.limits import shortfall
-from pipeline.training.settings import MethodSettings
+from pipeline.fitting.spec import MethodSpec
+from pipeline.methods.registry import BUILT_IN, Methods
 
 BLEND = "blend"
+_VARIANTS = {f"{name}-{variant.suffix}": name for name, method in BUILT_IN.items() for variant in method.readings}
 
 
 class Status(TypedDict):
@@ -31,105 +30,73 @@ class BlendSettings(Settings):
 
 
 @dataclass(frozen=True)
-class MethodSpec:
-    """A method as a study enters it. `fixed` are the settings that the user wrote, which tuning leaves alone."""
+class MethodChoice:
+    """`only` has the labels and names to run in place of the study's own, and `known` what a name may refer to."""
 
-    label: str
-    name: str
-    settings: MethodSettings
-    fixed: frozenset[str] = frozenset()
-
-    @classmethod
-    def of(cls, label: str, name: str, keys: Mapping[str, Any]) -> "MethodSpec":
-        method = find_method(name)
-        return cls(label, name, method.settings.parse({**method.preset, **keys}, f"[methods.{label}]"), frozenset(keys))
-
-    @property
-    def method(self) -> Method[Any]:
-        return find_method(self.name)
-
-    def features(self, profile: Profile) -> list[str]:
-        return list(self.method.features(profile, self.settings))
-
-    def readings(self, profile: Profile) -> list[Variant]:
-        return [each for each in self.method.readings if all(need.met(profile, self.settings) for need in each.needs)]
-
-    def obstacle(self, profile: Profile) -> str | None:
-        """Why this data or this machine cannot train it."""
-        if unmet := [need.what for need in self.method.needs if not need.met(profile, self.settings)]:
-            return f"needs {' and '.join(unmet)}"
-        if unknown := [name for name in self.features(profile) if name not in profile.features]:
-            return f"needs the feature '{unknown[0]}'"
-        return shortfall(self.method.memory(profile, self.settings))
+    only: Sequence[str] | None = None
+    known: Methods = field(default_factory=Methods)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`statuses` has a row for everything that was asked for, and `entries` those that can run."""
+    """`statuses` has a row for everything that was asked for, and `specs` the methods that can run."""
 
-    entries: tuple[MethodSpec, ...]
+    specs: tuple[MethodSpec, ...]
     blends: dict[str, BlendSettings]
     statuses: tuple[Status, ...]
+    known: Methods
 
 
-def plan_methods(study: Study, profile: Profile, only: Sequence[str] | None = None) -> Plan:
-    """The study's methods, or exactly the labels and built-in names in `only`."""
-    listed = {label: _entry(label, keys) for label, keys in study.methods.items()}
-    asked = listed
-    if only is not None:
-        labels = dict.fromkeys(_label_of(name, listed) for name in only)
-        asked = {label: listed.get(label) or _entry(label, {}) for label in labels}
-    candidates = [entry for entry in asked.values() if isinstance(entry, MethodSpec)]
-    for entry in candidates:
-        _check(entry, asked, profile)
-    reasons = {entry.label: entry.obstacle(profile) for entry in candidates}
-    entries = tuple(entry for entry in candidates if not reasons[entry.label])
-    if not entries:
+def plan_methods(study: Study, profile: Profile, choice: MethodChoice) -> Plan:
+    """Check the settings of the chosen methods, and find those that this data and this machine can train."""
+    listed = asked = {label: _spec(label, keys, choice.known) for label, keys in study.methods.items()}
+    if choice.only is not None:
+        labels = dict.fromkeys(_label_of(name, listed, choice.known) for name in choice.only)
+        asked = {label: listed.get(label) or _spec(label, {}, choice.known) for label in labels}
+    candidates = [spec for spec in asked.values() if isinstance(spec, MethodSpec)]
+    for spec in candidates:
+        _check(spec, asked, profile)
+    reasons = {spec.label: spec.obstacle(profile) for spec in candidates}
+    specs = tuple(spec for spec in candidates if not reasons[spec.label])
+    if not specs:
         why = "; ".join(f"{label} {reason}" for label, reason in reasons.items())
         raise InputError(f"No method can run: {why or 'name at least one besides the blend'}.")
     statuses = (
         Status(method=label, status="skipped" if reasons.get(label) else "ok", reason=reasons.get(label))
         for label in asked
     )
-    return Plan(
-        entries, {label: each for label, each in asked.items() if isinstance(each, BlendSettings)}, tuple(statuses)
-    )
+    blends = {label: each for label, each in asked.items() if isinstance(each, BlendSettings)}
+    return Plan(specs, blends, tuple(statuses), choice.known)
 
 
-def _entry(label: str, keys: Mapping[str, Any]) -> MethodSpec | BlendSettings:
+def _spec(label: str, keys: Mapping[str, Any], known: Methods) -> MethodSpec | BlendSettings:
     settings = dict(keys)
     name = str(settings.pop("method", label))
-    if name in _builtin_readings():
-        raise InputError(
-            f"'{name}' is a reading of '{_builtin_readings()[name]}'. List that method, and both are reported."
-        )
+    if name in _VARIANTS:
+        raise InputError(f"'{name}' is a variant of '{_VARIANTS[name]}'. List that method, and both are reported.")
     if name == BLEND:
         return BlendSettings.parse(settings, f"[methods.{label}]")
-    if name not in BUILT_IN and name not in method_names():
+    if name not in BUILT_IN and name not in known.names():
         hint = "" if "method" in keys else ' A label of your own needs a key such as method = "dice".'
-        raise InputError(f"Unknown method '{name}'. {suggest(name, [*method_names(), BLEND])}{hint}")
-    return MethodSpec.of(label, name, settings)
+        raise InputError(f"Unknown method '{name}'. {suggest(name, [*known.names(), BLEND])}{hint}")
+    return MethodSpec.of(label, known.find(name), settings)
 
 
-def _builtin_readings() -> dict[str, str]:
-    return {f"{name}-{reading.suffix}": name for name, method in BUILT_IN.items() for reading in method.readings}
-
-
-def _label_of(name: str, listed: Mapping[str, object]) -> str:
-    """Naming a reading, such as `vbpr-debiased`, runs the fit that gives it."""
-    if name in listed or name in (*method_names(), BLEND):
+def _label_of(name: str, listed: Mapping[str, object], known: Methods) -> str:
+    """Naming a variant, such as `vbpr-debiased`, runs the fit that gives it."""
+    if name in listed or name in (*known.names(), BLEND):
         return name
-    if name in _builtin_readings():
-        return _builtin_readings()[name]
-    raise InputError(f"Unknown method '{name}'. {suggest(name, [*listed, *method_names(), BLEND])}")
+    if name in _VARIANTS:
+        return _VARIANTS[name]
+    raise InputError(f"Unknown method '{name}'. {suggest(name, [*listed, *known.names(), BLEND])}")
 
 
-def _check(entry: MethodSpec, labels: Mapping[str, object], profile: Profile) -> None:
-    for reading in entry.method.readings:
-        if (name := f"{entry.label}-{reading.suffix}") in labels:
-            raise InputError(f"The label '{name}' is also the name of a reading of '{entry.label}'. Choose another.")
-    for feature in entry.features(profile):
+def _check(spec: MethodSpec, labels: Mapping[str, object], profile: Profile) -> None:
+    for variant in spec.method.readings:
+        if (name := f"{spec.label}-{variant.suffix}") in labels:
+            raise InputError(f"The label '{name}' is also the name of a variant of '{spec.label}'. Choose another.")
+    for feature in spec.features(profile):
         if feature not in profile.features:
             raise InputError(
-                f"[methods.{entry.label}]: unknown feature '{feature}'. {suggest(feature, profile.features)}"
+                f"[methods.{spec.label}]: unknown feature '{feature}'. {suggest(feature, profile.features)}"
             )

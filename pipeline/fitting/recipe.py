@@ -6,6 +6,8 @@ from pipeline.config.settings import Settings
 
 
 class Ingredient(Settings):
+    """One component of a model. `reading` is the suffix of its variant."""
+
     label: str
     method: str
     settings: dict[str, Any]
@@ -28,7 +30,7 @@ class Recipe(Settings):
 
 
 class Incumbent(Settings):
-    """The registered champion, with the clicks it was trained on and its `objective` on validation."""
+    """The registered champion: its recipe, the clicks it was trained on, and its objective's value on validation."""
 
     recipe: Recipe
     clicks: int

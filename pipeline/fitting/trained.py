@@ -1,42 +1,49 @@
-"""A row of the results: one reading of a fit, or a blend of several, less any popularity penalty."""
+"""A trained model: one variant of a fit, or a blend of several, less any popularity penalty."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from data_contracts.names import Parts
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
-from pipeline.fitting.fits import load_reading
-from pipeline.fitting.plan import MethodSpec
+from pipeline.fitting.fits import FitRecord, load_variant, train_stage
+from pipeline.fitting.penalty import best_penalty
 from pipeline.fitting.recipe import Ingredient, Recipe
+from pipeline.fitting.spec import MethodSpec
 from pipeline.scoring.scorer import Scorer
 from pipeline.scoring.wrappers import PENALTY, Blend, log_popularity
-from pipeline.storage.workspace import Stage
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Record, Stage
+from pipeline.training.context import MAIN
 
 Role = Literal["baseline", "causal", "other", "ablation", "uncorrected", "corrected", "variant", "blend"]
 
 
 @dataclass(frozen=True)
 class Component:
-    """`fits` has the train stage of each seed."""
+    """One variant of a fitted method. `variant` is its suffix, and `fits` has the train stage of each seed."""
 
-    entry: MethodSpec
-    reading: str
-    fits: tuple[Stage, ...]
+    spec: MethodSpec
+    variant: str
+    fits: tuple[Stage[FitRecord], ...]
     weight: float = 1.0
 
     @property
     def name(self) -> str:
-        return f"{self.entry.label}-{self.reading}" if self.reading else self.entry.label
+        return f"{self.spec.label}-{self.variant}" if self.variant else self.spec.label
 
     def scorer(self, seed_number: int, device: str) -> Scorer:
-        return load_reading(self.fits[seed_number], self.reading, device)
+        return load_variant(self.fits[seed_number], self.variant, device)
 
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """A row of the leaderboard."""
+
     name: str
     role: Role
-    members: tuple[Component, ...]
+    components: tuple[Component, ...]
     penalty: float = 0.0
 
     @property
@@ -46,15 +53,15 @@ class TrainedModel:
 
     @property
     def seeds(self) -> int:
-        return len(self.members[0].fits)
+        return len(self.components[0].fits)
 
     def inputs(self, dataset: Dataset) -> object:
         """All that its scores depend on."""
-        members = [([fit.digest() for fit in member.fits], member.reading, member.weight) for member in self.members]
-        return [members, self.penalty, dataset.graph.digest()]
+        components = [([fit.digest() for fit in each.fits], each.variant, each.weight) for each in self.components]
+        return [components, self.penalty, dataset.graph.stage.digest()]
 
     def scorer(self, dataset: Dataset, device: str, seed_number: int = 0) -> Scorer:
-        terms = [(member.scorer(seed_number, device), member.name, member.weight) for member in self.members]
+        terms = [(each.scorer(seed_number, device), each.name, each.weight) for each in self.components]
         if self.penalty:
             terms.append((log_popularity(tensors.click_counts(dataset, device)[1]), PENALTY, -self.penalty))
         scorers, names, weights = zip(*terms, strict=True)
@@ -65,20 +72,46 @@ class TrainedModel:
         blended = self.role == "blend"
         ingredients = tuple(
             Ingredient(
-                label=member.entry.label,
-                method=member.entry.name,
-                settings=member.entry.settings.model_dump(
+                label=each.spec.label,
+                method=each.spec.method.name,
+                settings=each.spec.settings.model_dump(
                     mode="json", exclude={"popularity_penalty"} if blended else None
                 ),
-                reading=member.reading,
-                weight=member.weight,
+                reading=each.variant,
+                weight=each.weight,
             )
-            for member in self.members
+            for each in self.components
         )
         return Recipe(name=self.name, ingredients=ingredients, blend_penalty=self.penalty if blended else None)
 
     def formula(self) -> str:
         terms = " + ".join(
-            member.name if member.weight == 1 else f"{member.weight:g} × {member.name}" for member in self.members
+            each.name if each.weight == 1 else f"{each.weight:g} × {each.name}" for each in self.components
         )
         return f"{terms} − {self.penalty:g} × popularity" if self.penalty else terms
+
+
+class PenaltyRecord(Record):
+    penalty: float
+
+
+def fit_component(job: Job, dataset: Dataset, spec: MethodSpec) -> Component:
+    """Fit a method under each of the study's seeds."""
+    seeds = range(job.study.seed, job.study.seed + job.study.evaluation.seeds)
+    return Component(spec, MAIN, tuple(train_stage(job, dataset, spec, seed) for seed in seeds))
+
+
+def single_model(job: Job, dataset: Dataset, component: Component) -> TrainedModel:
+    """The model of one component, with the popularity penalty that its settings give or that validation prefers."""
+    method, settings = component.spec.method, component.spec.settings
+    roles: dict[str, Role] = {MAIN: method.role} | {variant.suffix: variant.role for variant in method.readings}
+    plain = TrainedModel(component.name, roles[component.variant], (component,))
+    if settings.popularity_penalty != "auto":
+        return replace(plain, penalty=settings.popularity_penalty)
+
+    def build(_: Path) -> PenaltyRecord:
+        return PenaltyRecord(penalty=best_penalty(dataset, component.scorer(0, job.device), settings, job.device)[0])
+
+    inputs = [plain.inputs(dataset), tensors.view_inputs(dataset, Parts.VALIDATION), str(dataset.objective)]
+    stage = job.workspace.stage(f"penalty:{component.name}", PenaltyRecord, build, version=1, inputs=inputs)
+    return replace(plain, penalty=stage.record.penalty)

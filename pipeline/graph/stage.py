@@ -1,22 +1,59 @@
-"""Training events to edges: a row per user and item, with the flags of all of its events."""
+"""The graph stage: a row per user and item, with the flags of all of its events and the times of its clicks."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import polars as pl
 
 from data_contracts import schemas, store
-from data_contracts.store import Sizes
+from data_contracts.names import Col, Parts
+from pipeline.ingest.tables import Tables
 from pipeline.splits.pairs import collapse, past_items
+from pipeline.splits.stage import Split
 from pipeline.storage.job import Job
-from pipeline.storage.workspace import Facts, Stage
+from pipeline.storage.workspace import Record, Stage
 
 
-def build_graph(job: Job, source: Stage, table: str, sizes: Sizes, name: str = "graph") -> Stage:
-    """`edges` and `past`, from one table of events: the training part, or for the refit the whole log."""
-    exclude = job.study.evaluation.exclude
+class GraphRecord(Record):
+    """Counts of distinct pairs."""
 
-    def build(folder: Path) -> Facts:
-        edges = collapse(store.read(schemas.EVENTS, source.table(table)))
+    clicks: int
+    engaged: int
+    likes: int
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The stage with `edges`, `click_times` and `past`, and the table of events that they were made from."""
+
+    stage: Stage[GraphRecord]
+    events: Path
+    events_digest: str
+
+
+def training_graph(job: Job, split: Split) -> Graph:
+    return _graph(job, "graph", split.tables, split.stage, Parts.TRAIN)
+
+
+def whole_graph(job: Job, tables: Tables) -> Graph:
+    """The graph of every event in the tables."""
+    return _graph(job, "graph:all", tables, tables, "events")
+
+
+def _graph(job: Job, name: str, tables: Tables, source: Stage[Any], table: str) -> Graph:
+    exclude, sizes = job.study.evaluation.exclude, tables.record.sizes
+
+    def build(folder: Path) -> GraphRecord:
+        events = store.read(schemas.EVENTS, source.table(table))
+        edges, moment = collapse(events), pl.col(Col.MOMENT)
+        clicks = events.filter(Col.CLICK).group_by(Col.PAIR)
+        times = clicks.agg(moment.min().alias(Col.FIRST_CLICK), moment.max().alias(Col.LAST_CLICK)).sort(Col.PAIR)
         store.write(schemas.EDGES, edges, folder / "edges.parquet", sizes)
+        store.write(schemas.CLICK_TIMES, times, folder / "click_times.parquet", sizes)
         store.write(schemas.PAST, past_items(edges, exclude), folder / "past.parquet", sizes)
-        return {"clicks": edges["click"].sum(), "engaged": edges["engaged"].sum(), "likes": edges["like"].sum()}
+        clicked, engaged, liked = edges.select(pl.sum(*Col.FLAGS)).row(0)
+        return GraphRecord(clicks=clicked, engaged=engaged, likes=liked)
 
-    return job.workspace.stage(name, build, version=1, inputs=[source.digest(table), sizes, exclude])
+    stage = job.workspace.stage(name, GraphRecord, build, version=2, inputs=[source.digest(table), sizes, exclude])
+    return Graph(stage, source.table(table), source.digest(table))

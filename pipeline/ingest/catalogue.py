@@ -3,6 +3,7 @@
 import polars as pl
 
 from data_contracts import schemas
+from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.ingest.item_file import read_items
@@ -11,21 +12,21 @@ _SUM_ROW = r"(?i)^((grand |sub)?totals?|sum|summe):?$"
 
 
 def catalogue(study: Study, clicked_or_shown: pl.Series) -> tuple[pl.DataFrame, list[str]]:
-    """A numbered row per item, and any warnings."""
-    items = clicked_or_shown.to_frame("item_id")
+    """A numbered row for each item in the log or the item file, and any warnings."""
+    items = clicked_or_shown.to_frame(Col.ITEM_ID)
     warnings: list[str] = []
     if study.items is None:
-        nothing = pl.lit(None, pl.String)
+        unknown_texts = (pl.lit(None, pl.String).alias(column) for column in (Col.TITLE, Col.CATEGORY))
         items = items.with_columns(
-            title=nothing, category=nothing, published=pl.lit(None, schemas.Time), available=True
+            *unknown_texts, pl.lit(None, schemas.Time).alias(Col.PUBLISHED), pl.lit(True).alias(Col.AVAILABLE)
         )
     else:
         described, warnings = read_items(study.items, study.folder)
-        sums = described.filter(pl.col("item_id").str.contains(_SUM_ROW)).join(items, "item_id", "anti")
-        warnings += [f"The item file's row '{name}' was taken for a sum, and left out." for name in sums["item_id"]]
-        described = described.join(sums, "item_id", "anti")
-        if len(unknown := items.join(described, "item_id", "anti").sort("item_id")):
-            example = f"'{described['item_id'].min()!s}'" if len(described) else "none"
+        sums = described.filter(pl.col(Col.ITEM_ID).str.contains(_SUM_ROW)).join(items, Col.ITEM_ID, "anti")
+        warnings += [f"The item file's row '{name}' was taken for a sum, and left out." for name in sums[Col.ITEM_ID]]
+        described = described.join(sums, Col.ITEM_ID, "anti")
+        if len(unknown := items.join(described, Col.ITEM_ID, "anti").sort(Col.ITEM_ID)):
+            example = f"'{described[Col.ITEM_ID].min()!s}'" if len(described) else "none"
             message = (
                 f"{len(unknown):,} of the log's {len(items):,} items, such as '{unknown[0, 0]}', "
                 "are not in the item file"
@@ -34,8 +35,8 @@ def catalogue(study: Study, clicked_or_shown: pl.Series) -> tuple[pl.DataFrame, 
                 raise InputError(f"{message}, whose ids are like {example}. Check [items] id.")
             warnings.append(f"{message}{', and count as unavailable' if study.items.available else ''}.")
         # An item that is only in the item file has no clicks, so any minimum removes it.
-        items = items.join(described, "item_id", "left" if study.log.min_item_clicks else "full", coalesce=True)
-        items = items.with_columns(pl.col("available").fill_null(not study.items.available))
-        if not items["available"].any():
+        items = items.join(described, Col.ITEM_ID, "left" if study.log.min_item_clicks else "full", coalesce=True)
+        items = items.with_columns(pl.col(Col.AVAILABLE).fill_null(not study.items.available))
+        if not items[Col.AVAILABLE].any():
             raise InputError(f'No item meets available = "{study.items.available}".')
-    return items.sort("item_id").with_columns(item=pl.int_range(pl.len(), dtype=pl.Int32)), warnings
+    return items.sort(Col.ITEM_ID).with_columns(pl.int_range(pl.len(), dtype=pl.Int32).alias(Col.ITEM)), warnings

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
+from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import FileSpec
 from pipeline.ingest.header import HEAD_ROWS, find_header
@@ -51,7 +52,7 @@ def read_delimited(name: str, data: bytes, spec: FileSpec, wanted: Sequence[str]
             body, faults = _parse(data, names, wanted, delimiter, quoted=True)
         elif separator not in ("\t", "::"):
             raise InputError(f'{name}, line {broken + skipped}: a quote (") opens a cell and is not closed at its end.')
-    body, faults = body.with_columns(pl.col(LINE) + skipped), faults.with_columns(pl.col("line") + skipped)
+    body, faults = body.with_columns(pl.col(LINE) + skipped), faults.with_columns(pl.col(Col.LINE) + skipped)
     return RawTable(name, names, body, faults, separator)
 
 
@@ -99,9 +100,9 @@ def _parse(
         kept = {name: _unquoted(cell) for name, cell in kept.items()}
     filled = pl.any_horizontal(pl.col(places).str.strip_chars(' \t"') != "")
 
-    faults = pl.DataFrame(invalid, {"line": pl.Int64, "cells": pl.Int64, "text": pl.String}, orient="row")
+    faults = pl.DataFrame(invalid, {Col.LINE: pl.Int64, "cells": pl.Int64, Col.TEXT: pl.String}, orient="row")
     lines = pl.int_range(1, len(table) + len(faults) + 1, eager=True)
-    lines = lines.filter(~lines.is_in(faults["line"].implode())).alias(LINE)
+    lines = lines.filter(~lines.is_in(faults[Col.LINE].implode())).alias(LINE)
     # A million rows at a time, so that the unwanted columns of a wide log are never copied whole.
     body = pl.concat(
         pl.DataFrame(table.slice(start, 10**6))
@@ -110,8 +111,8 @@ def _parse(
         .select(LINE, **kept)
         for start in range(0, max(1, len(table)), 10**6)
     )
-    faults = faults.filter(pl.col("text").str.strip_chars(f" \t{delimiter}\x1a") != "").with_columns(
-        reason=pl.format(f"has {{}} cells where {len(names)} are expected", "cells")
+    faults = faults.filter(pl.col(Col.TEXT).str.strip_chars(f" \t{delimiter}\x1a") != "").with_columns(
+        pl.format(f"has {{}} cells where {len(names)} are expected", "cells").alias(Col.REASON)
     )
     return body, faults.select(FAULT_COLUMNS.names())
 

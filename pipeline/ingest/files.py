@@ -23,6 +23,8 @@ from pipeline.ingest.header import HEAD_ROWS, find_header
 from pipeline.ingest.raw import FAULT_COLUMNS, LINE, LIST_SEPARATOR, RawTable, keep_wanted
 from pipeline.storage.limits import BYTES_PER_LOG_ROW, memory_limit, require_memory
 
+PARQUET_SUFFIXES = (".parquet", ".pq")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 # Real logs shrink 5 to 30 times. Past this, a file that unpacks to more than `_SMALL` is taken for a bomb.
 MAX_EXPANSION = 200
 _SMALL = 2**26
@@ -34,9 +36,9 @@ def read_file(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | Non
     """The `wanted` columns, or all if that is None. `name` is what messages call the file."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
-        if suffix in (".parquet", ".pq"):
+        if suffix in PARQUET_SUFFIXES:
             return _parquet(path, name, wanted)
-        if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
+        if suffix in WORKBOOK_SUFFIXES:
             return _workbook(path, name, spec, wanted)
         data, warnings = read_text(path, name, spec.encoding)
     except (OSError, EOFError, zlib.error, pl.exceptions.PolarsError, fastexcel.FastExcelError) as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
+from data_contracts.names import Col
 from data_contracts.schemas import Time
 from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of, shown
@@ -38,18 +39,18 @@ def read_items(spec: Items, folder: Path) -> tuple[pl.DataFrame, list[str]]:
     pieces, warnings = [], []
     for _, table in item_tables(spec, folder, spec.id, columns):
         title = spec.title or ("title" if table.has("title") else "")
-        piece = table.text(spec.id).to_frame("item_id")
+        piece = table.text(spec.id).to_frame(Col.ITEM_ID)
         pieces.append(
             piece.with_columns(
-                title=pl.lit(table.text(title) if title else None, pl.String),
-                category=pl.lit(table.text(spec.category) if spec.category else None, pl.String),
-                published=pl.lit(_published(table, spec) if spec.published else None, Time),
-                available=_available(table, spec, available) if available else True,
+                pl.lit(table.text(title) if title else None, pl.String).alias(Col.TITLE),
+                pl.lit(table.text(spec.category) if spec.category else None, pl.String).alias(Col.CATEGORY),
+                pl.lit(_published(table, spec) if spec.published else None, Time).alias(Col.PUBLISHED),
+                pl.lit(_available(table, spec, available) if available else True).alias(Col.AVAILABLE),
             )
         )
         warnings += table.warnings
-    first_known = pl.col("title", "category", "published").drop_nulls().first()
-    return pl.concat(pieces).group_by("item_id").agg(first_known, pl.col("available").any()), warnings
+    first_known = pl.col(Col.TITLE, Col.CATEGORY, Col.PUBLISHED).drop_nulls().first()
+    return pl.concat(pieces).group_by(Col.ITEM_ID).agg(first_known, pl.col(Col.AVAILABLE).any()), warnings
 
 
 def _published(table: RawTable, spec: Items) -> pl.Series:

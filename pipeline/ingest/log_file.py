@@ -5,28 +5,39 @@ from pathlib import Path
 import polars as pl
 
 from data_contracts import schemas, store
+from data_contracts.names import Col
 from pipeline.config.study import Source
 from pipeline.ingest.conditions import Condition
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold
 from pipeline.ingest.times import read_times
-from pipeline.storage.workspace import Facts, Stage, Workspace
+from pipeline.storage.workspace import Record, Stage, Workspace
 
-_CONDITIONS = ("where", "click", "engaged", "like")
+_CONDITIONS = ("where", *Col.FLAGS)
 _QUOTED_LENGTH = 500
 
 
-def ingest_file(workspace: Workspace, source: Source, path: Path, name: str, digest: str) -> Stage:
-    def build(folder: Path) -> Facts:
-        rows, rejected, facts = read_source(source, path, name)
+class FileRecord(Record):
+    """How many rows one file has, and how many of them are rejected and usable. `where` leaves out the rest."""
+
+    rows: int
+    rejected: int
+    usable: int
+    warnings: list[str]
+
+
+def ingest_file(workspace: Workspace, source: Source, path: Path, name: str, digest: str) -> Stage[FileRecord]:
+    def build(folder: Path) -> FileRecord:
+        rows, rejected, record = read_source(source, path, name)
         store.write(schemas.SOURCE_ROWS, rows, folder / "rows.parquet")
         store.write(schemas.REJECTED, rejected, folder / "rejected.parquet")
-        return facts
+        return record
 
-    return workspace.stage("ingest", build, version=1, inputs=[name, digest, source.but(path=(), part=None)])
+    inputs = [name, digest, source.but(path=(), part=None)]
+    return workspace.stage("ingest", FileRecord, build, version=1, inputs=inputs)
 
 
-def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl.DataFrame, Facts]:
+def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl.DataFrame, FileRecord]:
     """The usable rows, the rejected ones, and counts."""
     conditions = {key: Condition(key, text) for key in _CONDITIONS if (text := getattr(source, key))}
     wanted = [source.user, source.item, source.time, *source.slate]
@@ -41,43 +52,47 @@ def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl
     )
     slate = [pl.lit(table.text(column)) for column in source.slate]
 
-    rows = pl.DataFrame({"user_id": user, "item_id": item, **{key: outcome.met for key, outcome in outcomes.items()}})
-    unset = {"where": True, "click": True, "engaged": False, "like": False}
+    rows = pl.DataFrame(
+        {Col.USER_ID: user, Col.ITEM_ID: item, **{key: outcome.met for key, outcome in outcomes.items()}}
+    )
+    unset = {"where": True, Col.CLICK: True, Col.ENGAGED: False, Col.LIKE: False}
     rows = rows.with_columns(
-        **{key: pl.lit(value) for key, value in unset.items() if key not in outcomes},
-        time=pl.lit(time, schemas.Time),
-        slate_id=pl.concat_str(slate, separator=LIST_SEPARATOR) if slate else pl.lit(None, pl.String),
+        *(pl.lit(value).alias(key) for key, value in unset.items() if key not in outcomes),
+        pl.lit(time, schemas.Time).alias(Col.TIME),
+        (pl.concat_str(slate, separator=LIST_SEPARATOR) if slate else pl.lit(None, pl.String)).alias(Col.SLATE_ID),
     )
     is_header = (user.str.to_lowercase() == fold(source.user)) & (item.str.to_lowercase() == fold(source.item))
     faults = [
-        pl.when(pl.col("user_id").is_null()).then(pl.lit(f"{source.user} is empty")),
-        pl.when(pl.col("item_id").is_null()).then(pl.lit(f"{source.item} is empty")),
-        pl.when(pl.col("time").is_null() & bool(source.time)).then(pl.lit(f"{source.time} is not a time")),
+        pl.when(pl.col(Col.USER_ID).is_null()).then(pl.lit(f"{source.user} is empty")),
+        pl.when(pl.col(Col.ITEM_ID).is_null()).then(pl.lit(f"{source.item} is empty")),
+        pl.when(pl.col(Col.TIME).is_null() & bool(source.time)).then(pl.lit(f"{source.time} is not a time")),
         *(pl.lit(outcome.fault) for outcome in outcomes.values()),
     ]
     # A row that `where` leaves out is not looked at, unless `where` itself could not be tested on it.
     untested = pl.lit(outcomes["where"].fault if "where" in outcomes else None, pl.String)
     rows = rows.with_columns(
-        reason=pl.coalesce(untested, pl.when("where").then(pl.coalesce(faults))),
+        pl.coalesce(untested, pl.when("where").then(pl.coalesce(faults))).alias(Col.REASON),
         # Files joined end to end repeat their header, which is no data row.
         data=~is_header.fill_null(False),
     )
 
-    rejected = _rejected(table, rows.select(pl.when("data").then("reason")).to_series())
-    usable = rows.filter("where", "data", pl.col("reason").is_null())
-    usable = usable.with_columns(click=pl.any_horizontal("click", "engaged", "like"))
-    facts = {
-        "rows": int(rows["data"].sum()) + len(table.faults),
-        "rejected": len(rejected),
-        "usable": len(usable),
-        "warnings": table.warnings,
-    }
-    return usable.select(list(schemas.SOURCE_ROWS.columns)), rejected, facts
+    rejected = _rejected(table, rows.select(pl.when("data").then(Col.REASON)).to_series())
+    usable = rows.filter("where", "data", pl.col(Col.REASON).is_null())
+    usable = usable.with_columns(pl.any_horizontal(Col.FLAGS).alias(Col.CLICK))
+    count = int(rows["data"].sum()) + len(table.faults)
+    record = FileRecord(rows=count, rejected=len(rejected), usable=len(usable), warnings=table.warnings)
+    return usable.select(list(schemas.SOURCE_ROWS.columns)), rejected, record
 
 
 def _rejected(table: RawTable, reasons: pl.Series) -> pl.DataFrame:
     cells = table.rows.filter(reasons.is_not_null())
     shown = [pl.lit(f"{column.name}=") + pl.lit(as_text(column)).fill_null("") for column in cells.drop(LINE)]
-    unusable = cells.select(line=LINE, reason=reasons.drop_nulls(), text=pl.concat_str(shown, separator=", "))
-    rejected = pl.concat([table.faults, unusable]).sort("line", maintain_order=True)
-    return rejected.select(pl.lit(table.name).alias("file"), "line", "reason", pl.col("text").str.head(_QUOTED_LENGTH))
+    unusable = cells.select(
+        pl.col(LINE).alias(Col.LINE),
+        reasons.drop_nulls().alias(Col.REASON),
+        pl.concat_str(shown, separator=", ").alias(Col.TEXT),
+    )
+    rejected = pl.concat([table.faults, unusable]).sort(Col.LINE, maintain_order=True)
+    return rejected.select(
+        pl.lit(table.name).alias(Col.FILE), Col.LINE, Col.REASON, pl.col(Col.TEXT).str.head(_QUOTED_LENGTH)
+    )

@@ -2,16 +2,19 @@
 
 import polars as pl
 
+from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import Log
 
 
 def apply_minimums(events: pl.DataFrame, log: Log) -> pl.DataFrame:
     """Drop users and items with too few clicked pairs, again and again until nothing changes."""
-    minimums = {key: least for key, least in (("user", log.min_user_clicks), ("item", log.min_item_clicks)) if least}
+    minimums = {
+        key: least for key, least in ((Col.USER, log.min_user_clicks), (Col.ITEM, log.min_item_clicks)) if least
+    }
     if not minimums:
         return events
-    pairs = events.filter("click").select("user", "item").unique()
+    pairs = events.filter(Col.CLICK).select(Col.USER, Col.ITEM).unique()
     steps = [f"{_counts(pairs)} at first"]
     before = -1
     while len(pairs) != before:
@@ -25,4 +28,4 @@ def apply_minimums(events: pl.DataFrame, log: Log) -> pl.DataFrame:
 
 
 def _counts(pairs: pl.DataFrame) -> str:
-    return f"{len(pairs):,} clicks, {pairs['user'].n_unique():,} users and {pairs['item'].n_unique():,} items"
+    return f"{len(pairs):,} clicks, {pairs[Col.USER].n_unique():,} users and {pairs[Col.ITEM].n_unique():,} items"

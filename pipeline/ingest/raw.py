@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from data_contracts.names import Col
 from pipeline.config.errors import InputError, suggest
 
 LINE = "\0line"
 LIST_SEPARATOR = "\x1f"
-FAULT_COLUMNS = pl.Schema({"line": pl.Int64(), "reason": pl.String(), "text": pl.String()})
+FAULT_COLUMNS = pl.Schema({Col.LINE: pl.Int64(), Col.REASON: pl.String(), Col.TEXT: pl.String()})
 
 
 def fold(name: str) -> str:

@@ -13,7 +13,12 @@ S = TypeVar("S", bound=MethodSettings)
 
 
 class Need(NamedTuple):
-    """Something that the data must offer. `what` completes the sentence "needs ..."."""
+    """Something that the data must offer before a method can run.
+
+    Args:
+        what: Completes the sentence "needs ...".
+        met: Given the data's profile and the method's settings, whether the data offers it.
+    """
 
     what: str
     met: Callable[[Profile, Any], object]
@@ -29,7 +34,7 @@ class Variant(NamedTuple):
     """Another way to score the same fit, reported as `<label>-<suffix>`.
 
     An `ablation` is never champion and joins no blend; nor does `uncorrected`, the ablation that leaves the bias in.
-    A `corrected` reading removes a bias from the method's own, and a `variant` is a method like any other.
+    A `corrected` variant removes a bias from the main scorer, and a plain `variant` competes like any method.
     """
 
     suffix: str
@@ -38,7 +43,7 @@ class Variant(NamedTuple):
 
 
 class LogRange(NamedTuple):
-    """Numbers to search, evenly on a logarithmic scale."""
+    """A range for tuning to search, from `low` to `high`, evenly on a logarithmic scale."""
 
     low: float
     high: float
@@ -58,15 +63,21 @@ def embedding_bytes(profile: Profile, settings: MethodSettings) -> int:
 class Method(Generic[S]):
     """A way to fit a scorer.
 
-    name: what a study calls it.
-    settings: the class of its settings, and `preset` the values in which it differs from the class's defaults.
-    fit: trains it.
-    role: a `baseline` is plain; a `causal` method is compared with the best of those, and with its `controls`.
-    features: the names of the features that `fit` reads. Only these are loaded, and only they make it retrain.
-    space: what tuning searches.
-    memory: about how many bytes a fit takes.
-    seeded: false if the seed changes nothing.
-    version: raise it when the same settings come to give another result, so that stored fits are not reused.
+    Args:
+        name: What a study calls it.
+        settings: The class of its settings.
+        fit: Called as `fit(data, settings, context)` to train it.
+        preset: The settings in which it differs from their class's defaults.
+        role: A `causal` method is compared with the best `baseline`, and with its `controls`.
+        needs: What the data must offer. Without it the method is skipped.
+        controls: Given the settings, the names of the methods that are the same model without its causal part.
+        readings: Its variants, which are other ways to score the same fit.
+        features: Given the data's profile and the settings, the names of the features that `fit` reads. Only these
+            are loaded, and only they make it retrain.
+        space: The values of each setting that tuning searches.
+        memory: Given the profile and the settings, about how many bytes a fit takes.
+        seeded: False if the seed changes nothing.
+        version: Raise it when the same settings come to give another result, so that stored fits are not reused.
     """
 
     name: str

@@ -1,5 +1,8 @@
-"""Every method that a study can name: ours, and those of installed packages."""
+"""Every method that a study can name."""
 
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
@@ -17,12 +20,34 @@ BUILT_IN: dict[str, Method[Any]] = {
 }
 
 
-def method_names() -> list[str]:
+@dataclass(frozen=True)
+class Methods:
+    """The methods that one run can name: the built-in ones, installed ones, and `Method` objects passed to it."""
+
+    passed: Mapping[str, Method[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def including(cls, methods: Iterable[Method[Any]]) -> "Methods":
+        """A notebook redefines a method without raising its `version`, so a passed method's fits are never reused."""
+        passed: dict[str, Method[Any]] = {}
+        for method in methods:
+            if method.name in BUILT_IN or passed.setdefault(method.name, method) is not method:
+                raise InputError(f"Another method is already called '{method.name}'. Give yours a name of its own.")
+        return cls({name: replace(method, version=uuid.uuid4().int) for name, method in passed.items()})
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*_installed_names(), *self.passed]))
+
+    def find(self, name: str) -> Method[Any]:
+        return self.passed.get(name) or _find_installed(name)
+
+
+def _installed_names() -> list[str]:
     return [*BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names - BUILT_IN.keys())]
 
 
 @cache
-def find_method(name: str) -> Method[Any]:
+def _find_installed(name: str) -> Method[Any]:
     """A package's method is imported only when it is named, so a broken one harms no other study."""
     if name in BUILT_IN:
         return BUILT_IN[name]
@@ -34,4 +59,4 @@ def find_method(name: str) -> Method[Any]:
         if not isinstance(method, Method) or method.name != name:
             raise InputError(f"The entry point {point.value} must be a recause.Method whose name is '{name}'.")
         return method
-    raise InputError(f"Unknown method '{name}'. {suggest(name, method_names())}")
+    raise InputError(f"Unknown method '{name}'. {suggest(name, _installed_names())}")

@@ -57,7 +57,7 @@ class VisualModel(PairModel[VisualSettings]):
     def freeze(self) -> dict[str, Scorer]:
         return {MAIN: Dot.of_parts(visual=(self.theta_u, self.project(self.project.x)))}
 
-    def readings(self, **parts: tuple[Tensor | None, Tensor]) -> dict[str, Scorer]:
+    def variants(self, **parts: tuple[Tensor | None, Tensor]) -> dict[str, Scorer]:
         visual = self.theta_u, self.project(self.project.x)
         return {MAIN: Dot.of_parts(**parts, visual=visual), "debiased": Dot.of_parts(**parts)}
 
@@ -79,7 +79,7 @@ class Vbpr(VisualModel):
         return bpr(scores).mean(), batch.penalty(gamma_u, gamma_i) + batch.penalty(theta_u, beta)
 
     def freeze(self) -> dict[str, Scorer]:
-        return self.readings(item_bias=(None, self.beta), match=(self.gamma_u, self.learnt(self.gamma_i)))
+        return self.variants(item_bias=(None, self.beta), match=(self.gamma_u, self.learnt(self.gamma_i)))
 
 
 class DeepStyle(VisualModel):
@@ -99,7 +99,7 @@ class DeepStyle(VisualModel):
         return bpr(scores).mean(), batch.penalty(gamma_u, gamma_i) + batch.penalty(None, c)
 
     def freeze(self) -> dict[str, Scorer]:
-        return self.readings(match=(self.theta_u, self.learnt(self.gamma_i) - self.c[self.category[:, 0]]))
+        return self.variants(match=(self.theta_u, self.learnt(self.gamma_i) - self.c[self.category[:, 0]]))
 
 
 class Amr(VisualModel):
@@ -119,7 +119,7 @@ class Amr(VisualModel):
         return clean + self.settings.adversary * attacked, batch.penalty(gamma_u, gamma_i)
 
     def freeze(self) -> dict[str, Scorer]:
-        return self.readings(match=(self.theta_u, self.learnt(self.gamma_i)))
+        return self.variants(match=(self.theta_u, self.learnt(self.gamma_i)))
 
 
 FORMS = {"vbpr": Vbpr, "deepstyle": DeepStyle, "amr": Amr, "dvbpr": VisualModel}

@@ -1,4 +1,4 @@
-"""Every figure of one scorer on one part's views."""
+"""Every metric of one scorer on one part's views."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from data_contracts.names import Views
 from pipeline.metrics import ranking
 from pipeline.metrics.views import View
 from pipeline.scoring.ragged import PADDING
@@ -59,9 +60,9 @@ class Evaluator:
                 if view.seen is not None
                 else self._rank(scorer, view)
             )
-            columns = self._accuracy(view, lists) | aucs | self._character(view, lists, name == "truth")
+            columns = self._accuracy(view, lists) | aucs | self._list_means(view, lists, name == Views.TRUTH)
             users, means = view.per_user(torch.stack(list(columns.values()), 1))
-            found[name] = ViewMetrics(users, dict(zip(columns, means.T, strict=True)), self._spread(view, lists))
+            found[name] = ViewMetrics(users, dict(zip(columns, means.T, strict=True)), self._coverage(view, lists))
         return found
 
     def _rank(self, scorer: Scorer, view: View) -> tuple[Tensor, dict[str, Tensor]]:
@@ -86,7 +87,7 @@ class Evaluator:
             columns[f"{name}_recall@{self.main_k}"] = ranking.at_k("recall", self.main_k, hits & within[lists], count)
         return columns
 
-    def _character(self, view: View, lists: Tensor, with_truth: bool) -> dict[str, Tensor]:
+    def _list_means(self, view: View, lists: Tensor, with_truth: bool) -> dict[str, Tensor]:
         """The mean popularity of a list's items, and their mean true like probability."""
         values = {"popularity": self.popularity[lists]}
         if with_truth and self.truth is not None:
@@ -94,7 +95,7 @@ class Evaluator:
         listed = {name: each.double().masked_fill(lists == PADDING, torch.nan) for name, each in values.items()}
         return {f"{name}@{k}": each[:, :k].nanmean(1) for name, each in listed.items() for k in self.ks}
 
-    def _spread(self, view: View, lists: Tensor) -> dict[str, float]:
+    def _coverage(self, view: View, lists: Tensor) -> dict[str, float]:
         overall: dict[str, float] = {}
         for k in self.ks:
             counts = lists[:, :k][lists[:, :k] != PADDING].bincount(minlength=view.items)

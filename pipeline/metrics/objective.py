@@ -1,20 +1,21 @@
-"""The one figure that every choice is made on."""
+"""The objective: the view and metric on which every choice is made."""
 
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from data_contracts.names import Views
 from pipeline.config.errors import InputError, suggest
+from pipeline.metrics.ranking import AT_K
 
-_DEFAULTS = {"randomised": "ndcg@5", "slate": "ndcg@10", "balanced": "ndcg@20"}
-_NEEDS = {
-    "natural": "held-out clicks of users who clicked in training, under a hold-out other than `intervened`",
-    "balanced": "held-out clicks of users who clicked in training",
-    "liked": "`like` under [log], and held-out likes",
-    "slate": "`slate` under [log], and held-out slates with both a click and a non-click",
-    "randomised": "a [randomised_log] with relevant items for users who clicked in training",
+_DEFAULTS: dict[str, str] = {Views.RANDOMISED: "ndcg@5", Views.SLATE: "ndcg@10", Views.BALANCED: "ndcg@20"}
+_NEEDS: dict[str, str] = {
+    Views.NATURAL: "held-out clicks of users who clicked in training, under a hold-out other than `intervened`",
+    Views.BALANCED: "held-out clicks of users who clicked in training",
+    Views.LIKED: "`like` under [log], and held-out likes",
+    Views.SLATE: "`slate` under [log], and held-out slates with both a click and a non-click",
+    Views.RANDOMISED: "a [randomised_log] with relevant items for users who clicked in training",
 }
-_METRICS = ("recall", "precision", "hit", "ndcg", "mrr")
 
 
 @dataclass(frozen=True)
@@ -33,18 +34,18 @@ class Objective:
 def resolve_objective(text: str, views: Collection[str]) -> Objective:
     """The study's objective, or the default for the `views` that both held-out parts have."""
     if not text:
-        view = next((view for view in _DEFAULTS if view in views), "balanced")
+        view = next((view for view in _DEFAULTS if view in views), Views.BALANCED)
         text = f"{view}/{_DEFAULTS[view]}"
     view, _, metric = text.strip().lower().partition("/")
     name = metric.partition("@")[0]
     problem = ""
-    if view == "truth":
+    if view == Views.TRUTH:
         problem = "`truth` is for checking a choice, and can never make one."
     elif view not in _NEEDS:
         problem = f'It must be a view and a metric, such as "balanced/ndcg@20". {suggest(view, _NEEDS)}'
-    elif name not in (*_METRICS, "auc"):
-        problem = f"There is no metric '{name}'. {suggest(name, [*_METRICS, 'auc'])}"
-    elif name == "auc" and (metric != name or view not in ("slate", "randomised")):
+    elif name not in (*AT_K, "auc"):
+        problem = f"There is no metric '{name}'. {suggest(name, [*AT_K, 'auc'])}"
+    elif name == "auc" and (metric != name or view not in Views.WITH_CANDIDATES):
         problem = "`auc` takes no k, and exists only in the `slate` and `randomised` views."
     elif name != "auc" and not re.fullmatch(r"\w+@([1-9]\d{0,2}|1000)", metric):
         problem = f"It needs a k from 1 to 1000, as in {name}@20."

@@ -12,7 +12,7 @@ ALPHA = 0.05
 
 
 class Sample(NamedTuple):
-    """One figure: each user's value averaged over the seeds, and each seed's averaged over the users."""
+    """One metric: each user's value averaged over the seeds, and each seed's averaged over the users."""
 
     users: NDArray[np.float64]
     seeds: NDArray[np.float64]

@@ -1,4 +1,4 @@
-"""One validation figure, quickly: what early stopping and every sweep decide on."""
+"""The validator: one metric on one view, computed quickly for early stopping and for sweeps."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _FEWEST_USERS = 2000
 
 
 class Validator:
-    """A large view is judged on a fixed sample of its users, and always on all of their items."""
+    """Call it with a scorer to get the metric. A large view is cut to a fixed sample of users, but never of items."""
 
     def __init__(self, view: View, metric: str) -> None:
         self._view = view.sample(max(_FEWEST_USERS, _MOST_SCORES // view.items))
@@ -27,11 +27,11 @@ class Validator:
         values = [self._values(chunk, scorer.score(chunk.users, chunk.candidates)) for chunk in self._view.chunks()]
         return self._means(torch.cat(values)[:, None])[0]
 
-    def blends(self, members: Sequence[Scorer], seen: Ragged, weights: Sequence[Sequence[float]]) -> list[float]:
-        """The figure of the blend for each row of `weights`, with every member scored only once."""
+    def blends(self, components: Sequence[Scorer], seen: Ragged, weights: Sequence[Sequence[float]]) -> list[float]:
+        """The metric of the blend for each row of `weights`, with every component scored only once."""
         columns = []
         for chunk in self._view.chunks():
-            terms = [standardised(member, seen, chunk.users, chunk.candidates) for member in members]
+            terms = [standardised(component, seen, chunk.users, chunk.candidates) for component in components]
             values = []
             for row in weights:
                 scores = torch.zeros_like(terms[0])

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from data_contracts import schemas, store
+from data_contracts.names import Col, Parts, Views
 from pipeline.dataset.assembly import Dataset
 from pipeline.report import charts
 
@@ -14,23 +15,24 @@ _SUSPECTS = 8
 
 
 def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
-    pairs = store.read(schemas.PAIRS, dataset.split.table("pairs"))
-    clicked = {part: pairs.filter("click", part=part)["item"] for part in schemas.PARTS}
-    clicked["test, balanced"] = store.read(schemas.VIEW_ROWS, dataset.split.table("test")).filter(view="balanced")[
-        "item"
-    ]
+    pairs = store.read(schemas.PAIRS, dataset.split.stage.table("pairs"))
+    clicked = {part: pairs.filter(Col.CLICK, pl.col(Col.PART) == part)[Col.ITEM] for part in Parts.ALL}
+    views = store.read(schemas.VIEW_ROWS, dataset.split.stage.table(Parts.TEST))
+    clicked["test, balanced"] = views.filter(pl.col(Col.VIEW) == Views.BALANCED)[Col.ITEM]
     counts = {name: np.bincount(item, minlength=len(items)) for name, item in clicked.items() if len(item)}
-    order = np.argsort(-counts["train"], kind="stable")
+    order = np.argsort(-counts[Parts.TRAIN], kind="stable")
     section: dict[str, Any] = {
         "curves": charts.concentration({name: each[order].cumsum() / each.sum() for name, each in counts.items()})
     }
 
-    per_item = pairs.group_by("item").agg(shown=pl.len(), clicks=pl.sum("click"), likes=pl.sum("like")).sort("item")
+    per_item = (
+        pairs.group_by(Col.ITEM).agg(shown=pl.len(), clicks=pl.sum(Col.CLICK), likes=pl.sum(Col.LIKE)).sort(Col.ITEM)
+    )
     overall = float(per_item["likes"].sum()) / float(per_item["clicks"].sum())
     per_item = per_item.filter(pl.col("clicks") >= _FEWEST_CLICKS)
     if not 0 < overall < 1 or per_item.is_empty():
         return section
-    rates = not pairs["click"].all()
+    rates = not pairs[Col.CLICK].all()
     per_item = per_item.with_columns(
         draw=pl.col("clicks") / (pl.col("shown") if rates else 1),
         like_rate=pl.col("likes") / pl.col("clicks"),
@@ -40,10 +42,10 @@ def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
     )
     suspects = per_item.filter(pl.col("draw") >= pl.median("draw"), pl.col("missing_likes") > 2)
     suspects = suspects.sort("missing_likes", descending=True, maintain_order=True).head(_SUSPECTS)
-    marked = per_item["item"].is_in(suspects["item"].implode())
+    marked = per_item[Col.ITEM].is_in(suspects[Col.ITEM].implode())
     return section | {
         "likes": charts.likes_against_clicks(per_item["draw"], per_item["like_rate"], marked, rates=rates),
-        "suspects": suspects.join(items, "item", maintain_order="left").to_dicts(),
+        "suspects": suspects.join(items, Col.ITEM, maintain_order="left").to_dicts(),
         "like_rate": overall,
         "rates": rates,
     }

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from scipy.stats import kendalltau
 
 from data_contracts import schemas, store
+from data_contracts.names import Views
 from pipeline.evaluation.stage import cutoffs
 from pipeline.metrics.evaluator import SEGMENTS
 from pipeline.report import charts
@@ -16,62 +17,67 @@ from pipeline.report.samples import sample_lists
 from pipeline.report.verdict import headline_metrics, trades, verdict
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
-from pipeline.storage.workspace import Stage
+from pipeline.storage.workspace import Record, Stage
 
 FILE_NAME = "report.html"
 
-_VIEW_NOTES = {
-    "natural": "Held-out clicks as they were logged. It shows how well a method predicts clicks, bias and all.",
-    "balanced": (
+_VIEW_NOTES: dict[str, str] = {
+    Views.NATURAL: "Held-out clicks as they were logged. It shows how well a method predicts clicks, bias and all.",
+    Views.BALANCED: (
         "Held-out clicks, resampled so that popular items count for less. It is a proxy: it cannot tell an item "
         "that is popular from one that is good, so it can over-correct, and it leaves other biases in."
     ),
-    "liked": "Held-out likes. It is nearer to satisfaction than clicks are, but holds only what was shown and clicked.",
-    "slate": (
+    Views.LIKED: (
+        "Held-out likes. It is nearer to satisfaction than clicks are, but holds only what was shown and clicked."
+    ),
+    Views.SLATE: (
         "The clicks of held-out slates, ranked among what was shown with them. It removes the effect of what was "
         "shown, but not of position, looks or bait."
     ),
-    "randomised": (
+    Views.RANDOMISED: (
         "Items shown at random, ranked among themselves. It is the only real data that can credit a correction, "
         "but it is small, so its intervals are wide."
     ),
-    "truth": (
+    Views.TRUTH: (
         "The simulator's own chance of a like, over the whole catalogue. No real log has it, "
         "and it takes no part in any choice."
     ),
 }
 
 
-def write_report(job: Job, outcome: Outcome) -> Stage:
-    """The stage's facts hold the `verdict`."""
+class ReportRecord(Record):
+    verdict: list[str]
+
+
+def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     dataset, sentences = outcome.dataset, verdict(job, outcome)
 
-    def build(folder: Path) -> dict[str, Any]:
+    def build(folder: Path) -> ReportRecord:
         pages = Environment(
             loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
         )
         html = pages.get_template("report.html.jinja").render(verdict=sentences, **_sections(job, outcome))
         (folder / FILE_NAME).write_text(html, encoding="utf-8")
-        return {"verdict": sentences}
+        return ReportRecord(verdict=sentences)
 
     inputs = [
-        [job.study.name, sentences, outcome.field.statuses, outcome.baseline, dataset.warnings],
+        [job.study.name, sentences, outcome.leaderboard.statuses, outcome.baseline, dataset.warnings],
         [
             dataset.tables.digest(),
-            dataset.tables.facts,
-            dataset.split.digest(),
-            [each.digest() for each in dataset.features.values()],
+            dataset.tables.record,
+            dataset.split.stage.digest(),
+            [each.digest() for each in dataset.features.stages.values()],
         ],
-        [(each.stage.folder.name, each.model.members[0].fits[0].facts) for each in outcome.test.values()],
+        [(each.stage.folder.name, each.model.components[0].fits[0].record) for each in outcome.test.values()],
     ]
-    return job.workspace.stage("report", build, version=1, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=2, inputs=inputs)
 
 
 def _sections(job: Job, outcome: Outcome) -> dict[str, Any]:
     dataset, headlines = outcome.dataset, headline_metrics(job, outcome)
     items = store.read(schemas.ITEMS, dataset.tables.table("items"))
     k = cutoffs(job, dataset)[1]
-    view = next((view for view in ("natural", "balanced") if view in headlines), dataset.objective.view)
+    view = next((view for view in (Views.NATURAL, Views.BALANCED) if view in headlines), dataset.objective.view)
     objective = dataset.objective
     points = {
         name: (each.value(view, f"popularity@{k}"), each.objective(dataset)) for name, each in outcome.test.items()
@@ -98,12 +104,12 @@ def _sections(job: Job, outcome: Outcome) -> dict[str, Any]:
         "agreement": _agreement(outcome, headlines),
         "curves": _curves(outcome),
         "samples": sample_lists(job, outcome, items),
-        "data": dataset.tables.facts["data"],
-        "rejections": dataset.tables.facts["rejections"],
-        "split": dataset.split.facts,
-        "cold": next((row for row in outcome.cold if row["metric"] == f"ndcg@{k}"), None),
+        "data": dataset.tables.record.data,
+        "rejections": dataset.tables.record.rejections,
+        "split": dataset.split.record,
+        Views.COLD: next((row for row in outcome.cold if row["metric"] == f"ndcg@{k}"), None),
         "warnings": dataset.warnings,
-        "absent": [row for row in outcome.field.statuses if row["status"] != "ok"],
+        "absent": [row for row in outcome.leaderboard.statuses if row["status"] != "ok"],
     }
 
 
@@ -131,15 +137,15 @@ def _agreement(outcome: Outcome, headlines: dict[str, str]) -> dict[str, list[fl
 def _curves(outcome: Outcome) -> list[dict[str, Any]]:
     curves: dict[Path, dict[str, Any]] = {}
     for each in outcome.test.values():
-        for member in each.model.members:
-            fit = member.fits[0]
-            if fit.facts["curves"] and fit.folder not in curves:
+        for component in each.model.components:
+            fit = component.fits[0]
+            if {"loss", "validation"} <= fit.record.curves.keys() and fit.folder not in curves:
                 chart = charts.training_curve(
-                    fit.facts["curves"]["loss"], fit.facts["curves"]["validation"], fit.facts["chosen"]["epochs"]
+                    fit.record.curves["loss"], fit.record.curves["validation"], fit.record.chosen["epochs"]
                 )
                 curves[fit.folder] = {
-                    "name": member.entry.label,
+                    "name": component.spec.label,
                     "chart": chart,
-                    "diagnostics": fit.facts["diagnostics"],
+                    "diagnostics": fit.record.diagnostics,
                 }
     return list(curves.values())

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from data_contracts.names import Col
 from pipeline.evaluation.comparisons import best_baseline
 from pipeline.features.media import load_image
 from pipeline.features.sources import gather
@@ -24,13 +25,15 @@ def sample_lists(job: Job, outcome: Outcome, items: pl.DataFrame) -> list[dict[s
     """The users are drawn at random, and the lists come from the fits that were measured."""
     dataset = outcome.dataset
     winner = outcome.choice.winner
-    plain = best_baseline(dataset, {name: each for name, each in outcome.field.validation.items() if name != winner})
+    plain = best_baseline(
+        dataset, {name: each for name, each in outcome.leaderboard.validation.items() if name != winner}
+    )
     models = {name: recommender_of(dataset, outcome.test[name].model) for name in (winner, plain) if name is not None}
     champion = models[winner]
     users = np.random.default_rng(job.study.seed).permutation(champion.modelled.nonzero()[:, 0].numpy())[:_USERS]
     pictured = dataset.profile.named(kind="image")
     images = gather(job.study, pictured[0], dataset.tables).files if pictured else {}
-    titles = dict(items.select("item_id", "title").iter_rows())
+    titles = dict(items.select(Col.ITEM_ID, Col.TITLE).iter_rows())
 
     def cards(name: str, user: str) -> list[dict[str, str | None]]:
         listed = [row["item_id"] for row in models[name].recommend([user], _ITEMS)]

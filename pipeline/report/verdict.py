@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from data_contracts.names import Parts, Views
 from pipeline.evaluation.comparisons import Comparison
 from pipeline.evaluation.stage import cutoffs
 from pipeline.metrics.statistics import Estimate, paired_difference
@@ -27,14 +28,14 @@ def headline_metrics(job: Job, outcome: Outcome) -> dict[str, str]:
     """The one metric by which each test view is shown, the objective's view first."""
     objective = outcome.dataset.objective
     ks, main_k = cutoffs(job, outcome.dataset)
-    usual = {
-        "slate": f"ndcg@{10 if 10 in ks else main_k}",
-        "randomised": f"ndcg@{5 if 5 in ks else main_k}",
-        "truth": f"true_like@{max(ks)}",
+    usual: dict[str, str] = {
+        Views.SLATE: f"ndcg@{10 if 10 in ks else main_k}",
+        Views.RANDOMISED: f"ndcg@{5 if 5 in ks else main_k}",
+        Views.TRUTH: f"true_like@{max(ks)}",
     }
     catalogue = f"ndcg@{max(ks)}" if objective.view in usual else objective.metric
     return {objective.view: objective.metric} | {
-        view: usual.get(view, catalogue) for view in outcome.dataset.views("test") if view != objective.view
+        view: usual.get(view, catalogue) for view in outcome.dataset.views(Parts.TEST) if view != objective.view
     }
 
 
@@ -69,12 +70,12 @@ def _champion(job: Job, outcome: Outcome) -> Iterator[str]:
     yield (
         f"The champion is {winner.name}{made_of}, chosen on validation by {objective}. On test it reaches {value:.4f}."
     )
-    if outcome.field.sitting not in (None, choice.pick.best):
+    if outcome.leaderboard.incumbent not in (None, choice.pick.best):
         yield f"{choice.reason[0].upper()}{choice.reason[1:]}."
     if choice.hold:
         yield f"It is not promoted, because {choice.hold}."
-    if all(member.entry.method.role == "baseline" for member in winner.members):
-        plain = "blend of plain baselines" if len(winner.members) > 1 else "plain baseline"
+    if all(component.spec.method.role == "baseline" for component in winner.components):
+        plain = "blend of plain baselines" if len(winner.components) > 1 else "plain baseline"
         yield f"A {plain} wins on this data, so that is what ships."
     if found := trades(job, outcome):
         gains = [trade.view for trade in found if trade.gap.low is not None and trade.gap.low > 0]
@@ -88,14 +89,14 @@ def _champion(job: Job, outcome: Outcome) -> Iterator[str]:
     if choice.pick.barred:
         yield (
             f"The natural guard decided this: {choice.pick.barred} leads on {objective}, but keeps under "
-            f"{job.study.evaluation.min_natural_share:.0%} of the best natural figure."
+            f"{job.study.evaluation.min_natural_share:.0%} of the best model's score on natural."
         )
     elif guard_metric(outcome.dataset):
         yield "The natural guard barred no leader" + (
             ", though the blend's weights were chosen under it." if winner.role == "blend" else "."
         )
-    if metric := headline_metrics(job, outcome).get("truth"):
-        values = {name: each.value("truth", metric) for name, each in outcome.test.items()}
+    if metric := headline_metrics(job, outcome).get(Views.TRUTH):
+        values = {name: each.value(Views.TRUTH, metric) for name, each in outcome.test.items()}
         place = 1 + sum(other > values[winner.name] for other in values.values())
         yield (
             f"On the simulator's truth, which played no part in the choice, it takes place {place} of {len(values)} "
@@ -108,7 +109,7 @@ def _methods(outcome: Outcome) -> Iterator[str]:
     for each in outcome.comparisons:
         if each.p is not None and outcome.test[each.method].model.role in ("causal", "corrected"):
             judged.setdefault(each.method, []).append(each)
-    roles = {"control": "its control", "baseline": "the best plain baseline", "uncorrected": "its uncorrected reading"}
+    roles = {"control": "its control", "baseline": "the best plain baseline", "uncorrected": "its uncorrected variant"}
     for method, comparisons in judged.items():
         rivals: dict[str, dict[str, list[str]]] = {}
         for each in comparisons:
@@ -124,7 +125,7 @@ def _limits(job: Job, outcome: Outcome) -> Iterator[str]:
     if blind := [f"{each.method} against {each.against}" for each in outcome.comparisons if each.p is None]:
         yield (
             f"Logged data cannot judge {', '.join(blind)}: the log carries the very bias that these corrections "
-            "remove, so it favours the uncorrected reading. A small randomised log can. Show a few hundred users about "
+            "remove, so it favours the uncorrected variant. A small randomised log can. Show a few hundred users about "
             "ten items each, picked uniformly at random, record what they like, and name that file under "
             "[randomised_log]."
         )

@@ -12,7 +12,11 @@ from .scorer import Scorer, among, dots, per_item
 
 @dataclass(frozen=True, eq=False)
 class ItemScores(Scorer):
-    """The same score of each item for every user."""
+    """The same score of each item for every user.
+
+    Args:
+        items: A score for each item.
+    """
 
     items: Tensor
 
@@ -22,7 +26,13 @@ class ItemScores(Scorer):
 
 @dataclass(frozen=True, eq=False)
 class Dot(Scorer):
-    """The dot product of a user's and an item's vector. `parts` names consecutive runs of columns, by width."""
+    """The dot product of a user's and an item's vector.
+
+    Args:
+        users: A row for each user.
+        items: A row for each item, as wide as the users' rows.
+        parts: A name and a width for each consecutive run of columns, by which a score is explained.
+    """
 
     users: Tensor
     items: Tensor
@@ -51,7 +61,13 @@ class Dot(Scorer):
 
 @dataclass(frozen=True, eq=False)
 class ItemToItem(Scorer):
-    """The sum of the rows of `weights` that the user clicked, each column times `scale`."""
+    """The sum, over the items that a user clicked, of their weights for each other item.
+
+    Args:
+        history: Each user's clicked items, as in `data.clicked`.
+        weights: A square matrix. Row i holds what a click on item i adds to every item's score.
+        scale: A factor for each item's score.
+    """
 
     history: Ragged
     weights: Tensor

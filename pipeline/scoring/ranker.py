@@ -78,8 +78,8 @@ def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def _break_ties(values: Tensor, columns: Tensor, users: Tensor, candidates: Tensor | None, k: int) -> Tensor:
     """The first `k` of `columns`, whose `values` descend, with each run of equals in hashed order."""
     items = columns if candidates is None else candidates.gather(1, columns)
-    lot = (users[:, None] * 0x9E3779B1 + items * 0x85EBCA77) & _LOW_BITS
+    hashed = (users[:, None] * 0x9E3779B1 + items * 0x85EBCA77) & _LOW_BITS
     for multiplier in (0x2C1B3C6D, 0x297A2D39):
-        lot = ((lot ^ (lot >> 15)) * multiplier) & _LOW_BITS
+        hashed = ((hashed ^ (hashed >> 15)) * multiplier) & _LOW_BITS
     run = (values != values.roll(1, 1)).cumsum(1)
-    return columns.gather(1, ((run << 32) + (lot ^ (lot >> 15))).topk(k, largest=False).indices)
+    return columns.gather(1, ((run << 32) + (hashed ^ (hashed >> 15))).topk(k, largest=False).indices)

@@ -8,5 +8,7 @@ from .scorer import Scorer
 
 @dataclass(frozen=True, eq=False)
 class Readings(Frozen):
+    """A scorer for each variant's suffix. The class's name is part of the stored format."""
+
     suffixes: tuple[str, ...]
     scorers: tuple[Scorer, ...]

@@ -36,7 +36,7 @@ def log_popularity(clicks: Tensor) -> ItemScores:
 
 @dataclass(frozen=True, eq=False)
 class Blend(Scorer):
-    """A weighted sum of standardised scores. A popularity penalty is a member with a negative weight."""
+    """A weighted sum of standardised scores. A popularity penalty is a component with a negative weight."""
 
     members: tuple[Scorer, ...]
     names: tuple[str, ...]

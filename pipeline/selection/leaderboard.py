@@ -1,129 +1,140 @@
-"""Training everything that a run enters, and measuring it on validation."""
+"""Training each method of a run and measuring it on validation, and the leaderboard that these make."""
 
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
+from data_contracts.names import Parts
 from pipeline.config.errors import FitError, InputError
 from pipeline.dataset.assembly import Dataset
-from pipeline.dataset.tensors import view_inputs
 from pipeline.evaluation.stage import Evaluation, measure
-from pipeline.fitting.fits import Failure, alone, train_stage
-from pipeline.fitting.penalty import best_penalty
-from pipeline.fitting.plan import MethodSpec, Plan, Status
+from pipeline.fitting.failures import Failure, isolate_failure
+from pipeline.fitting.plan import BlendSettings, Plan, Status
 from pipeline.fitting.recipe import Recipe
-from pipeline.fitting.trained import Component, Role, TrainedModel
-from pipeline.fitting.tuning import Trial, tune, tuned
+from pipeline.fitting.spec import MethodSpec
+from pipeline.fitting.trained import TrainedModel, fit_component, single_model
 from pipeline.selection.blend import choose_blend
-from pipeline.storage.job import Executor, Job, in_turn
+from pipeline.storage.job import Job
 from pipeline.training.context import MAIN
 
 
 @dataclass(frozen=True)
-class Field:
-    """`validation` has every contender, by name. `sitting` names the one that follows the champion's recipe."""
+class MethodRun:
+    """What training one method gave: its models' metrics on validation, or the reason for its `failure`.
+
+    The work on model n lasted from `times[n]` to `times[n + 1]`, in seconds since 1970. The first includes the fit.
+    """
+
+    label: str
+    evaluations: tuple[Evaluation, ...]
+    times: tuple[float, ...]
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    """`validation` has every trained model, by name. `incumbent` names the one that follows the champion's recipe."""
 
     validation: dict[str, Evaluation]
     statuses: tuple[Status, ...]
-    trials: dict[str, list[Trial]]
-    sitting: str | None = None
+    incumbent: str | None = None
 
 
-def features_needed(dataset: Dataset, plan: Plan, sitting: Recipe | None) -> set[str]:
-    entries = alone("The champion's recipe", lambda: _entries_of(sitting, dataset)) if sitting else []
-    everyone = [*plan.entries, *([] if isinstance(entries, Failure) else entries)]
-    return {name for entry in everyone for name in entry.features(dataset.profile)}
+def features_needed(dataset: Dataset, plan: Plan, incumbent: Recipe | None) -> set[str]:
+    """The features that the planned methods and the champion's recipe read."""
+    specs = list(plan.specs)
+    if incumbent:
+        found = isolate_failure("The champion's recipe", lambda: _specs_of(incumbent, dataset, plan))
+        specs += [] if isinstance(found, Failure) else found
+    return {name for spec in specs for name in spec.features(dataset.profile)}
 
 
-def train_field(
-    job: Job, dataset: Dataset, plan: Plan, sitting: Recipe | None = None, spread: Executor = in_turn
-) -> Field:
-    """Tune, train and validate the plan's methods, then blend them, then enter the champion's recipe."""
-    trials = tune(job, dataset, plan.entries, spread)
-    entries = [tuned(entry, trials.get(entry.label, [])) for entry in plan.entries]
-    outcomes = spread({entry.label: partial(_enter, job, dataset, entry) for entry in entries})
-    singles = [each for outcome in outcomes.values() if not isinstance(outcome, Failure) for each in outcome]
-    if not singles:
-        reasons = (f"{label}: {outcome.reason}" for label, outcome in outcomes.items() if isinstance(outcome, Failure))
-        raise FitError(f"Every method failed. {'; '.join(reasons)}.")
-    for label, settings in plan.blends.items():
-        blend = partial(choose_blend, job, dataset, label, settings, singles)
-        outcomes[label] = alone(label, lambda: [measure(job, dataset, blend(), "validation")])  # noqa: B023 (called at once)
+def train_method(job: Job, dataset: Dataset, spec: MethodSpec) -> MethodRun:
+    """Fit a method, and measure it and each of its variants on validation."""
 
-    validation = {
-        each.model.name: each for outcome in outcomes.values() if not isinstance(outcome, Failure) for each in outcome
-    }
-    failed = {label: outcome.reason for label, outcome in outcomes.items() if isinstance(outcome, Failure)}
-    statuses = tuple(
-        Status(method=row["method"], status="failed", reason=failed[row["method"]]) if row["method"] in failed else row
-        for row in plan.statuses
-    )
-    field = Field(validation, statuses, trials)
-    return _with_sitting(job, dataset, field, sitting) if sitting else field
+    def models() -> Iterator[TrainedModel]:
+        component = fit_component(job, dataset, spec)
+        for suffix in [MAIN, *(variant.suffix for variant in spec.variants(dataset.profile))]:
+            yield single_model(job, dataset, replace(component, variant=suffix))
+
+    return _run(job, dataset, spec.label, models)
 
 
-def _enter(job: Job, dataset: Dataset, entry: MethodSpec) -> list[Evaluation] | Failure:
-    def work() -> list[Evaluation]:
-        member = _trained(job, dataset, entry)
-        readings = [MAIN, *(reading.suffix for reading in entry.readings(dataset.profile))]
-        return [
-            measure(job, dataset, _single(job, dataset, replace(member, reading=suffix)), "validation")
-            for suffix in readings
-        ]
-
-    return alone(entry.label, work)
+def train_blend(
+    job: Job, dataset: Dataset, label: str, settings: BlendSettings, runs: Sequence[MethodRun]
+) -> MethodRun:
+    """Choose a blend of the trained methods, and measure it on validation."""
+    singles = list(_evaluations(runs).values())
+    return _run(job, dataset, label, lambda: [choose_blend(job, dataset, label, settings, singles)])
 
 
-def _trained(job: Job, dataset: Dataset, entry: MethodSpec) -> Component:
-    seeds = range(job.study.seed, job.study.seed + job.study.evaluation.seeds)
-    return Component(entry, MAIN, tuple(train_stage(job, dataset, entry, seed) for seed in seeds))
+def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs: Sequence[MethodRun]) -> MethodRun:
+    """Train the champion's recipe on today's training rows, so that comparing with it leaks nothing.
 
-
-def _single(job: Job, dataset: Dataset, member: Component) -> TrainedModel:
-    method, settings = member.entry.method, member.entry.settings
-    roles: dict[str, Role] = {MAIN: method.role} | {reading.suffix: reading.role for reading in method.readings}
-    plain = TrainedModel(member.name, roles[member.reading], (member,))
-    if settings.popularity_penalty != "auto":
-        return replace(plain, penalty=settings.popularity_penalty)
-    stage = job.workspace.stage(
-        f"penalty:{member.name}",
-        lambda _: {"penalty": best_penalty(dataset, member.scorer(0, job.device), settings, job.device)[0]},
-        version=1,
-        inputs=[plain.inputs(dataset), view_inputs(dataset, "validation"), str(dataset.objective)],
-    )
-    return replace(plain, penalty=stage.facts["penalty"])
-
-
-def _entries_of(recipe: Recipe, dataset: Dataset) -> list[MethodSpec]:
-    try:
-        entries = [MethodSpec.of(each.label, each.method, each.settings) for each in recipe.ingredients]
-    except InputError as error:
-        raise FitError(str(error)) from None
-    for entry in entries:
-        if obstacle := entry.obstacle(dataset.profile):
-            raise FitError(f"{entry.label} {obstacle}")
-    return entries
-
-
-def _with_sitting(job: Job, dataset: Dataset, field: Field, recipe: Recipe) -> Field:
-    """Train the champion's recipe on today's training rows, so that comparing with it leaks nothing."""
-    twins = [name for name, each in field.validation.items() if each.model.recipe.substance == recipe.substance]
-    if twins:
-        return replace(field, sitting=recipe.name if recipe.name in twins else twins[0])
+    If one of `runs` has trained that recipe already, the result has no models, and its label names that one.
+    """
+    trained = _evaluations(runs)
+    if twins := [name for name, each in trained.items() if each.model.recipe.substance == recipe.substance]:
+        return MethodRun(recipe.name if recipe.name in twins else twins[0], (), ())
     name = recipe.name
-    while name in field.validation or any(row["method"] == name for row in field.statuses):
+    while name in trained or any(row["method"] == name for row in plan.statuses):
+        # The suffix is in stored summaries and recipes, so it keeps its older word for the incumbent.
         name += "-sitting"
 
-    def work() -> Evaluation:
-        members = tuple(
-            replace(_trained(job, dataset, entry), reading=each.reading, weight=each.weight)
-            for entry, each in zip(_entries_of(recipe, dataset), recipe.ingredients, strict=True)
+    def models() -> Iterator[TrainedModel]:
+        components = tuple(
+            replace(fit_component(job, dataset, spec), variant=each.reading, weight=each.weight)
+            for spec, each in zip(_specs_of(recipe, dataset, plan), recipe.ingredients, strict=True)
         )
         if recipe.blend_penalty is None:
-            return measure(job, dataset, replace(_single(job, dataset, members[0]), name=name), "validation")
-        return measure(job, dataset, TrainedModel(name, "blend", members, recipe.blend_penalty), "validation")
+            yield replace(single_model(job, dataset, components[0]), name=name)
+        else:
+            yield TrainedModel(name, "blend", components, recipe.blend_penalty)
 
-    outcome = alone(name, work)
-    if isinstance(outcome, Failure):
-        return replace(field, statuses=(*field.statuses, Status(method=name, status="failed", reason=outcome.reason)))
-    status = Status(method=name, status="ok", reason="entered as the sitting champion's recipe")
-    return Field(field.validation | {name: outcome}, (*field.statuses, status), field.trials, name)
+    return _run(job, dataset, name, models)
+
+
+def leaderboard_of(plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None) -> Leaderboard:
+    failed = {run.label: Status(method=run.label, status="failed", reason=run.failure) for run in runs if run.failure}
+    validation, statuses = _evaluations(runs), [failed.get(row["method"], row) for row in plan.statuses]
+    if incumbent is None:
+        return Leaderboard(validation, tuple(statuses))
+    if incumbent.failure:
+        statuses.append(Status(method=incumbent.label, status="failed", reason=incumbent.failure))
+        return Leaderboard(validation, tuple(statuses))
+    if incumbent.evaluations:
+        statuses.append(Status(method=incumbent.label, status="ok", reason="the incumbent champion's recipe"))
+    return Leaderboard(_evaluations([*runs, incumbent]), tuple(statuses), incumbent.label)
+
+
+def require_a_model(runs: Sequence[MethodRun]) -> None:
+    if all(run.failure for run in runs):
+        raise FitError(f"Every method failed. {'; '.join(f'{run.label}: {run.failure}' for run in runs)}.")
+
+
+def _evaluations(runs: Sequence[MethodRun]) -> dict[str, Evaluation]:
+    return {each.model.name: each for run in runs for each in run.evaluations}
+
+
+def _run(job: Job, dataset: Dataset, label: str, models: Callable[[], Iterable[TrainedModel]]) -> MethodRun:
+    times, evaluations = [time.time()], []
+
+    def work() -> None:
+        for model in models():
+            evaluations.append(measure(job, dataset, model, Parts.VALIDATION))
+            times.append(time.time())
+
+    if failure := isolate_failure(label, work):
+        return MethodRun(label, (), (times[0], time.time()), failure.reason)
+    return MethodRun(label, tuple(evaluations), tuple(times))
+
+
+def _specs_of(recipe: Recipe, dataset: Dataset, plan: Plan) -> list[MethodSpec]:
+    try:
+        specs = [MethodSpec.of(each.label, plan.known.find(each.method), each.settings) for each in recipe.ingredients]
+    except InputError as error:
+        raise FitError(str(error)) from None
+    for spec in specs:
+        if obstacle := spec.obstacle(dataset.profile):
+            raise FitError(f"{spec.label} {obstacle}")
+    return specs

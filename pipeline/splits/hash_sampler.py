@@ -1,4 +1,4 @@
-"""Random numbers that depend only on the seed and on ids, so that a pair keeps its lot as the log grows."""
+"""Random numbers that depend only on the seed and on ids, so that a pair keeps its number as the log grows."""
 
 import hashlib
 from collections.abc import Iterable

@@ -2,16 +2,16 @@
 
 import polars as pl
 
-PAIR = ["user", "item"]
+from data_contracts.names import Col
 
 
 def collapse(events: pl.DataFrame, *also_by: str) -> pl.DataFrame:
     """A sorted row per pair, with every flag that any of its repeats has."""
-    keys = [*also_by, *PAIR]
-    return events.group_by(keys).agg(pl.col("click", "engaged", "like").any()).sort(keys)
+    keys = [*also_by, *Col.PAIR]
+    return events.group_by(keys).agg(pl.col(Col.FLAGS).any()).sort(keys)
 
 
 def past_items(pairs: pl.DataFrame, exclude: str) -> pl.DataFrame:
     """The pairs that `[evaluation] exclude` keeps out of every list."""
-    flag = {"clicked": pl.col("click"), "liked": pl.col("like"), "none": pl.lit(False)}[exclude]
-    return pairs.filter(flag).select(PAIR).unique().sort(PAIR)
+    flag = {"clicked": pl.col(Col.CLICK), "liked": pl.col(Col.LIKE), "none": pl.lit(False)}[exclude]
+    return pairs.filter(flag).select(Col.PAIR).unique().sort(Col.PAIR)

@@ -24,7 +24,7 @@ def clean(workspace: Workspace, keep: int) -> Freed:
     trash.mkdir(exist_ok=True)
     # A run notes a stage under this lock before it touches it, so nothing can be claimed while we choose.
     with workspace.lock("clean"):
-        used = {entry["folder"] for run in _runs_to_spare(workspace, keep) for entry in read_journal(run)}
+        used = {line["folder"] for run in _runs_to_spare(workspace, keep) for line in read_journal(run)}
         for path in list(workspace.root.glob("stages/*/*")):
             if path.with_suffix("").relative_to(workspace.root).as_posix() not in used:
                 path.rename(trash / uuid.uuid4().hex)

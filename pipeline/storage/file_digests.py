@@ -8,7 +8,9 @@ import polars as pl
 
 from data_contracts import schemas, store
 from pipeline.config.errors import InputError
-from pipeline.storage.workspace import Workspace, digest_of_file, replacing
+from pipeline.storage.atomic import replacing
+from pipeline.storage.digests import digest_of_file
+from pipeline.storage.workspace import Workspace
 
 # A file changed this recently could change again within the same tick of the file system's clock.
 _SETTLED_NANOSECONDS = 2 * 10**9
@@ -34,7 +36,9 @@ def file_digests(workspace: Workspace, paths: Iterable[Path]) -> dict[Path, str]
             if time.time_ns() - stat.st_ctime_ns > _SETTLED_NANOSECONDS:
                 known[key], learnt = (state, digests[path]), True
     if learnt:
-        table = pl.DataFrame([(key, *value) for key, value in known.items()], ["path", "state", "digest"], orient="row")
+        table = pl.DataFrame(
+            [(key, *value) for key, value in known.items()], list(schemas.FILE_DIGESTS.columns), orient="row"
+        )
         with replacing(memo) as draft:
             store.write(schemas.FILE_DIGESTS, table, draft)
     return digests

@@ -1,14 +1,21 @@
 """What every step of a run is given."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
 from typing import Protocol, TypeVar
+
+from filelock import Timeout
 
 from pipeline.config.study import Study
 from pipeline.storage.workspace import Workspace
 
 T = TypeVar("T")
+
+log = logging.getLogger("recause")
 
 
 @dataclass(frozen=True)
@@ -16,13 +23,36 @@ class Job:
     study: Study
     workspace: Workspace
     device: str = "cpu"
+    started: datetime = field(default_factory=partial(datetime.now, UTC))
+
+    @property
+    def run_name(self) -> str:
+        """What MLflow and Prefect call this run."""
+        return f"{self.study.name} {self.started:%Y-%m-%d %H:%M:%S}"
+
+
+@contextmanager
+def open_job(study: Study, workspace: Workspace, device: str) -> Iterator[Job]:
+    """Wait for any other run of this study in this workspace, then start the record of a new one."""
+    turn = workspace.lock(f"study-{study.name}")
+    try:
+        turn.acquire(timeout=0)
+    except Timeout:
+        log.info("Waiting for another run of '%s' to end ...", study.name)
+        turn.acquire()
+    try:
+        with workspace.recording(study.name) as recorded:
+            yield Job(study, recorded, device)
+    finally:
+        turn.release()
 
 
 class Executor(Protocol):
-    """Runs named, independent pieces of work, perhaps on other machines. They carry paths, never tables."""
+    """Runs named, independent calls, perhaps on other machines, and returns their results by name."""
 
     def __call__(self, work: Mapping[str, "partial[T]"]) -> dict[str, T]: ...
 
 
 def in_turn(work: Mapping[str, Callable[[], T]]) -> dict[str, T]:
+    """The executor that makes the calls here, one after another."""
     return {name: piece() for name, piece in work.items()}

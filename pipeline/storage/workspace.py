@@ -4,7 +4,6 @@ A stage is a function from stored tables to a folder, named by a hash of all tha
 `<hash>.partial` under a lock, and the folder gets its name only when it is whole.
 """
 
-import hashlib
 import json
 import logging
 import os
@@ -16,12 +15,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Self, TypedDict, TypeVar
 
 from filelock import FileLock
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel, ConfigDict
 
 from pipeline.config.errors import InputError
+from pipeline.storage.atomic import write_json
+from pipeline.storage.digests import digest_of, digest_of_file
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
@@ -30,51 +31,38 @@ RUNNING = "running.lock"
 _MANIFEST = "stage.json"
 _MARKER = "workspace.json"
 
-Facts = dict[str, Any]
-
 log = logging.getLogger("recause")
 
 
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(to_jsonable_python(value), sort_keys=True).encode()).hexdigest()[:20]
+class Record(BaseModel):
+    """The small results of a stage, which are stored beside its files. Each stage defines its own fields."""
+
+    model_config = ConfigDict(frozen=True)
 
 
-def digest_of_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the place of `path` if the block ends well, so that no reader sees half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(to_jsonable_python(value), indent=1), encoding="utf-8")
+R = TypeVar("R", bound=Record, covariant=True)
 
 
 @dataclass(frozen=True)
-class Stage:
-    """A finished stage: its folder, the digest of each file in it, and the small facts that it reported."""
+class Stage(Generic[R]):
+    """A finished stage: its folder, the digest of each file in it, and its record."""
 
     folder: Path
     digests: dict[str, str]
-    facts: Facts
+    record: R
 
     def table(self, name: str) -> Path:
         return self.folder / f"{name}.parquet"
 
     def digest(self, *tables: str) -> str:
-        """Of these tables, or else of every file. A later stage depends on content, not on how it was made."""
+        """The digest of these tables, or else of every file. Later stages depend on this content alone."""
         return digest_of([self.digests.get(f"{name}.parquet") for name in tables] if tables else self.digests)
+
+
+class StageRun(TypedDict):
+    name: str
+    reused: bool
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -104,6 +92,10 @@ class Workspace:
         """Tells this workspace's runs from others' in a shared MLflow store."""
         return json.loads((self.root / _MARKER).read_text(encoding="utf-8"))["id"]
 
+    def studies(self) -> list[str]:
+        """The names of the studies that have been checked or run here."""
+        return sorted(folder.name for folder in self.root.glob("runs/*"))
+
     def lock(self, name: str) -> FileLock:
         return FileLock(self.root / "locks" / f"{name}.lock")
 
@@ -119,11 +111,12 @@ class Workspace:
         finally:
             running.release()
 
-    def stage(self, name: str, build: Callable[[Path], Facts | None], *, version: int, inputs: Any) -> Stage:
+    def stage(self, name: str, record: type[R], build: Callable[[Path], R], *, version: int, inputs: Any) -> Stage[R]:
         """The result of `build(folder)`, which runs only if no earlier run has left it here.
 
-        `name` is the kind of stage, with its subject after a colon. `inputs` must hold all that the result depends
-        on. Raise `version` when the same inputs come to give another result.
+        `name` is the kind of stage, with its subject after a colon. `build` writes its files and returns a
+        `record`. `inputs` must hold all that the result depends on. Raise `version` when the same inputs come to give
+        another result.
         """
         started = time.perf_counter()
         kind = name.partition(":")[0]
@@ -136,14 +129,15 @@ class Workspace:
                 _build(folder, build)
         self._note(folder, name=name, reused=reused, seconds=round(time.perf_counter() - started, 3))
         manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
-        return Stage(folder, manifest["digests"], manifest["facts"])
+        return Stage(folder, manifest["digests"], record.model_validate(manifest["facts"]))
 
-    def stages_run(self) -> list[dict[str, Any]]:
+    def stages_run(self) -> list[StageRun]:
         """The stages that this run has finished, in order, each once."""
-        finished: dict[str, dict[str, Any]] = {}
-        for entry in read_journal(self.run) if self.run else []:
-            if "name" in entry:
-                finished.setdefault(entry.pop("folder"), entry)
+        finished: dict[str, StageRun] = {}
+        for line in read_journal(self.run) if self.run else []:
+            if "name" in line:
+                run = StageRun(name=line["name"], reused=line["reused"], seconds=line["seconds"])
+                finished.setdefault(line["folder"], run)
         return list(finished.values())
 
     def _note(self, folder: Path, **outcome: Any) -> None:
@@ -158,16 +152,16 @@ def read_journal(run: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]] if path.exists() else []
 
 
-def _build(folder: Path, build: Callable[[Path], Facts | None]) -> None:
+def _build(folder: Path, build: Callable[[Path], Record]) -> None:
     partial = folder.with_suffix(".partial")
     partial.mkdir(parents=True, exist_ok=True)
     for leftover in partial.iterdir():
         if leftover.is_file():
             leftover.unlink()
-    facts = build(partial) or {}
+    record = build(partial)
     shutil.rmtree(partial / CHECKPOINTS, ignore_errors=True)
     digests = {path.name: digest_of_file(path) for path in sorted(partial.iterdir())}
-    write_json(partial / _MANIFEST, {"format": FORMAT_VERSION, "digests": digests, "facts": facts})
+    write_json(partial / _MANIFEST, {"format": FORMAT_VERSION, "digests": digests, "facts": record})
     for path in partial.iterdir():
         # Without this, a power cut could leave the new name on files that never reached the disk.
         with path.open("rb+") as file:

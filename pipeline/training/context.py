@@ -15,10 +15,16 @@ Choice = TypeVar("Choice")
 
 @dataclass(frozen=True)
 class FitContext:
-    """`judge` gives a scorer's objective on validation. The refit has none: its settings leave nothing to choose.
+    """What a fit is given besides its data and settings.
 
-    `randomised` says that the objective comes from a randomised log, the only kind that a correction's strength
-    may be tuned on. `prune(epoch, best value)` lets a tuner end a hopeless fit.
+    Attributes:
+        seed: For every random choice.
+        validator: Gives a scorer's objective on validation. The refit has none, since nothing is left to choose.
+        randomised: Whether the objective comes from a randomised log, the only kind on which the strength of a
+            correction may be tuned.
+        label: The method's name in progress messages.
+        checkpoints: A folder that survives a crash.
+        prune: Called with the epoch and the best value so far. If it returns true, tuning ends this fit.
     """
 
     seed: int = 0
@@ -28,8 +34,13 @@ class FitContext:
     checkpoints: Path | None = None
     prune: Callable[[int, float], bool] | None = None
 
+    @property
+    def judge(self) -> Callable[[Scorer], float] | None:
+        """Another name for `validator`, which plug-ins may use."""
+        return self.validator
+
     def best(self, options: Iterable[tuple[Choice, Scorer]]) -> tuple[Choice, Scorer]:
-        """The option whose scorer does best on validation. The first wins a tie, and wins if there is no judge."""
+        """The option whose scorer does best on validation. The first wins a tie, or if there is no validator."""
         if self.validator is None:
             return next(iter(options))
         return max(((self.validator(option[1]), option) for option in options), key=operator.itemgetter(0))[1]
@@ -37,10 +48,13 @@ class FitContext:
 
 @dataclass(frozen=True)
 class Fit:
-    """`readings` holds the method's own scorer under `MAIN`, and any others under their suffixes.
+    """What a method's `fit` returns.
 
-    `chosen` has the settings that were decided while fitting, with which the refit repeats it. `curves` have a
-    value per epoch, and `diagnostics` are figures worth logging.
+    Args:
+        readings: The method's scorer under `MAIN`, and any variants of it under their suffixes.
+        chosen: The settings that were decided while fitting. The refit is given these.
+        curves: Lists with a value for each epoch, by name.
+        diagnostics: Numbers about the main scorer, for the report and MLflow.
     """
 
     readings: dict[str, Scorer]

@@ -1,6 +1,6 @@
 """The training rows as tensors on the device. All that a method may know comes from here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -36,10 +36,16 @@ class Timeline:
 
 @dataclass(frozen=True)
 class TrainingData:
-    """`user`, `item`, `engaged` and `like` have an entry per clicked pair, sorted by user and then item.
+    """What a method's `fit` is given. Users and items are row numbers, and times are microseconds since 1970 in UTC.
 
-    `non_clicks` lists what each user was shown and never clicked, and `seen` what is never ranked for them.
-    `published` is in microseconds, and NaN where unknown.
+    Attributes:
+        user, item, engaged, like: A value for each clicked pair, sorted by user and then item.
+        non_clicks: Each user's items that were shown and never clicked.
+        seen: Each user's items that are never ranked for them.
+        features: The features that the method asked for, by name.
+        category, published: A value for each item, if the method asked for a feature. `published` is NaN if unknown.
+        time: When each pair was last clicked, or None if the log has no times.
+        read_timeline: Loads `timeline`, which is large, when it is first used.
     """
 
     profile: Profile
@@ -52,7 +58,18 @@ class TrainingData:
     features: Mapping[str, Feature] = field(default_factory=dict)
     category: Tensor | None = None
     published: Tensor | None = None
-    timeline: Timeline | None = None
+    time: Tensor | None = None
+    read_timeline: Callable[[], Timeline] | None = None
+
+    @cached_property
+    def timeline(self) -> Timeline | None:
+        """Every training event, with repeats and non-clicks."""
+        return self.read_timeline() if self.read_timeline else None
+
+    @property
+    def passed_over(self) -> Ragged:
+        """Another name for `non_clicks`, which plug-ins may use."""
+        return self.non_clicks
 
     @property
     def users(self) -> int:
@@ -73,4 +90,5 @@ class TrainingData:
 
     @cached_property
     def clicked(self) -> Ragged:
+        """Each user's clicked items."""
         return Ragged.from_pairs(self.user, self.item, self.users)

@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import logging
 import math
 import threading
 import time
@@ -17,6 +18,9 @@ from pipeline.training.model import Model, S
 from pipeline.training.optimiser import RowAdam
 
 CHECKPOINT_SECONDS = 5.0
+
+# A logger of its own, since a terminal shows the progress bar in place of these lines.
+epoch_log = logging.getLogger("recause.epochs")
 
 # torch's layers start from the global random state, which fits in other threads share.
 _building = threading.Lock()
@@ -58,7 +62,17 @@ def run_epoch(model: Model[Any, Any], optimiser: RowAdam, seed: int, epoch: int)
 def train(
     kind: Callable[[TrainingData, S], Model[S, Any]], data: TrainingData, settings: S, context: FitContext
 ) -> Fit:
-    """Train until validation stops improving, and freeze the best epoch. Without a judge, run every epoch."""
+    """Train a model by gradient until validation stops improving, and freeze its best epoch.
+
+    Args:
+        kind: The model's class, such as a subclass of `PairModel`.
+        data: The training data that `fit` was given.
+        settings: The settings that `fit` was given.
+        context: The context that `fit` was given. If it has no validator, as in the refit, every epoch is run.
+
+    Raises:
+        FitError: The loss is not finite.
+    """
     model = build(kind, data, settings, context.seed)
     sized = model.settings
     assert sized.learning_rate is not None
@@ -78,6 +92,8 @@ def train(
                 raise FitError(f"the loss is not finite in epoch {epoch + 1}; try a lower learning_rate")
             progress.losses.append(loss)
             _review(model, progress, context)
+            validated = f", validation {progress.values[-1]:.4f}" if progress.values else ""
+            epoch_log.info("%s, epoch %d: loss %.4f%s", context.label, epoch + 1, loss, validated)
             bar.set_postfix({"loss": loss} | ({"best": max(progress.values)} if progress.values else {}), refresh=False)
             bar.update()
             if context.checkpoints and (started := time.monotonic()) >= next_checkpoint:

@@ -18,7 +18,13 @@ B = TypeVar("B")
 
 
 def table(rows: int, dim: int, deviation: float = 0.1) -> nn.Parameter:
-    """An embedding table, to be read through a batch's `user_rows` or `item_rows`."""
+    """An embedding table, to be read through a batch's `user_rows` or `item_rows`.
+
+    Args:
+        rows: The number of users or of items.
+        dim: The width of each vector.
+        deviation: The standard deviation of its random start.
+    """
     return nn.Parameter(torch.randn(rows, dim) * deviation)
 
 
@@ -43,11 +49,17 @@ class Model(nn.Module, ABC, Generic[S, B]):
 
     @abstractmethod
     def freeze(self) -> dict[str, Scorer]:
-        """The readings of the model as it is now."""
+        """The model's scorer as it is now, under `MAIN`, and any variants under their suffixes."""
 
 
 class PairModel(Model[S, Batch], ABC):
-    """A model whose examples are the clicked pairs, each against uniform negatives."""
+    """A model whose examples are the clicked pairs, each against uniform negatives. Implement `loss` and `freeze`.
+
+    Args:
+        data: The training data.
+        settings: The method's settings.
+        spare_new: Never draw an item without clicks as a negative. That suits a model that reads item features.
+    """
 
     def __init__(self, data: TrainingData, settings: S, *, spare_new: bool = False) -> None:
         super().__init__(data, settings)

@@ -66,11 +66,11 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def until(condition, process, seconds=400, pause=0.5):
+def until(condition, process=None, seconds=400, pause=0.5):
     """Wait for the condition, while the process that should bring it about lives."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
-        assert process.poll() is None, "the process ended first"
+        assert process is None or process.poll() is None, "the process ended first"
         assert time.monotonic() < deadline, "timed out"
         time.sleep(pause)
     return value

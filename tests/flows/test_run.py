@@ -1,6 +1,7 @@
 """Whole runs, against a real Prefect server and a real MLflow store."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,9 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 import recause
-from flows import tasks
-from flows.mlflow import registration
+from flows.mlflow import registration, retries
 from flows.mlflow.registry import open_registry
-from tests.flows.processes import answers, free_port, running, shop_in, until
+from tests.flows.processes import METHODS, answers, free_port, running, shop_in, until
 from tests.studies import shop_log
 
 pytestmark = [pytest.mark.xdist_group("flows"), pytest.mark.usefixtures("with_prefect")]
@@ -67,13 +67,18 @@ def test_mlflow_has_a_parent_run_a_child_per_method_and_trial_and_a_version_wort
     registry = open_registry("shop", "workspace")
     client, version = registry.client, registry.champion()
     runs = {run.info.run_name: run for run in client.search_runs([client.get_run(version.run_id).info.experiment_id])}
-    assert runs.keys() == {"shop", "popularity", "ease", "dice", "dice-interest", "dice trial 1", "dice trial 2"}
+    assert re.fullmatch(r"shop \d{4}-\d\d-\d\d \d\d:\d\d:\d\d", parent := client.get_run(version.run_id).info.run_name)
+    assert runs.keys() == {parent, "popularity", "ease", "dice", "dice-interest", "dice trial 1", "dice trial 2"}
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     dice = runs["dice"]
     assert (dice.data.tags["mlflow.parentRunId"], dice.data.params["dim"]) == (version.run_id, "16")
     assert dice.data.params["data_fingerprint"] == version.tags["data_fingerprint"]
     assert len(client.get_metric_history(dice.info.run_id, "epoch/loss")) == 5
-    assert "test/balanced/ndcg_at_20" in dice.data.metrics
+    assert not [key for key in runs["dice-interest"].data.metrics if key.startswith("epoch/")]
+    fitted = next(stage["seconds"] for stage in summary["stages"] if stage["name"] == "train:dice")
+    assert dice.info.end_time - dice.info.start_time >= 1000 * fitted - 2
+    assert runs["ease"].info.end_time <= dice.info.start_time
+    assert {"validation/balanced/ndcg_at_20", "test/balanced/ndcg_at_20"} <= dice.data.metrics.keys()
     assert {"report.html", "model"} <= {artifact.path for artifact in client.list_artifacts(version.run_id)}
     assert "report.html" in version.description
     assert (version.tags["reason"], "before_refit/balanced/ndcg_at_20" in version.tags) == ("first version", True)
@@ -82,6 +87,72 @@ def test_mlflow_has_a_parent_run_a_child_per_method_and_trial_and_a_version_wort
 def test_prefect_has_the_verdict_as_an_artifact(summary, with_prefect):
     artifacts = httpx.post(f"{with_prefect}/artifacts/filter", trust_env=False).json()
     assert any(summary["verdict"][0] in artifact["data"] for artifact in artifacts)
+
+
+def prefect_run(summary, api):
+    """The first run in Prefect, and its tasks by name once the last has been recorded."""
+    registry = open_registry("shop", "workspace")
+    flow_run = registry.client.get_run(registry.champion().run_id).data.tags["prefect.flow_run_id"]
+
+    def tasks():
+        found = httpx.post(f"{api}/task_runs/filter", json={"flow_runs": {"id": {"any_": [flow_run]}}}, trust_env=False)
+        named = {task["name"]: task for task in found.json()}
+        return named if named.get("register", {}).get("state_type") == "COMPLETED" else None
+
+    return httpx.get(f"{api}/flow_runs/{flow_run}", trust_env=False).json(), until(tasks, seconds=30)
+
+
+def test_prefect_has_a_task_for_each_stage_with_its_true_time_and_its_upstream(summary, cli, with_prefect):
+    run, tasks = prefect_run(summary, with_prefect)
+    names = {task["id"]: name for name, task in tasks.items()}
+    upstream = {
+        name: {names[source["id"]] for sources in task["task_inputs"].values() for source in sources}
+        for name, task in tasks.items()
+    }
+    trains = {f"train {label}" for label in METHODS}
+    assert upstream == {
+        "ingest": set(),
+        "split log": {"ingest"},
+        "build graph": {"split log"},
+        "extract features": {"ingest"},
+        "tune": {"build graph", "extract features"},
+        **{name: {"tune"} for name in trains},
+        "evaluate": trains,
+        "select champion": {"evaluate"},
+        "refit": {"select champion"},
+        "report": {"select champion"},
+        "register": {"refit", "report"},
+    }
+    seconds = {stage["name"]: stage["seconds"] for stage in summary["stages"]}
+    for task, stage in {"ingest": "tables", "split log": "split", "train dice": "train:dice"}.items():
+        assert tasks[task]["total_run_time"] >= seconds[stage] - 0.002
+    assert (Path(run["parameters"]["study"]).name, run["parameters"]["device"]) == ("study.toml", "auto")
+
+
+def test_prefects_logs_give_counts_epochs_scores_the_verdict_the_version_and_a_link(summary, cli, with_prefect):
+    run, tasks = prefect_run(summary, with_prefect)
+
+    def logged(task):
+        wanted = {"task_run_id": {"any_": [tasks[task]["id"]]}} if task else {"flow_run_id": {"any_": [run["id"]]}}
+        lines = httpx.post(f"{with_prefect}/logs/filter", json={"logs": wanted}, trust_env=False).json()
+        return "\n".join(line["message"] for line in lines)
+
+    until(lambda: "ease is version 1 of 'shop'" in logged("register"), seconds=30)
+    assert "80 users, 60 items" in logged("ingest")
+    assert re.search(r"epoch 5: loss \d.*dice has balanced/ndcg@20 0\.\d+ on validation", logged("train dice"), re.S)
+    assert summary["verdict"][0] in logged("report")
+    assert f"/runs/{open_registry('shop', 'workspace').champion().run_id}" in logged(None)
+
+
+def test_a_method_that_fails_is_a_failed_task_and_a_failed_mlflow_run(summary, cli, with_prefect):
+    wild = 'methods.wild={method = "mf", learning_rate = 1e30}'
+    add_a_day(Path())
+    cli("run", "study.toml", "--set", wild, "--set", "tuning.trials=0", "--methods", "wild,ease,blend")
+    tasks = prefect_run(summary, with_prefect)[1]
+    assert [tasks[name]["state_type"] for name in ("train wild", "blend")] == ["FAILED", "COMPLETED"]
+    assert "not finite" in tasks["train wild"]["state"]["message"]
+    (run,) = open_registry("shop", "workspace").client.search_runs(["1"], "attributes.run_name = 'wild'")
+    assert run.info.status == "FAILED"
 
 
 def test_a_second_run_reuses_every_stage_and_registers_nothing(summary, cli):
@@ -191,7 +262,7 @@ def test_the_alias_never_moves_to_a_model_that_does_not_load(summary, cli, tmp_p
 
 
 def test_passing_faults_of_the_store_are_retried_without_doubles(summary, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "_RETRY_SECONDS", [0.1] * 3)
+    monkeypatch.setattr(retries, "RETRY_SECONDS", [0.1] * 3)
     faults = {"log_batch": 2, "set_registered_model_alias": 1}
 
     def failing_once(name, real):

@@ -1,6 +1,10 @@
 """Schedules, crashes, rival runs and a cluster, each in real processes."""
 
 import json
+import re
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -8,7 +12,8 @@ import polars as pl
 import pytest
 
 from flows.mlflow.registry import open_registry
-from tests.flows.processes import METHODS, answers, free_port, kill, recause, running, shop_in, until
+from tests.browser import browser
+from tests.flows.processes import METHODS, answers, environment, free_port, kill, recause, running, shop_in, until
 from tests.studies import shop_log
 
 pytestmark = pytest.mark.slow
@@ -62,7 +67,7 @@ def test_a_run_killed_in_each_stage_resumes_to_the_results_of_an_unbroken_one(un
             until(lambda sign=sign: any(workspace.glob(sign)), run, pause=0.001)
             kill(run)
     assert outcome(tmp_path, recause(tmp_path, "run", study, PYTHONHASHSEED="2")) == unbroken
-    runs = open_registry("shop", workspace).client.search_runs(["1"], "attributes.run_name = 'shop'")
+    runs = open_registry("shop", workspace).client.search_runs(["1"], "attributes.run_name LIKE 'shop %'")
     assert [run.info.status for run in runs] == ["FINISHED"] + ["FAILED"] * 12
 
 
@@ -83,6 +88,7 @@ def test_two_runs_at_once_damage_nothing(tmp_path):
 
 def test_a_cron_tick_and_a_trigger_each_end_in_a_registered_version(tmp_path):
     study, workspace = shop_in(tmp_path), tmp_path / "workspace"
+    (tmp_path / "flows.py").write_text("raise RuntimeError('this is the user\\'s own module')")
     with running(tmp_path, "recause", "schedule", study, "--cron", "* * * * *", "--port", free_port()) as schedule:
         ticked = until(lambda: next(workspace.glob("runs/shop/run-*/summary.json"), None), schedule)
         assert json.loads(ticked.read_text())["champion"]["version"] == 1
@@ -96,17 +102,38 @@ def test_a_cron_tick_and_a_trigger_each_end_in_a_registered_version(tmp_path):
         deployment = f"{api}/deployments/name/recause/shop"
         until(lambda: not httpx.get(deployment, trust_env=False).json()["schedules"], schedule)
         run = recause(tmp_path, "trigger", "shop", "--methods", "ease", "--set", "evaluation.k=[7]", "--wait")
+        logs = httpx.post(f"{api}/logs/filter", json={"logs": {"flow_run_id": {"any_": [run["id"]]}}}, trust_env=False)
+        assert "ease has balanced/ndcg@20" in logs.text
+        failed = [sys.executable, "-m", "recause", "trigger", "shop", "--methods", "dcie", "--wait"]
+        assert subprocess.run(failed, cwd=tmp_path, env=environment(), capture_output=True, check=False).returncode == 1
+        printed = max(tmp_path.glob("recause-*.log"))
+        until(lambda: re.search(r"ended as Failed: .*Unknown method 'dcie'", printed.read_text()), schedule, 30)
+    assert printed.read_text().count(f"The run {run['name']} ended as Completed: ease is version 2") == 1
     assert run["state"] == "Completed"
     summaries = [json.loads(path.read_text()) for path in workspace.glob("runs/shop/run-*/summary.json")]
     (triggered,) = (each for each in summaries if any(row["metric"] == "ndcg@7" for row in each["results"]))
+    assert run["summary"] == triggered
     assert triggered["champion"]["version"] == int(open_registry("shop", workspace).champion().version) == 2
 
 
-def test_ui_serves_mlflow_and_prefect_and_stops_them_when_it_stops(tmp_path):
-    recause(tmp_path, "check", shop_in(tmp_path))
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
+def test_the_addresses_that_ui_prints_open_on_the_runs_the_registry_and_the_graph(tmp_path):
+    recause(tmp_path, "run", shop_in(tmp_path))
     ports = free_port(), free_port()
-    with running(tmp_path, "recause", "ui", "--mlflow-port", ports[0], "--port", ports[1]) as ui:
-        until(lambda: all(answers(f"http://127.0.0.1:{port}/") for port in ports), ui)
+    with running(tmp_path, "recause", "ui", "--mlflow-port", ports[0], "--port", ports[1]) as ui, browser() as page:
+        printed = next(tmp_path.glob("recause-*.log"))
+        until(lambda: "Ctrl-C" in printed.read_text(), ui)
+        runs, registry, prefect = re.findall(r"http://\S+", printed.read_text())
+        for address, text in ((runs, "shop 20"), (registry, "champion"), (prefect, "shop 20")):
+            page.goto(address)
+            page.get_by_text(text).first.wait_for(timeout=60_000)
+
+        api = f"http://127.0.0.1:{ports[1]}/api"
+        (run,) = httpx.post(f"{api}/flow_runs/filter", trust_env=False).json()
+        nodes = dict(httpx.get(f"{api}/flow_runs/{run['id']}/graph-v2", trust_env=False).json()["nodes"]).values()
+        assert [node["label"] for node in nodes if not node["parents"]] == ["ingest"]
+        assert [node["label"] for node in nodes if not node["children"]] == ["register"]
+        assert {node["state_type"] for node in nodes} == {"COMPLETED"}
         ui.terminate()
         assert ui.wait(120) == 0
     assert not any(answers(f"http://127.0.0.1:{port}/") for port in ports)

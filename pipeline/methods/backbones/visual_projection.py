@@ -1,4 +1,4 @@
-"""v_i = E·x_i: a linear map of an item's fixed image vector, with a constant 1 appended."""
+"""The visual projection v_i = E·x_i: a linear map of an item's fixed image vector, with a constant 1 appended."""
 
 import torch
 from torch import Tensor, nn

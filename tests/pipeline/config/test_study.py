@@ -3,14 +3,14 @@ import pytest
 from pipeline.config.errors import InputError
 from pipeline.config.profile import FeatureType, Profile
 from pipeline.config.study_file import DEFAULT_METHODS, load_study
-from pipeline.fitting.plan import plan_methods
+from pipeline.fitting.plan import MethodChoice, plan_methods
 from tests.studies import write_study
 
 PLAIN = Profile(users=100, items=50, clicks=1000)
 
 
 def plan(folder, *overrides, only=None, profile=PLAIN):
-    return plan_methods(load_study(write_study(folder), overrides), profile, only)
+    return plan_methods(load_study(write_study(folder), overrides), profile, MethodChoice(only))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def plan(folder, *overrides, only=None, profile=PLAIN):
         ("methods.dice.alpah=1", r"\[methods.dice\]: unknown key 'alpah'. Did you mean 'alpha'"),
         ("methods.dice.learning_rate=-1", "learning_rate: Input should be greater than 0"),
         ("methods.vbpr.feature=poster", "unknown feature 'poster'"),
-        ("methods.cr-te={}", "is a reading of 'cr'"),
+        ("methods.cr-te={}", "is a variant of 'cr'"),
     ],
 )
 def test_a_mistake_gets_a_message_that_says_what_to_change(override, message, tmp_path):
@@ -57,8 +57,8 @@ def test_the_default_set_skips_what_the_data_cannot_train(tmp_path):
 
 
 def test_methods_named_outright_run_whether_or_not_the_study_lists_them(tmp_path):
-    entries = plan(tmp_path, 'methods.wide={method = "mf", dim = 256}', only=["wide", "ips"]).entries
-    assert [(entry.label, entry.name, entry.settings.dim) for entry in entries] == [
+    specs = plan(tmp_path, 'methods.wide={method = "mf", dim = 256}', only=["wide", "ips"]).specs
+    assert [(spec.label, spec.method.name, spec.settings.dim) for spec in specs] == [
         ("wide", "mf", 256),
         ("ips", "ips", 128),
     ]

@@ -12,7 +12,7 @@ from data_contracts import schemas, store
 from pipeline.config.errors import InputError
 from pipeline.dataset.assembly import prepare_data
 from pipeline.features import cache, encoders, media
-from pipeline.features.stage import with_features
+from pipeline.features.stage import build_features
 from tests.studies import job_in, shop_log, table_of
 
 pytestmark = pytest.mark.xdist_group("encoders")
@@ -28,8 +28,8 @@ def extract(folder, items=None, **feature):
     if items is not None:
         pl.DataFrame(items).write_csv(folder / "items.csv")
     job = job_in(folder, features={"it": feature}, **({"items": {"path": "items.csv", "id": "id"}} if items else {}))
-    dataset = with_features(job, prepare_data(job), ["it"])
-    stage = dataset.features["it"]
+    dataset = prepare_data(job)
+    stage = build_features(job, dataset.tables, ["it"]).stages["it"]
     table, ids = table_of(stage, "vectors"), table_of(dataset.tables, "items")["item_id"]
     vectors = table["vector"].to_numpy()
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(table["present"].cast(float).to_numpy(), abs=1e-5)
@@ -70,7 +70,7 @@ def test_each_id_joins_its_own_image_and_gaps_are_named(tmp_path):
     (folder / "g.jpg").write_bytes((folder / "7.jpg").read_bytes()[:700])
 
     stage, vectors, gaps = extract(tmp_path, kind="image", files="images/{id}.jpg")
-    assert (stage.facts["missing"], stage.facts["encoded"]) == (2, 6)
+    assert (stage.record.missing, stage.record.encoded) == (2, 6)
     assert "cannot be decoded" in gaps["g"]
     assert "leads out of" in gaps["../outside"]
     encoder = encoders.load_encoder("image", "facebook/dinov2-small", "cpu")
@@ -81,7 +81,7 @@ def test_each_id_joins_its_own_image_and_gaps_are_named(tmp_path):
     picture("black").save(folder / "g.jpg")
     (folder / "007.jpg").unlink()
     stage, again, gaps = extract(tmp_path, kind="image", files="images/{id}.jpg")
-    assert stage.facts["encoded"] == 1
+    assert stage.record.encoded == 1
     assert "there is no file" in gaps["007"]
     assert np.array_equal(again["7"], vectors["7"])
 
@@ -133,7 +133,7 @@ def test_an_interrupted_encoding_resumes(tmp_path, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             extract(tmp_path, TITLES, kind="text", column="title")
     stage, vectors, _ = extract(tmp_path, TITLES, kind="text", column="title")
-    assert (stage.facts["encoded"], len(vectors)) == (2, 4)
+    assert (stage.record.encoded, len(vectors)) == (2, 4)
 
 
 def test_an_encoder_may_be_a_local_folder(tmp_path):

@@ -36,7 +36,7 @@ def test_a_column_is_read_as_what_it_is_compared_with(condition, users, tmp_path
 
 
 def test_text_that_differs_only_in_case_is_pointed_out(tmp_path):
-    assert "LOWER(country)" in ingested(tmp_path, LOG, {"where": "country = 'DE'"}).facts["warnings"][0]
+    assert "LOWER(country)" in ingested(tmp_path, LOG, {"where": "country = 'DE'"}).record.warnings[0]
 
 
 @pytest.mark.parametrize(

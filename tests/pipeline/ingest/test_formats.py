@@ -24,7 +24,7 @@ def read(folder, name, files):
     job = job_for(folder, name, "data")
     tables = build_tables(job)
     check_features(job.study, tables)
-    return tables, [tables.facts["data"][key] for key in ("rows", "users", "items", "clicks", "likes")]
+    return tables, [tables.record.data.model_dump()[key] for key in ("rows", "users", "items", "clicks", "likes")]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_minds_unlabelled_test_set_is_refused(tmp_path):
         read(tmp_path, "mind", {"behaviors.tsv": "1\tU1\t11/11/2019 9:05:58 AM\tN1\tN3 N4\n"})
 
 
-def test_ebnerd_takes_reading_time_as_the_like(tmp_path):
+def test_ebnerd_takes_variant_time_as_the_like(tmp_path):
     day = [datetime(2023, 5, number) for number in range(1, 6)]
     files = {
         "train/behaviors.parquet": {
@@ -150,5 +150,5 @@ def test_ebnerd_takes_reading_time_as_the_like(tmp_path):
 )
 def test_real_logs(name, folder, minimum, expected, real_data, tmp_path):
     job = job_for(tmp_path, name, real_data / folder, min_user_clicks=minimum, min_item_clicks=minimum)
-    data = prepare_data(job).tables.facts["data"]
+    data = prepare_data(job).tables.record.data.model_dump()
     assert (data["rows"], data["users"], data["items"], data["clicks"]) == expected

@@ -76,7 +76,7 @@ SAVINGS = {
 def test_every_saving_reads_the_same(name, tmp_path):
     tables = ingested(tmp_path, SAVINGS[name], TIMED | {"path": name})
     assert events_of(tables, "like", "time") == EXPECTED
-    assert (tables.facts["data"]["rows"], tables.facts["data"]["rejected"]) == (3, 0)
+    assert (tables.record.data.rows, tables.record.data.rejected) == (3, 0)
 
 
 TIME_SPELLINGS = {
@@ -139,7 +139,7 @@ def test_a_file_without_a_header_takes_columns(tmp_path):
 
 def test_a_guessed_encoding_is_a_warning_and_the_study_overrides_it(tmp_path):
     content = "user,item\nЮля,1\n".encode("cp1251")
-    assert "set `encoding`" in ingested(tmp_path, content).facts["warnings"][0]
+    assert "set `encoding`" in ingested(tmp_path, content).record.warnings[0]
     assert events_of(ingested(tmp_path, content, {"encoding": "cp1251"})) == [("Юля", "1")]
 
 

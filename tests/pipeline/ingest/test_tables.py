@@ -11,7 +11,7 @@ ITEMS = {"path": "items.csv", "id": "id"}
 
 def test_a_full_impression_log_has_only_its_clicks_as_positives(tmp_path):
     rows = "".join(f"{user},{item},{int(user == item)}\n" for user in range(5) for item in range(5))
-    data = ingested(tmp_path, "user,item,click\n" + rows, {"click": "click = 1"}).facts["data"]
+    data = ingested(tmp_path, "user,item,click\n" + rows, {"click": "click = 1"}).record.data.model_dump()
     assert data == {"rows": 25, "rejected": 0, "users": 5, "items": 5, "clicks": 5, "likes": 0}
 
 
@@ -89,8 +89,8 @@ def test_the_catalogue_is_the_logs_items_and_the_item_files(tmp_path):
     (tmp_path / "items.csv").write_text("id,stock\n1,0\n2,3\nTotal,3\n")
     tables = ingested(tmp_path, "user,item\na,1\na,3\n", items=ITEMS | {"available": "stock > 0"})
     assert table_of(tables, "items").select("item_id", "available").rows() == [("1", False), ("2", True), ("3", False)]
-    assert "'Total' was taken for a sum" in tables.facts["warnings"][0]
-    assert "such as '3', are not in the item file" in tables.facts["warnings"][1]
+    assert "'Total' was taken for a sum" in tables.record.warnings[0]
+    assert "such as '3', are not in the item file" in tables.record.warnings[1]
 
 
 @pytest.mark.parametrize(

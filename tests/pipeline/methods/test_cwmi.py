@@ -69,7 +69,7 @@ def test_flipping_a_slates_labels_leaves_its_scores_unchanged():
         batch = model.batch(torch.tensor([row]), torch.Generator())
         return batch, model.scores(batch.history, batch.slate, torch.tensor([[0]]))
 
-    flipped = replace(DATA, timeline=replace(events, click=events.click ^ (last & (events.user == 0))))
+    flipped = replace(DATA, read_timeline=lambda: replace(events, click=events.click ^ (last & (events.user == 0))))
     (batch, before), (flipped_batch, after) = scores(DATA), scores(flipped)
     real = batch.slate != PADDING
     assert torch.equal(batch.clicked[real], ~flipped_batch.clicked[real])
@@ -91,7 +91,9 @@ def test_no_history_holds_a_click_from_its_own_slate_or_a_later_one(widest):
 
 
 def test_a_log_without_slates_gets_sampled_candidates_and_still_learns():
-    data = replace(DATA, timeline=replace(DATA.timeline, slate=torch.full_like(DATA.timeline.slate, NO_SLATE)))
+    data = replace(
+        DATA, read_timeline=lambda: replace(DATA.timeline, slate=torch.full_like(DATA.timeline.slate, NO_SLATE))
+    )
     batch = batch_of(model_of("cwmi", data))
     assert not (batch.history.items[:, :, None] == batch.slate.masked_fill(~batch.clicked, -2)[:, None]).any()
     assert max(fitted("cwmi", data, VIEW, epochs=8).curves["validation"]) > 0.7

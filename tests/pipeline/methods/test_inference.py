@@ -68,7 +68,7 @@ def test_dice():
 
 
 @pytest.mark.parametrize("name", ["vbpr", "deepstyle", "amr"])
-def test_a_debiased_reading_drops_only_the_image(name):
+def test_a_debiased_variant_drops_only_the_image(name):
     m, readings = frozen(name)
     debiased = {
         "vbpr": lambda u, i: m.beta[i, 0] + m.gamma_u[u] @ m.gamma_i[i],
@@ -98,11 +98,11 @@ def test_causalrec_tunes_its_correction_only_on_a_randomised_objective():
     def tried(randomised):
         strengths = set()
 
-        def judge(scorer):
+        def validator(scorer):
             strengths.add(scorer.strength)
             return 0.0
 
-        fit(DATA, CausalRecSettings(epochs=1), FitContext(validator=judge, randomised=randomised))
+        fit(DATA, CausalRecSettings(epochs=1), FitContext(validator=validator, randomised=randomised))
         return strengths
 
     assert tried(randomised=False) == {0.8}

@@ -2,13 +2,13 @@ import shutil
 
 import polars as pl
 import pytest
-from playwright.sync_api import sync_playwright
 
 from benchmarks.common import compare
 from pipeline.report.page import FILE_NAME, write_report
 from pipeline.simulator import media
 from pipeline.simulator.files import write_world
 from pipeline.simulator.world import Population, World
+from tests.browser import browser
 from tests.studies import job_of, write_study
 
 pytestmark = pytest.mark.xdist_group("report")
@@ -47,12 +47,8 @@ def test_without_a_randomised_log_it_says_what_cannot_be_judged_and_how_to_get_o
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
 @pytest.mark.parametrize("width", [1280, 380])
 def test_in_a_browser_it_draws_offline_and_titles_stay_text(report, width):
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags) as browser,
-    ):
-        page, requests, complaints = browser.new_page(viewport={"width": width, "height": 900}), [], []
+    with browser(width) as page:
+        requests, complaints = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", lambda error: complaints.append(error))

@@ -81,8 +81,8 @@ def test_a_blend_standardises_each_member_over_the_unseen_catalogue():
     assert_close(blend.score(user)[0], 2 * first - 0.5 * second)
     assert_close(blend.score(user, torch.tensor([[5, 1]])), blend.score(user)[:, [5, 1]])
     assert_close(sum(blend.explain(user).values()), blend.score(user))
-    judge = Validator(view, "ndcg@10")
-    assert judge.blends(members, data.seen, [(2.0, -0.5)]) == [pytest.approx(judge(blend))]
+    validator = Validator(view, "ndcg@10")
+    assert validator.blends(members, data.seen, [(2.0, -0.5)]) == [pytest.approx(validator(blend))]
 
 
 def test_a_member_with_equal_scores_adds_nothing_to_a_blend():

@@ -1,12 +1,9 @@
-"""A sitting champion against the day's challengers."""
+"""The incumbent against the day's challengers."""
 
 import pytest
 
-from pipeline.dataset.assembly import prepare_data
-from pipeline.fitting.plan import plan_methods
+from benchmarks.common import outcome_of
 from pipeline.fitting.recipe import Incumbent
-from pipeline.selection.leaderboard import train_field
-from pipeline.selection.outcome import judge_field
 from tests.studies import TIMED, job_in, shop_log
 
 METHODS = {"popularity": {}, "ease": {"ridge": 1e4}, "twin": {"method": "ease", "ridge": 100}, "blend": {}}
@@ -17,18 +14,16 @@ def night(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
     job = job_in(folder, TIMED, methods=METHODS, evaluation={"objective": "natural/ndcg@10"})
     shop_log().write_csv(folder / "log.csv")
-    dataset = prepare_data(job)
 
     def run(methods, champion=None, **record):
-        sitting = None
+        incumbent = None
         if champion:
             first = run(champion)
-            value = first.field.validation[first.winner.name].objective(dataset)
+            value = first.leaderboard.validation[first.winner.name].objective(first.dataset)
             record = {"clicks": len(shop_log()), "objective": "natural/ndcg@10", "value": value} | record
             stored = Incumbent(recipe=first.test[champion[-1]].model.recipe, **record).model_dump_json()
-            sitting = Incumbent.model_validate_json(stored)
-        plan = plan_methods(job.study, dataset.profile, methods)
-        return judge_field(job, dataset, train_field(job, dataset, plan, sitting and sitting.recipe), sitting)
+            incumbent = Incumbent.model_validate_json(stored)
+        return outcome_of(job, methods, incumbent)
 
     return run
 

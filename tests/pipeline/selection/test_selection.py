@@ -7,13 +7,15 @@ import pytest
 
 from benchmarks.common import compare
 from data_contracts import schemas, store
+from data_contracts.names import Parts
 from pipeline.config.errors import FitError
 from pipeline.config.study_file import load_study
 from pipeline.fitting import tuning
+from pipeline.fitting.plan import MethodChoice, plan_methods
 from pipeline.report.verdict import verdict
 from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.selection.champion import pick_on_validation
-from pipeline.selection.refit import refit
+from pipeline.selection.refit import refit_winner
 from pipeline.storage.job import Job
 from tests.studies import TIMED, job_of, shop_log, write_study
 
@@ -68,8 +70,8 @@ def test_a_causal_method_is_compared_with_its_controls_and_the_best_baseline(com
 
 def test_the_blend_has_up_to_three_eligible_members_and_keeps_the_guard(compared):
     _, outcome = compared
-    validation = outcome.field.validation
-    members = [member.name for member in validation["blend"].model.members]
+    validation = outcome.leaderboard.validation
+    members = [member.name for member in validation["blend"].model.components]
     assert 1 <= len(members) <= 3
     assert "dice-interest" not in members
     naturals = {name: each.value("natural", "ndcg@20") for name, each in validation.items() if each.model.eligible}
@@ -86,10 +88,12 @@ def test_the_guard_bars_an_over_corrected_leader_and_no_ablation_wins(compared, 
             {"view": view, "metric": "ndcg@20", "value": value}
             for view, value in zip(("balanced", "natural"), values, strict=True)
         ]
-        each = outcome.field.validation[name]
-        validation[name] = replace(each, stage=replace(each.stage, facts={"results": results}))
+        each = outcome.leaderboard.validation[name]
+        validation[name] = replace(
+            each, stage=replace(each.stage, record=each.stage.record.model_copy(update={"results": results}))
+        )
     guarded = load_study(study, [f"evaluation.min_natural_share={share}"])
-    pick = pick_on_validation(guarded, outcome.dataset, replace(outcome.field, validation=validation))
+    pick = pick_on_validation(guarded, outcome.dataset, replace(outcome.leaderboard, validation=validation))
     assert (pick.best, pick.barred) == (best, barred)
 
 
@@ -97,7 +101,9 @@ def test_the_refit_trains_on_every_row_with_its_epochs_frozen(compared):
     study, outcome = compared
     dice = outcome.test["dice"].model
     with job_of(study).workspace.recording("shop") as workspace:
-        model = Recommender.load(refit(Job(load_study(study), workspace), outcome.dataset, dice).folder, FILE_NAME)
+        model = Recommender.load(
+            refit_winner(Job(load_study(study), workspace), outcome.dataset, dice).folder, FILE_NAME
+        )
     assert [stage["name"] for stage in workspace.stages_run()] == ["graph:all", "refit:dice", "model"]
     clicked = set(shop_log().filter(user="u5")["item"])
     assert {row["item_id"] for row in model.recommend(["u5"], 100)} == set(shop_log()["item"]) - clicked
@@ -105,16 +111,16 @@ def test_the_refit_trains_on_every_row_with_its_epochs_frozen(compared):
 
 def test_other_test_rows_change_no_weight_and_no_choice(tmp_path):
     rows = shop_log().sample(fraction=1, shuffle=True, seed=0)
-    sources = [{"path": f"{part}.csv", "part": part} for part in schemas.PARTS]
+    sources = [{"path": f"{part}.csv", "part": part} for part in Parts.ALL]
     outcomes = []
     for number, test in enumerate([rows[800:], rows[800:].with_columns(pl.col("item").reverse())]):
         study = study_in(tmp_path / str(number), log=TIMED | {"path": None, "sources": sources})
-        for part, piece in zip(schemas.PARTS, (rows[:650], rows[650:800], test), strict=True):
+        for part, piece in zip(Parts.ALL, (rows[:650], rows[650:800], test), strict=True):
             piece.write_csv(study.parent / f"{part}.csv")
         outcomes.append(compare(study)[0])
     first, second = (
-        [each.dataset.graph.digests, each.choice.winner]
-        + [(m.model.formula(), m.model.members[0].fits[0].digests) for m in each.test.values()]
+        [each.dataset.graph.stage.digests, each.choice.winner]
+        + [(m.model.formula(), m.model.components[0].fits[0].digests) for m in each.test.values()]
         for each in outcomes
     )
     assert first == second
@@ -124,8 +130,8 @@ def test_other_test_rows_change_no_weight_and_no_choice(tmp_path):
 def test_a_method_that_fails_is_named_and_the_others_go_on(tmp_path):
     study = study_in(tmp_path, methods={"wild": {"method": "mf", "learning_rate": 1e30}, "ease": {}})
     outcome, _ = compare(study)
-    assert [row["status"] for row in outcome.field.statuses] == ["failed", "ok"]
-    assert "not finite" in outcome.field.statuses[0]["reason"]
+    assert [row["status"] for row in outcome.leaderboard.statuses] == ["failed", "ok"]
+    assert "not finite" in outcome.leaderboard.statuses[0]["reason"]
     assert list(outcome.test) == [outcome.choice.winner] == ["ease"]
     with pytest.raises(FitError, match="Every method failed"):
         compare(study, ["wild"])
@@ -171,13 +177,15 @@ def test_tuning_gives_equal_budgets_prunes_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "run_fit", interrupted)
     with pytest.raises(KeyboardInterrupt):
         compare(study)
-    field = compare(study)[0].field
+    outcome = compare(study)[0]
+    job, dataset = job_of(study), outcome.dataset
+    tuned = tuning.tune_methods(job, dataset, plan_methods(job.study, dataset.profile, MethodChoice()).specs)
     assert len(started) == 2 * 7 + 1
-    assert {label: len(trials) for label, trials in field.trials.items()} == {"mf": 7, "mf-pnsm": 7}
-    assert any(trial.state == "pruned" for trials in field.trials.values() for trial in trials)
-    assert all("row_penalty" not in trial.params for trial in field.trials["mf-pnsm"])
-    best = max(trial.value for trial in field.trials["mf"] if trial.state == "complete")
-    assert field.validation["mf"].value("balanced", "ndcg@20") == pytest.approx(best)
+    assert {label: len(trials) for label, trials in tuned.trials.items()} == {"mf": 7, "mf-pnsm": 7}
+    assert any(trial.state == "pruned" for trials in tuned.trials.values() for trial in trials)
+    assert all("row_penalty" not in trial.params for trial in tuned.trials["mf-pnsm"])
+    best = max(trial.value for trial in tuned.trials["mf"] if trial.state == "complete")
+    assert outcome.leaderboard.validation["mf"].value("balanced", "ndcg@20") == pytest.approx(best)
 
 
 @pytest.mark.slow

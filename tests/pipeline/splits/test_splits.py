@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_contracts import schemas, store
+from data_contracts.names import Parts
 from pipeline.config.errors import InputError
 from pipeline.splits.balance import draw_balanced
 from pipeline.splits.stage import split_events
@@ -24,7 +25,7 @@ def split_only(folder, rows, log, **tables):
 
 
 def view_of(dataset, part, view):
-    return with_ids(store.read(schemas.VIEW_ROWS, dataset.split.table(part)).filter(view=view), dataset.tables)
+    return with_ids(store.read(schemas.VIEW_ROWS, dataset.split.stage.table(part)).filter(view=view), dataset.tables)
 
 
 def keys(rows):
@@ -53,14 +54,17 @@ def test_parts_are_disjoint_and_complete(tmp_path_factory, holdout, seed, users,
 def test_the_order_of_the_rows_does_not_matter(holdout, tmp_path):
     logs = shop_log(), shop_log().sample(fraction=1, shuffle=True, seed=1)
     first, second = (prepared(tmp_path / str(n), log, TIMED, split={"holdout": holdout}) for n, log in enumerate(logs))
-    assert (first.split.digests, first.graph.digests) == (second.split.digests, second.graph.digests)
+    assert (first.split.stage.digests, first.graph.stage.digests) == (
+        second.split.stage.digests,
+        second.graph.stage.digests,
+    )
 
 
 def test_a_pair_keeps_its_part_as_the_log_grows(tmp_path):
     rows = shop_log(200)
     small, large = (pairs_of(prepared(tmp_path, each)) for each in (rows.sample(300, seed=0), rows))
     assert set(small.rows()) <= set(large.rows())
-    assert [(large["part"] == part).mean() for part in schemas.PARTS] == pytest.approx([0.7, 0.1, 0.2], abs=0.025)
+    assert [(large["part"] == part).mean() for part in Parts.ALL] == pytest.approx([0.7, 0.1, 0.2], abs=0.025)
 
 
 def test_repeats_are_one_liked_pair_in_one_part(tmp_path):
@@ -100,11 +104,11 @@ def test_the_time_cuts_are_global_and_no_later_like_reaches_training(tmp_path):
 def test_balanced_draws_forty_percent_and_lowers_popularity(tmp_path):
     dataset = prepared(tmp_path, shop_log(300), TIMED)
     natural, balanced, liked = (view_of(dataset, "test", view) for view in ("natural", "balanced", "liked"))
-    record = dataset.split.facts["test"]["balance"]
+    record = dataset.split.record.test.balance
     assert len(balanced) == round(0.4 * len(natural))
     assert keys(liked) == keys(pairs_of(dataset).filter("like", part="test"))
-    assert record["popularity_after"] < record["popularity_before"]
-    assert record["users_after"] == balanced["user"].n_unique() < record["users_before"]
+    assert record.popularity_after < record.popularity_before
+    assert record.users_after == balanced["user"].n_unique() < record.users_before
 
 
 def test_the_draw_follows_capped_inverse_popularity():
@@ -117,7 +121,7 @@ def test_the_draw_follows_capped_inverse_popularity():
 def test_the_intervened_split_is_70_10_20_and_has_no_natural_view(tmp_path):
     dataset = prepared(tmp_path, shop_log(200), split={"holdout": "intervened"})
     pairs = pairs_of(dataset)
-    assert [(pairs["part"] == part).mean() for part in schemas.PARTS] == pytest.approx([0.7, 0.1, 0.2], abs=0.002)
+    assert [(pairs["part"] == part).mean() for part in Parts.ALL] == pytest.approx([0.7, 0.1, 0.2], abs=0.002)
     assert dataset.views("test") == ["balanced"]
     assert keys(view_of(dataset, "test", "balanced")) == keys(pairs.filter(part="test"))
 
@@ -133,7 +137,7 @@ def test_the_intervened_split_is_70_10_20_and_has_no_natural_view(tmp_path):
 )
 def test_what_counts_as_past_on_test(evaluation, hidden, tmp_path):
     dataset = prepared(tmp_path, shop_log(), TIMED, evaluation=evaluation)
-    past = with_ids(store.read(schemas.PAST, dataset.split.table("test_past")), dataset.tables)
+    past = with_ids(store.read(schemas.PAST, dataset.split.stage.table("test_past")), dataset.tables)
     assert keys(past) == keys(pairs_of(dataset).filter(hidden))
 
 
@@ -141,13 +145,16 @@ def test_what_counts_as_past_on_test(evaluation, hidden, tmp_path):
 def test_no_slate_is_cut_in_two_and_only_mixed_ones_count(timed, holdout, tmp_path):
     rows = shop_log(150).with_columns(page=pl.int_range(pl.len()).over("user") // 3)
     dataset = prepared(tmp_path, rows, {"slate": "page", "click": "rating >= 3"} | ({"time": "time"} if timed else {}))
-    assert (dataset.split.facts["holdout"], str(dataset.objective)) == (holdout, "slate/ndcg@10")
+    assert (dataset.split.record.holdout, str(dataset.objective)) == (holdout, "slate/ndcg@10")
     parts = rows.join(pairs_of(dataset), ["user", "item"]).group_by("user", "page").agg(pl.col("part").unique())
     assert parts["part"].list.len().max() == 1
     slates = view_of(dataset, "test", "slate").group_by("slate").agg(pl.mean("relevant"))["relevant"]
     assert 0 < slates.min() <= slates.max() < 1
-    counts = dataset.split.facts["test"]["slates"]
-    assert (counts["kept"], sum(counts.values())) == (len(slates), (parts["part"].list.first() == "test").sum())
+    counts = dataset.split.record.test.slates
+    assert (counts.kept, sum(counts.model_dump().values())) == (
+        len(slates),
+        (parts["part"].list.first() == "test").sum(),
+    )
 
 
 def test_the_randomised_log_is_halved_by_user_less_training_pairs(tmp_path):
@@ -157,7 +164,7 @@ def test_the_randomised_log_is_halved_by_user_less_training_pairs(tmp_path):
     assert str(dataset.objective) == "randomised/ndcg@5"
     assert not set(validation["user"]) & set(test["user"])
     assert not (keys(validation) | keys(test)) & keys(pairs_of(dataset).filter(part="train"))
-    assert dataset.graph.digests == prepared(tmp_path, shop_log(), TIMED).graph.digests
+    assert dataset.graph.stage.digests == prepared(tmp_path, shop_log(), TIMED).graph.stage.digests
 
 
 def test_cold_users_and_new_items_are_counted_apart_with_a_warning(tmp_path):
@@ -165,7 +172,7 @@ def test_cold_users_and_new_items_are_counted_apart_with_a_warning(tmp_path):
     dataset = prepared(
         tmp_path, pl.concat([shop_log(), late], how="vertical_relaxed"), TIMED, split={"holdout": "time"}
     )
-    assert (dataset.split.facts["test"]["cold_users"], dataset.split.facts["test"]["new_items"]) == (150, 1)
+    assert (dataset.split.record.test.cold_users, dataset.split.record.test.new_items) == (150, 1)
     assert not view_of(dataset, "test", "natural")["user"].str.starts_with("late").any()
     assert "have no training clicks" in dataset.warnings[0]
 

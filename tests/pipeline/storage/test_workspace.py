@@ -7,7 +7,7 @@ import pytest
 from pipeline.config.errors import InputError
 from pipeline.storage.cleaning import SUMMARY, clean
 from pipeline.storage.file_digests import file_digests
-from pipeline.storage.workspace import CHECKPOINTS, Workspace
+from pipeline.storage.workspace import CHECKPOINTS, Record, Workspace
 
 
 @pytest.fixture
@@ -15,10 +15,16 @@ def workspace(tmp_path):
     return Workspace.open(tmp_path / "workspace")
 
 
+class Found(Record):
+    names: list[str]
+
+
+def listing(folder):
+    return Found(names=[path.name for path in folder.iterdir()])
+
+
 def stage(workspace, inputs, version=1):
-    return workspace.stage(
-        "step", lambda folder: {"size": (folder / "a").write_text("x")}, version=version, inputs=inputs
-    )
+    return workspace.stage("step", Found, listing, version=version, inputs=inputs)
 
 
 def test_a_stage_is_named_by_its_inputs_and_version(workspace):
@@ -34,9 +40,9 @@ def test_after_a_full_disk_only_the_checkpoints_are_kept(workspace):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(OSError, match="No space"):
-        workspace.stage("step", fills_the_disk, version=1, inputs=0)
-    done = workspace.stage("step", lambda folder: {"found": [p.name for p in folder.iterdir()]}, version=1, inputs=0)
-    assert (done.facts, done.digests) == ({"found": [CHECKPOINTS]}, {})
+        workspace.stage("step", Found, fills_the_disk, version=1, inputs=0)
+    done = stage(workspace, 0)
+    assert (done.record.names, done.digests) == ([CHECKPOINTS], {})
 
 
 def test_a_stage_asked_for_at_once_is_built_once(workspace):
@@ -45,9 +51,10 @@ def test_a_stage_asked_for_at_once_is_built_once(workspace):
     def build(folder):
         built.append(folder)
         time.sleep(0.1)
+        return Record()
 
     with ThreadPoolExecutor(4) as pool:
-        stages = list(pool.map(lambda _: workspace.stage("step", build, version=1, inputs=0), range(4)))
+        stages = list(pool.map(lambda _: workspace.stage("step", Record, build, version=1, inputs=0), range(4)))
     assert len(built) == len({each.folder for each in stages}) == 1
 
 

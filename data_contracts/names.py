@@ -1,0 +1,78 @@
+"""The names of stored columns, of views and of parts. This imports nothing, so tensor code may use it too."""
+
+from typing import Final
+
+
+class Col:
+    """A column of a stored table. `USER`, `ITEM` and `SLATE` are row numbers, and the `_ID` columns the user's ids."""
+
+    USER: Final = "user"
+    ITEM: Final = "item"
+    SLATE: Final = "slate"
+    USER_ID: Final = "user_id"
+    ITEM_ID: Final = "item_id"
+    SLATE_ID: Final = "slate_id"
+
+    TIME: Final = "time"
+    MOMENT: Final = "moment"
+    CLICK: Final = "click"
+    ENGAGED: Final = "engaged"
+    LIKE: Final = "like"
+    PART: Final = "part"
+    FIRST_CLICK: Final = "first_click"
+    LAST_CLICK: Final = "last_click"
+
+    TITLE: Final = "title"
+    AVAILABLE: Final = "available"
+    CATEGORY: Final = "category"
+    PUBLISHED: Final = "published"
+    PRESENT: Final = "present"
+    FIRST_TAG: Final = "first_tag"
+    VECTOR: Final = "vector"
+
+    VIEW: Final = "view"
+    RELEVANT: Final = "relevant"
+    PROBABILITY: Final = "probability"
+    METHOD: Final = "method"
+
+    RANK: Final = "rank"
+    SCORE: Final = "score"
+    SOURCE: Final = "source"
+    PARTS: Final = "parts"
+
+    FILE: Final = "file"
+    LINE: Final = "line"
+    REASON: Final = "reason"
+    TEXT: Final = "text"
+    CONTENT: Final = "content"
+    PATH: Final = "path"
+    STATE: Final = "state"
+    DIGEST: Final = "digest"
+
+    PAIR: Final = (USER, ITEM)
+    FLAGS: Final = (CLICK, ENGAGED, LIKE)
+
+
+class Views:
+    """A view says which held-out items are relevant to whom. docs/evaluation.md describes each."""
+
+    NATURAL: Final = "natural"
+    BALANCED: Final = "balanced"
+    LIKED: Final = "liked"
+    SLATE: Final = "slate"
+    RANDOMISED: Final = "randomised"
+    TRUTH: Final = "truth"
+    COLD: Final = "cold"
+
+    ALL: Final = (NATURAL, BALANCED, LIKED, SLATE, RANDOMISED, TRUTH, COLD)
+    # These rank a few given items among themselves, and the others rank the catalogue.
+    WITH_CANDIDATES: Final = (SLATE, RANDOMISED)
+
+
+class Parts:
+    TRAIN: Final = "train"
+    VALIDATION: Final = "validation"
+    TEST: Final = "test"
+
+    ALL: Final = (TRAIN, VALIDATION, TEST)
+    HELD_OUT: Final = (VALIDATION, TEST)

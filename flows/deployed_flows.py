@@ -1,0 +1,53 @@
+"""The flow as a deployment runs it: from parameters, in a process of its own."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from prefect import flow
+from prefect.artifacts import Artifact
+from prefect.client.schemas.objects import State
+from prefect.states import Completed
+
+from flows import study_flow
+from flows.summary import registration_sentence
+from pipeline.config.study_file import load_study
+from pipeline.fitting.plan import MethodChoice
+from pipeline.storage.job import open_job
+from pipeline.storage.workspace import Workspace
+from pipeline.training.device import choose_device
+
+# Not a parameter: runs that were queued before a workspace was copied must not write to the original.
+WORKSPACE_VARIABLE = "RECAUSE_WORKSPACE"
+SUMMARY_ARTIFACT = "result"
+
+
+@flow(name=study_flow.FLOW_NAME, persist_result=False)
+def run_study(
+    study: str,
+    methods: list[str] | None = None,
+    overrides: list[str] | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    dask: str | None = None,
+) -> State[Any]:
+    """Compare recommenders on a log, and register the winner.
+
+    Args:
+        study: The path of the study file.
+        methods: Labels or built-in names to run in place of the study's own.
+        overrides: Changes to the study, each as key=value.
+        device: Where to train.
+        dask: The address of a Dask scheduler, or "local".
+    """
+    with open_job(load_study(study, overrides or ()), _workspace(), choose_device(device)) as job:
+        return _completed(study_flow.run_study(job, MethodChoice(methods or None), dask))
+
+
+def _workspace() -> Workspace:
+    return Workspace.open(os.environ.get(WORKSPACE_VARIABLE, "workspace"))
+
+
+def _completed(summary: Mapping[str, Any]) -> State[Any]:
+    """Leave the summary on the server, where `trigger` finds it from any machine."""
+    Artifact(type=SUMMARY_ARTIFACT, description="The summary, as JSON", data=summary).create()
+    return Completed(message=registration_sentence(summary["name"], summary["champion"]), data=summary)

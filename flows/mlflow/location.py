@@ -1,0 +1,37 @@
+"""Where a workspace's MLflow store is, and the addresses of its pages. This does not import MLflow, which is slow."""
+
+import os
+
+from pipeline.config.errors import InputError
+from pipeline.storage.workspace import Workspace
+
+DATABASE = "mlflow.db"
+ARTIFACTS = "mlartifacts"
+UI_PORT = 5000
+# Without this, MLflow opens an experiment on its tracing pages.
+_ON_RUNS = "?workflowType=machine_learning"
+
+
+def store_uri(workspace: Workspace) -> str:
+    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        return uri
+    if odd := set("?#%") & set(str(workspace.root)):
+        raise InputError(
+            f"MLflow cannot keep its store in {workspace.root}, which has a '{odd.pop()}'. Choose another --workspace."
+        )
+    return f"sqlite:///{(workspace.root / DATABASE).as_posix()}"
+
+
+def server_address(store: str) -> str | None:
+    """The address of a store that is a tracking server, without any password in it."""
+    scheme, _, rest = store.partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2].rstrip('/')}" if scheme in ("http", "https") else None
+
+
+def runs_page(ui: str, experiment: str, run: str = "") -> str:
+    """The page of an experiment's runs, or of one of them."""
+    return f"{ui}/#/experiments/{experiment}/runs{run and f'/{run}'}{_ON_RUNS}"
+
+
+def registry_page(ui: str) -> str:
+    return f"{ui}/#/models"

@@ -1,0 +1,76 @@
+"""Finding a study's mistakes before a run starts, without doing the run's work."""
+
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import polars as pl
+
+from data_contracts.names import Col, Views
+from pipeline.config.errors import InputError
+from pipeline.config.profile import Profile
+from pipeline.config.study import Source, Study
+from pipeline.dataset.assembly import prepare_data
+from pipeline.features.sources import gather_for
+from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.ingest.catalogue import catalogue
+from pipeline.ingest.log_file import read_source
+from pipeline.ingest.sample import sampled
+from pipeline.ingest.tables import read_truth
+from pipeline.metrics.objective import resolve_objective
+from pipeline.splits.holdout import read_cuts
+from pipeline.storage.job import Job
+
+
+def preflight(job: Job, choice: MethodChoice) -> None:
+    """Try the study on the first rows of its log. If anything looks wrong there, check it on all the data.
+
+    So a sample that is unlike the rest costs time and never stops a run, and every message is that of `check`.
+    """
+    with TemporaryDirectory() as scratch:
+        try:
+            _try_on_sample(job.study, choice, Path(scratch))
+            return
+        except InputError:
+            pass
+    plan_methods(job.study, prepare_data(job).profile, choice)
+
+
+def _try_on_sample(study: Study, choice: MethodChoice, scratch: Path) -> None:
+    folders = (scratch / str(number) for number in count())
+    sources = study.log.all_sources
+    rows = pl.concat(_rows(study, sampled(source, study, next(folders))) for source in sources)
+    clicks = rows.filter(Col.CLICK)
+    if clicks.is_empty():
+        raise InputError("The sample has no clicks.")
+    if panel := study.randomised_source:
+        _rows(study, sampled(panel, study, next(folders)))
+    if study.truth:
+        read_truth(sampled(study.truth, study, next(folders)), study.folder)
+    if study.split.cuts:
+        read_cuts(study.split)
+    items = catalogue(study, rows[Col.ITEM_ID].unique())[0][Col.ITEM_ID].to_list()
+    for name in study.features:
+        gather_for(study, name, items)
+
+    engaged, likes = clicks.select(pl.sum(Col.ENGAGED, Col.LIKE)).row(0)
+    possible = {
+        Views.NATURAL: study.holdout != "intervened",
+        Views.BALANCED: True,
+        Views.LIKED: likes,
+        Views.SLATE: rows[Col.SLATE_ID].count() and len(clicks) < len(rows),
+        Views.RANDOMISED: panel,
+    }
+    resolve_objective(study.evaluation.objective, [view for view in possible if possible[view]])
+    categories, timed = bool(study.items and study.items.category), bool(rows[Col.TIME].count())
+    users = rows[Col.USER_ID].n_unique()
+    plan_methods(
+        study, Profile(users, len(items), len(clicks), engaged, likes, categories, study.feature_types, timed), choice
+    )
+
+
+def _rows(study: Study, source: Source) -> pl.DataFrame:
+    tables, _, records = zip(*(read_source(source, Path(path), path) for path in source.path), strict=True)
+    if any(record.rejected > study.log.max_rejected_share * record.rows + 1 for record in records):
+        raise InputError("The sample has many unusable rows.")
+    return pl.concat(tables)

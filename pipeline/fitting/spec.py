@@ -1,0 +1,40 @@
+"""A method with the label and the settings that a study gives it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.config.profile import Profile
+from pipeline.methods.method import Method, Variant
+from pipeline.storage.limits import shortfall
+from pipeline.training.settings import MethodSettings
+
+
+@dataclass(frozen=True)
+class MethodSpec:
+    """`fixed` names the settings that the user wrote, which tuning leaves as they are."""
+
+    label: str
+    method: Method[Any]
+    settings: MethodSettings
+    fixed: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, label: str, method: Method[Any], keys: Mapping[str, Any]) -> "MethodSpec":
+        settings = method.settings.parse({**method.preset, **keys}, f"[methods.{label}]")
+        return cls(label, method, settings, frozenset(keys))
+
+    def features(self, profile: Profile) -> list[str]:
+        return list(self.method.features(profile, self.settings))
+
+    def variants(self, profile: Profile) -> list[Variant]:
+        """The variants whose needs the data meets."""
+        return [each for each in self.method.readings if all(need.met(profile, self.settings) for need in each.needs)]
+
+    def obstacle(self, profile: Profile) -> str | None:
+        """Why this data or this machine cannot train it, or None if it can."""
+        if unmet := [need.what for need in self.method.needs if not need.met(profile, self.settings)]:
+            return f"needs {' and '.join(unmet)}"
+        if unknown := [name for name in self.features(profile) if name not in profile.features]:
+            return f"needs the feature '{unknown[0]}'"
+        return shortfall(self.method.memory(profile, self.settings))

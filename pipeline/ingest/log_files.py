@@ -1,0 +1,75 @@
+"""Every file of the log and of the randomised log, each parsed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import polars as pl
+
+from data_contracts import schemas, store
+from data_contracts.names import Col
+from pipeline.config.errors import InputError
+from pipeline.config.paths import files_of, shown
+from pipeline.config.study import Part, Source
+from pipeline.ingest.log_file import FileRecord, ingest_file
+from pipeline.storage.file_digests import file_digests
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Stage
+
+
+@dataclass(frozen=True)
+class LogFiles:
+    """The stage of each file, in order, and the part that its source names."""
+
+    stages: tuple[Stage[FileRecord], ...]
+    parts: tuple[Part | None, ...]
+
+    @property
+    def inputs(self) -> object:
+        """What a stage that reads these files depends on."""
+        return [[(stage.digest(), stage.record) for stage in self.stages], self.parts]
+
+    @property
+    def total(self) -> FileRecord:
+        records = [stage.record for stage in self.stages]
+        return FileRecord(
+            rows=sum(record.rows for record in records),
+            rejected=sum(record.rejected for record in records),
+            usable=sum(record.usable for record in records),
+            warnings=[warning for record in records for warning in record.warnings],
+        )
+
+    def rows(self) -> pl.DataFrame:
+        """Every usable row, in file order, with its part."""
+        return pl.concat(
+            store.read(schemas.SOURCE_ROWS, *(stage.table("rows") for stage, _ in files)).with_columns(
+                pl.lit(part, schemas.Part).alias(Col.PART)
+            )
+            for part, files in groupby(zip(self.stages, self.parts, strict=True), lambda file: file[1])
+        )
+
+
+def ingest_sources(job: Job, sources: Sequence[Source]) -> LogFiles:
+    """Parse the files that are new or changed, and raise if too many of all the rows are rejected."""
+    folder, stages, parts = job.study.folder, [], []
+    for source in sources:
+        for path, digest in file_digests(job.workspace, files_of(source.path, folder)).items():
+            stages.append(ingest_file(job.workspace, source, path, shown(path, folder), digest))
+            parts.append(source.part)
+    files = LogFiles(tuple(stages), tuple(parts))
+    _check_rejections(files, job.study.log.max_rejected_share)
+    return files
+
+
+def _check_rejections(files: LogFiles, limit: float) -> None:
+    total = files.total
+    if total.rejected > limit * total.rows:
+        worst = max(files.stages, key=lambda stage: stage.record.rejected)
+        table = store.read(schemas.REJECTED, worst.table("rejected"))
+        file, line, reason, text = table.filter(pl.col(Col.REASON) == table[Col.REASON].mode().sort()[0]).row(0)
+        hint = " Set `time_format` if the times are good." if reason.endswith("a time") else ""
+        raise InputError(
+            f"{total.rejected:,} of {total.rows:,} rows cannot be used, which is over max_rejected_share = {limit}. "
+            f"The commonest fault is that of {file}, line {line}: {reason} ({text[:120]}).{hint} "
+            f"That file's rejected rows are in {worst.table('rejected')}."
+        )

@@ -1,0 +1,9 @@
+"""What a process that Prefect or Dask starts for us imports first. Internal."""
+
+from recause.packages import import_packages
+
+import_packages(warn=False)
+
+from flows.deployed_flows import run_study  # noqa: E402
+
+__all__ = ["run_study"]

@@ -1,0 +1,128 @@
+"""The Python API as a notebook uses it: dicts, frames and methods of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+import polars as pl
+import pytest
+
+import recause
+from tests.flows.processes import shop_in
+from tests.studies import TIMED, shop_log
+
+pytestmark = pytest.mark.xdist_group("notebook")
+
+
+def study_of(frame, **tables):
+    return {"name": "shop", "log": {"path": frame, "user": "user", "item": "item", **TIMED}, **tables}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        shop_log(),
+        shop_log().lazy(),
+        shop_log().to_pandas(),
+        shop_log().to_pandas().set_index("user").astype({"item": "category"}),
+        shop_log().to_pandas().assign(time=lambda rows: pd.to_datetime(rows["time"], unit="s", utc=True)),
+    ],
+    ids=["polars", "lazy", "pandas", "an index and a category", "times"],
+)
+def test_a_frame_gives_the_tables_of_the_same_log_in_a_file(frame, tmp_path):
+    shop_log().write_csv("log.csv")
+    from_file, from_frame = (recause.check(study_of(log)) for log in (tmp_path / "log.csv", frame))
+    assert from_frame["data"] == from_file["data"]
+    for table in ("events", "users", "items"):
+        assert pl.read_parquet(from_frame["tables"][table]).equals(pl.read_parquet(from_file["tables"][table]))
+
+
+def test_ids_that_mix_numbers_and_text_are_text():
+    rows = shop_log().to_pandas()
+    rows["user"] = [int(user[1:]) if user != "u0" else "guest" for user in rows["user"]]
+    assert {"guest", "7"} <= set(pl.read_parquet(recause.check(study_of(rows))["tables"]["users"])["user_id"])
+
+
+@pytest.mark.parametrize(
+    ("study", "methods", "message"),
+    [
+        (study_of(shop_log().drop("user")), None, "has no column 'user'"),
+        (study_of(shop_log(), evalution={}), None, "Did you mean 'evaluation'"),
+        (study_of(shop_log()) | {"name": "../up"}, None, "letters, digits"),
+        (study_of(shop_log()), "ease", "must be a list"),
+        (study_of(shop_log()), [recause.Method("ease", recause.MethodSettings, print)], "already called 'ease'"),
+    ],
+)
+def test_a_mistake_is_an_input_error(study, methods, message):
+    with pytest.raises(recause.InputError, match=message):
+        recause.check(study, methods=methods)
+
+
+def newest_first(sign):
+    def fit(data, settings, context):
+        assert int(data.time.max()) == int(data.timeline.moment.max()) > 1.7e15
+        latest = data.time.new_zeros(data.items).scatter_reduce(0, data.item, data.time, "amax")
+        return recause.Fit({recause.MAIN: recause.ItemScores(sign * (latest - latest.max()).float())})
+
+    return recause.Method("newest", recause.MethodSettings, fit)
+
+
+@pytest.mark.usefixtures("with_prefect")
+def test_a_method_object_reads_event_times_and_is_trained_again_when_it_is_redefined():
+    latest = shop_log().group_by("item").agg(pl.max("time")).sort("time")["item"]
+    unseen = [item for item in latest if item not in shop_log().filter(user="u4")["item"]]
+    recause.run(study_of(shop_log()), methods=[newest_first(1)])
+    assert recause.load_model("shop").recommend(["u4"], 1)[0]["item_id"] == unseen[-1]
+
+    summary = recause.run(study_of(shop_log(), methods={"newest": {"method": newest_first(-1)}}))
+    assert (
+        recause.load_model("shop", version=summary["champion"]["version"]).recommend(["u4"], 1)[0]["item_id"]
+        == unseen[0]
+    )
+
+
+@pytest.mark.usefixtures("with_prefect")
+def test_a_workspace_may_be_deleted_and_made_again():
+    for _ in range(2):
+        assert recause.run(study_of(shop_log()), methods=["popularity"])["champion"]["version"] == 1
+        shutil.rmtree("workspace")
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+
+
+CHECK = "import recause\nprint(recause.check('study.toml')['data']['users'])\n"
+
+
+@pytest.mark.parametrize("name", ["pipeline", "flows"])
+def test_a_users_own_module_of_the_same_name(name, tmp_path):
+    shop_in(tmp_path)
+    (tmp_path / f"{name}.py").write_text(CHECK)
+    as_script = python(f"{name}.py")
+    assert (as_script.stdout, as_script.stderr) == ("80\n", "")
+
+    (tmp_path / f"{name}.py").write_text("")
+    assert python("-m", "recause", "check", "study.toml").returncode == 0
+    beside = python("-c", CHECK)
+    assert (beside.stdout, f"{name}.py, rename it" in beside.stderr) == ("80\n", True)
+    assert f"{name}.py is already imported under that name. Rename" in python("-c", f"import {name}\n{CHECK}").stderr
+
+
+@pytest.mark.slow
+def test_a_type_checker_sees_the_real_types(tmp_path, pytestconfig):
+    lines = ["import recause", "reveal_type(recause.run('s')['champion']['version'])", "recause.load_model(3)"]
+    lines += ["recause.rnu", *(f"reveal_type(recause.{name})" for name in recause.__all__)]
+    (tmp_path / "program.py").write_text("\n".join(lines))
+    cache = os.fspath(pytestconfig.rootpath / ".mypy_cache")
+    said = python("-m", "mypy", "--cache-dir", cache, "--follow-imports", "silent", "program.py").stdout
+    assert 'program.py:2: note: Revealed type is "int"' in said.replace("builtins.", "")
+    assert [line.split(":")[1] for line in said.splitlines() if ": error:" in line] == ["3", "4"]
+    assert 'Revealed type is "Any"' not in said
