@@ -8,6 +8,7 @@ import tomli_w
 
 from pipeline.config.study_file import load_study
 from pipeline.dataset.assembly import prepare_data
+from pipeline.dataset.updates import with_updates
 from pipeline.features.stage import build_features
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from pipeline.fitting.recipe import Incumbent
@@ -21,9 +22,9 @@ from pipeline.storage.workspace import Workspace
 PAPERS_CR = 'methods.cr-paper={method = "cr", gate_penalty = 0}'
 
 
-def write_study(folder: Path, keys: dict) -> Path:
+def write_study(folder: Path, keys: dict, name: str = "study") -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / "study.toml"
+    path = folder / f"{name}.toml"
     path.write_text(tomli_w.dumps(keys), encoding="utf-8")
     return path
 
@@ -32,9 +33,8 @@ def outcome_of(job: Job, methods: Sequence[str] | None = None, incumbent: Incumb
     """The steps of `flows.study_flow` up to the choice of champion."""
     dataset, recipe = prepare_data(job), incumbent and incumbent.recipe
     plan = plan_methods(job.study, dataset.profile, MethodChoice(methods))
-    dataset = dataset.with_features(
-        build_features(job, dataset.tables, leaderboard.features_needed(dataset, plan, recipe))
-    )
+    features = build_features(job, dataset.log, leaderboard.features_needed(dataset, plan, recipe))
+    dataset = with_updates(job, dataset, features) if dataset.split.is_backtest else dataset.with_features(features)
     tuning = tune_methods(job, dataset, plan.specs)
     runs = [leaderboard.train_method(job, dataset, tuning.tuned(spec)) for spec in plan.specs]
     leaderboard.require_a_model(runs)

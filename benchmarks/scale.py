@@ -30,7 +30,7 @@ def timings(study: Path) -> list[float]:
     import torch
 
     from pipeline.config.study_file import load_study
-    from pipeline.dataset import tensors
+    from pipeline.dataset import held_out, tensors
     from pipeline.dataset.assembly import prepare_data
     from pipeline.methods import dice
     from pipeline.scoring.ranker import queries_per_chunk, rank
@@ -45,7 +45,7 @@ def timings(study: Path) -> list[float]:
     data = tensors.training_data(dataset, [], "cpu")
     scorer = dice.fit(data, dice.DiceSettings(epochs=1), FitContext()).readings[MAIN]
     marks.append(time.perf_counter())
-    tensors.objective_validator(dataset, "cpu")(scorer)
+    held_out.validator(dataset, "cpu")(scorer)
     marks.append(time.perf_counter())
     for users in torch.arange(min(USERS_RANKED, data.users)).split(queries_per_chunk(data.items)):
         rank(scorer, users, 20, data.seen)

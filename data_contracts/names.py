@@ -26,6 +26,9 @@ class Col:
     AVAILABLE: Final = "available"
     CATEGORY: Final = "category"
     PUBLISHED: Final = "published"
+    TOO_OLD: Final = "too_old"
+    COLUMN: Final = "column"
+    NUMBER: Final = "number"
     PRESENT: Final = "present"
     FIRST_TAG: Final = "first_tag"
     VECTOR: Final = "vector"
@@ -39,6 +42,7 @@ class Col:
     SCORE: Final = "score"
     SOURCE: Final = "source"
     PARTS: Final = "parts"
+    BECAUSE: Final = "because"
 
     FILE: Final = "file"
     LINE: Final = "line"

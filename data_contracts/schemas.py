@@ -74,6 +74,18 @@ ITEMS = _table(
     _unique(Col.ITEM_ID),
 )
 ITEM_TRAITS = _table("item_traits", {Col.ITEM: _NUMBER, Col.CATEGORY: _TEXT, Col.PUBLISHED: _TIME}, _numbered(Col.ITEM))
+ITEM_AGES = _table("item_ages", {Col.ITEM: _NUMBER, Col.TIME: _TIME, Col.TOO_OLD: _FLAG}, _numbered(Col.ITEM))
+ITEM_COLUMNS = _table(
+    "item_columns",
+    {
+        Col.COLUMN: _ID,
+        Col.ITEM: _NUMBER,
+        Col.TEXT: _TEXT,
+        Col.NUMBER: pa.Column(pl.Float64, nullable=True),
+        Col.TIME: _TIME,
+    },
+    _unique(Col.COLUMN, Col.ITEM),
+)
 SLATES = _table("slates", {Col.SLATE: _NUMBER, Col.USER: _NUMBER, Col.SLATE_ID: _ID}, _numbered(Col.SLATE))
 EVENTS = _table(
     "events",
@@ -134,12 +146,13 @@ PER_USER = _table(
 RECOMMENDATIONS = _table(
     "recommendations",
     {
-        Col.USER_ID: pa.Column(pl.String),
+        Col.USER_ID: _TEXT,
         Col.ITEM_ID: pa.Column(pl.String),
         Col.RANK: pa.Column(pl.Int32, pa.Check.ge(1)),
         Col.SCORE: pa.Column(pl.Float64),
         Col.SOURCE: pa.Column(pl.String, pa.Check.isin(["model", "fallback"])),
         Col.PARTS: pa.Column(pl.String, required=False),
+        Col.BECAUSE: pa.Column(pl.String, required=False),
     },
     _holds("scores are finite", pl.col(Col.SCORE).is_finite()),
 )

@@ -1,4 +1,4 @@
-"""The flow as a deployment runs it: from parameters, in a process of its own."""
+"""The flows as deployments run them: from parameters, each run in a process of its own."""
 
 import os
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from prefect.artifacts import Artifact
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
-from flows import study_flow
+from flows import refresh_flow, study_flow
 from flows.summary import registration_sentence
 from pipeline.config.study_file import load_study
 from pipeline.fitting.plan import MethodChoice
@@ -41,6 +41,21 @@ def run_study(
     """
     with open_job(load_study(study, overrides or ()), _workspace(), choose_device(device)) as job:
         return _completed(study_flow.run_study(job, MethodChoice(methods or None), dask))
+
+
+@flow(name=refresh_flow.FLOW_NAME, persist_result=False)
+def refresh_study(
+    study: str, overrides: list[str] | None = None, device: Literal["auto", "cpu", "cuda"] = "auto"
+) -> State[Any]:
+    """Bring a study's champion up to date with new rows and items, without training.
+
+    Args:
+        study: The path of the study file.
+        overrides: Changes to the study, each as key=value.
+        device: Where to encode new items' media.
+    """
+    with open_job(load_study(study, overrides or ()), _workspace(), choose_device(device), "refresh") as job:
+        return _completed(refresh_flow.refresh_champion(job))
 
 
 def _workspace() -> Workspace:

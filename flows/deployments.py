@@ -1,4 +1,4 @@
-"""A study as a Prefect deployment: serving it, and starting a run of it."""
+"""A study as Prefect deployments: serving them, and starting a run of one."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import httpx
@@ -23,9 +23,8 @@ from prefect.schedules import Cron
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
-from flows.deployed_flows import SUMMARY_ARTIFACT, WORKSPACE_VARIABLE, run_study
+from flows.deployed_flows import SUMMARY_ARTIFACT, WORKSPACE_VARIABLE, refresh_study, run_study
 from flows.servers import DEPLOYED_MODULE, prefect_api
-from flows.study_flow import FLOW_NAME
 from pipeline.config.errors import InputError
 from pipeline.storage.atomic import write_json
 from pipeline.storage.workspace import Workspace
@@ -36,17 +35,23 @@ _LATEST_RUNS = 50
 log = logging.getLogger("recause")
 
 
-def serve_study(
-    name: str, parameters: Mapping[str, Any], workspace: Workspace, cron: str | None, timezone: str, port: int
-) -> None:
-    """Serve until interrupted. One run is in progress at a time, and the others queue."""
-    try:
-        if cron:
-            CronSchedule(cron=cron, timezone=timezone)
-    except ValueError:
-        raise InputError(
-            f"'{cron}' in '{timezone}' is no schedule. Try --cron '0 3 * * *' --timezone Europe/Paris."
-        ) from None
+class Crons(NamedTuple):
+    """When to run and when to refresh. Without a cron, that happens only when it is triggered."""
+
+    run: str | None
+    refresh: str | None
+    timezone: str
+
+
+def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, crons: Crons, port: int) -> None:
+    """Serve a study's run and its refresh until interrupted. One is in progress at a time, and the others queue."""
+    for cron in filter(None, (crons.run, crons.refresh)):
+        try:
+            CronSchedule(cron=cron, timezone=crons.timezone)
+        except ValueError:
+            raise InputError(
+                f"'{cron}' in '{crons.timezone}' is no schedule. Try --cron '0 3 * * *' --timezone Europe/Paris."
+            ) from None
     serving = workspace.lock(f"schedule-{name}")
     try:
         serving.acquire(timeout=0)
@@ -56,24 +61,35 @@ def serve_study(
     os.environ[WORKSPACE_VARIABLE] = str(workspace.root)
     with serving, prefect_api(workspace, lasting_on=port) as url:
         write_json(_address_file(workspace, name), {"format": 1, "api": url})
-        log.info("Serving the deployment %s/%s at %s. Press Ctrl-C to stop.", FLOW_NAME, name, url)
-        deployment: Any = run_study.to_deployment(
-            name,
-            schedule=Cron(cron, timezone=timezone) if cron else None,
-            parameters=dict(parameters),
-            entrypoint_type=EntrypointType.MODULE_PATH,
-        )
-        deployment.entrypoint = f"{DEPLOYED_MODULE}.{run_study.fn.__name__}"
+        log.info(f"Serving {run_study.name}/{name} and {refresh_study.name}/{name} at {url}. Press Ctrl-C to stop.")
+        deployments = []
+        for flow, when in ((run_study, crons.run), (refresh_study, crons.refresh)):
+            deployment: Any = flow.to_deployment(
+                name,
+                schedule=Cron(when, timezone=crons.timezone) if when else None,
+                parameters={key: value for key, value in parameters.items() if key in flow.parameters.properties},
+                entrypoint_type=EntrypointType.MODULE_PATH,
+            )
+            deployment.entrypoint = f"{DEPLOYED_MODULE}.{flow.fn.__name__}"
+            deployments.append(deployment)
         with _printing_outcomes(url, name):
-            serve(deployment, limit=1, print_starting_message=False)
+            serve(*deployments, limit=1, query_seconds=_POLL_SECONDS, print_starting_message=False)
 
 
-def trigger(name: str, parameters: Mapping[str, Any], workspace: Workspace, *, wait: bool) -> dict[str, Any]:
-    """Start a run of a served study, with these parameters in place of its own. With `wait`, add its `summary`."""
+def trigger(
+    name: str, parameters: Mapping[str, Any], workspace: Workspace, *, wait: bool, refresh: bool
+) -> dict[str, Any]:
+    """Start a run or a refresh of a served study, with these parameters in place of its own.
+
+    With `wait`, the result also has its `summary`.
+    """
+    flow = refresh_study if refresh else run_study
+    if odd := parameters.keys() - flow.parameters.properties.keys():
+        raise InputError(f"A refresh trains nothing, and takes no --{min(odd)}.")
     with _api_serving(workspace, name):
         try:
             run: Any = run_deployment(
-                f"{FLOW_NAME}/{name}", parameters=dict(parameters), timeout=None if wait else 0, poll_interval=1
+                f"{flow.name}/{name}", parameters=dict(parameters), timeout=None if wait else 0, poll_interval=1
             )
         except ObjectNotFound:
             raise InputError(f"There is no deployment '{name}'. Start one with `recause schedule STUDY`.") from None
@@ -99,7 +115,7 @@ def _printing_outcomes(api: str, name: str) -> Iterator[None]:
     """Print a line for each run of the study that ends. The server is asked, since a killed run cannot say."""
     stop = threading.Event()
     filters: dict[str, Any] = {
-        "flow_filter": FlowFilter.model_validate({"name": {"any_": [FLOW_NAME]}}),
+        "flow_filter": FlowFilter.model_validate({"name": {"any_": [run_study.name, refresh_study.name]}}),
         "deployment_filter": DeploymentFilter.model_validate({"name": {"any_": [name]}}),
         "flow_run_filter": FlowRunFilter.model_validate({"state": {"type": {"any_": list(TERMINAL_STATES)}}}),
     }

@@ -1,11 +1,13 @@
-"""Checking and running a study now: what the command line and the Python API both call."""
+"""Checking, running and refreshing a study now: what the command line and the Python API both call."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from flows.mlflow.location import store_uri
-from flows.summary import CheckSummary, RunSummary, check_summary
+from flows.summary import CheckSummary, RefreshSummary, RunSummary, check_summary
 from pipeline.config.study import Study
 from pipeline.dataset.assembly import prepare_data
 from pipeline.fitting.plan import MethodChoice, plan_methods
@@ -23,24 +25,54 @@ def check(study: Study, workspace: Workspace, choice: MethodChoice) -> CheckSumm
 
 def run(study: Study, workspace: Workspace, choice: MethodChoice, device: str, dask: str | None) -> RunSummary:
     """Run the flow in this process, on the user's Prefect server or on one started for the run."""
-    from flows.servers import check_dask, prefect_api
+    from flows.servers import check_dask
+
+    check_dask(dask)
+    with _ready(study, workspace, choice, device, "run") as (job, server_stops):
+        from prefect import flow
+
+        from flows.study_flow import FLOW_NAME, run_study
+
+        # The job may hold frames and functions, so the parameters only describe it, as a deployment's would.
+        @flow(name=FLOW_NAME, flow_run_name=job.run_name, persist_result=False)
+        def run_now(study: str, methods: Any, overrides: Any, device: str, dask: str | None) -> RunSummary:
+            return run_study(job, choice, dask, server_stops=server_stops)
+
+        return run_now(study.origin, choice.only, study.overrides, device, dask)
+
+
+def refresh(study: Study, workspace: Workspace, device: str) -> RefreshSummary:
+    """Run the refresh flow in this process."""
+    from flows.mlflow.refreshes import lineage_of
+    from flows.mlflow.registry import Registry
+    from flows.mlflow.store import open_store
+
+    lineage_of(Registry(open_store(workspace), study.name))
+    with _ready(study, workspace, None, device, "refresh") as (job, server_stops):
+        from prefect import flow
+
+        from flows.refresh_flow import FLOW_NAME, refresh_champion
+
+        @flow(name=FLOW_NAME, flow_run_name=job.run_name, persist_result=False)
+        def refresh_now(study: str, overrides: Any, device: str) -> RefreshSummary:
+            return refresh_champion(job, server_stops=server_stops)
+
+        return refresh_now(study.origin, study.overrides, device)
+
+
+@contextmanager
+def _ready(
+    study: Study, workspace: Workspace, choice: MethodChoice | None, device: str, command: str
+) -> Iterator[tuple[Job, bool]]:
+    """A job whose study has passed the preflight, with a Prefect server; and whether that server stops with it."""
+    from flows.servers import prefect_api
 
     store_uri(workspace)
-    check_dask(dask)
-    with open_job(study, workspace, choose_device(device)) as job:
+    with open_job(study, workspace, choose_device(device), command) as job:
         preflight(job, choice)
         server_stops = not os.environ.get("PREFECT_API_URL")
         with prefect_api(workspace, meanwhile=partial(_warm_up, workspace)):
-            from prefect import flow
-
-            from flows.study_flow import FLOW_NAME, run_study
-
-            # The job may hold frames and functions, so the parameters only describe it, as a deployment's would.
-            @flow(name=FLOW_NAME, flow_run_name=job.run_name, persist_result=False)
-            def run_now(study: str, methods: Any, overrides: Any, device: str, dask: str | None) -> RunSummary:
-                return run_study(job, choice, dask, server_stops=server_stops)
-
-            return run_now(study.origin, choice.only, study.overrides, device, dask)
+            yield job, server_stops
 
 
 def _warm_up(workspace: Workspace) -> None:

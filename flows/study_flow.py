@@ -20,14 +20,14 @@ from pipeline.fitting.tuning import Tuning
 from pipeline.selection.leaderboard import features_needed, require_a_model
 from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY
-from pipeline.storage.job import Executor, Job
+from pipeline.storage.job import Job
 
 FLOW_NAME = "recause"
 
 log = logging.getLogger("recause")
 
 
-def run_stages(job: Job, choice: MethodChoice, tracker: Tracker, executor: Executor) -> RunSummary:
+def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     """The pipeline. Each call into `tasks` is a Prefect task, which follows those whose results it is given."""
     incumbent = Registry(tracker.client, job.study.name).incumbent()
     recipe = incumbent.recipe if incumbent else None
@@ -37,10 +37,10 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker, executor: Execu
     graph = tasks.build_graph(job, split)
     dataset = assemble(job.study, split, graph)
     plan = plan_methods(job.study, dataset.profile, choice)
-    features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe), executor)
-    dataset = dataset.with_features(features)
+    features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe))
+    dataset = tasks.replay_refreshes(job, dataset, features) if split.is_backtest else dataset.with_features(features)
 
-    tuning = tasks.tune(job, dataset, plan.specs, executor) if job.study.tuning.trials else Tuning()
+    tuning = tasks.tune(job, dataset, plan.specs) if job.study.tuning.trials else Tuning()
     tracker.log_trials(tuning)
     trained = tasks.train.each({f"train {spec.label}": (job, dataset, spec, tuning) for spec in plan.specs})
     by_label = {run.label: tracker.logged(dataset, run) for run in trained}
@@ -53,7 +53,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker, executor: Execu
     runs += blends
     rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
-    results = tasks.evaluate(job, dataset, plan, runs, rival, executor)
+    results = tasks.evaluate(job, dataset, plan, runs, rival)
     outcome = tasks.select_champion(job, results, incumbent)
     model = tasks.refit(job, outcome)
     report = tasks.report(job, outcome)
@@ -62,8 +62,8 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker, executor: Execu
 
 def run_study(job: Job, choice: MethodChoice, dask: str | None, *, server_stops: bool = False) -> RunSummary:
     """The body of the flow. With `server_stops`, it ends only when Prefect's server has recorded every task."""
-    with tracking(job) as tracker, task_graph(dask, server_stops=server_stops) as graph:
-        summary = run_stages(job, choice, tracker, graph.executor)
+    with tracking(job) as tracker, task_graph(dask, server_stops=server_stops):
+        summary = run_stages(job, choice, tracker)
     if job.workspace.run:
         write_json(job.workspace.run / SUMMARY, summary)
     create_markdown_artifact(as_markdown(summary), description=f"The verdict on {job.study.name}")

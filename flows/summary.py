@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pipeline.dataset.assembly import Dataset
     from pipeline.evaluation.stage import Result
     from pipeline.fitting.plan import Status
+    from pipeline.ingest.tables import Tables
     from pipeline.report.page import ReportRecord
     from pipeline.selection.outcome import Outcome
     from pipeline.storage.job import Job
@@ -43,14 +44,26 @@ class RunSummary(CheckSummary):
     report: str
 
 
+class RefreshSummary(TypedDict):
+    schema_version: int
+    name: str
+    data: dict[str, Any]
+    warnings: list[str]
+    stages: list[StageRun]
+    trained_version: int
+    champion: Champion
+
+
 def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) -> CheckSummary:
-    tables = {name.removesuffix(".parquet"): dataset.tables.folder / name for name in dataset.tables.digests}
+    tables = {name.removesuffix(".parquet"): dataset.log.folder / name for name in dataset.log.digests}
+    if dataset.split.is_backtest:
+        tables |= {f"training_{name}": dataset.tables.table(name) for name in ("users", "items")}
     tables |= {"pairs": dataset.split.stage.table("pairs"), "edges": dataset.graph.stage.table("edges")}
     return {
         "schema_version": SCHEMA_VERSION,
         "name": study.name,
         "objective": str(dataset.objective),
-        "data": dataset.tables.record.data.model_dump(),
+        "data": dataset.log.record.data.model_dump(),
         "split": dataset.split.record.model_dump(mode="json", exclude_none=True),
         "tables": {name: str(path) for name, path in tables.items()},
         "methods": list(statuses),
@@ -66,7 +79,7 @@ def run_summary(
 
     summary = check_summary(job.study, outcome.dataset, outcome.leaderboard.statuses)
     summary["tables"]["per_user"] = str(outcome.per_user)
-    for name, stage in outcome.dataset.features.stages.items():
+    for name, stage in outcome.dataset.log_features.stages.items():
         summary["tables"] |= {f"{table}:{name}": str(stage.table(table)) for table in ("vectors", "gaps")}
     return {
         **summary,
@@ -82,6 +95,18 @@ def run_summary(
         "verdict": report.record.verdict,
         "champion": champion,
         "report": str(report.folder / FILE_NAME),
+    }
+
+
+def refresh_summary(job: Job, tables: Tables, trained_version: int, champion: Champion) -> RefreshSummary:
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "name": job.study.name,
+        "data": tables.record.data.model_dump(),
+        "warnings": tables.record.warnings,
+        "stages": job.workspace.stages_run(),
+        "trained_version": trained_version,
+        "champion": champion,
     }
 
 

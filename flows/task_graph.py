@@ -48,13 +48,6 @@ class TaskGraph:
     nodes: dict[int, _Node] = field(default_factory=dict)
     last: State[Any] | None = None
 
-    def executor(self, work: Mapping[str, "partial[T]"]) -> dict[str, T]:
-        """Run the pieces of a task: in turn, or on a cluster as tasks of their own."""
-        if self.cluster is None:
-            return in_turn(work)
-        futures = {name: self.cluster.submit(_task(_piece, name), {"work": quote(call)}) for name, call in work.items()}
-        return {name: future.result() for name, future in futures.items()}
-
     def upstream(self, value: object) -> set[_Node]:
         """The tasks whose results are in `value`."""
         if id(value) in self.nodes:
@@ -107,8 +100,8 @@ _graph: ContextVar[TaskGraph] = ContextVar("graph")
 
 
 @contextmanager
-def task_graph(dask: str | None, *, server_stops: bool) -> Iterator[TaskGraph]:
-    """The graph of a flow run.
+def task_graph(dask: str | None, *, server_stops: bool) -> Iterator[None]:
+    """Inside this block, calling a `StageTask` runs it as a task of the flow run.
 
     Args:
         dask: The address of a Dask scheduler, or "local" for a cluster started here.
@@ -119,7 +112,16 @@ def task_graph(dask: str | None, *, server_stops: bool) -> Iterator[TaskGraph]:
         stack.callback(_graph.reset, _graph.set(graph))
         if server_stops:
             stack.callback(graph.wait_until_recorded)
-        yield graph
+        yield
+
+
+def executor(work: Mapping[str, "partial[T]"]) -> dict[str, T]:
+    """Run the pieces of a task: in turn, or on a cluster as tasks of their own."""
+    cluster = _graph.get().cluster
+    if cluster is None:
+        return in_turn(work)
+    futures = {name: cluster.submit(_task(_piece, name), {"work": quote(call)}) for name, call in work.items()}
+    return {name: future.result() for name, future in futures.items()}
 
 
 class StageTask(Generic[P, T]):

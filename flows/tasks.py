@@ -4,11 +4,13 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 
-from flows.mlflow.registration import register_winner
+from flows.mlflow import registration
+from flows.mlflow.registry import Registry
 from flows.mlflow.tracking import Tracker
 from flows.summary import RunSummary, registration_sentence, run_summary
-from flows.task_graph import FailedAlone, StageTask
+from flows.task_graph import FailedAlone, StageTask, executor
 from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.updates import with_updates
 from pipeline.features.stage import Features, build_features
 from pipeline.fitting.plan import BlendSettings, Plan
 from pipeline.fitting.recipe import Incumbent, Recipe
@@ -21,10 +23,11 @@ from pipeline.report.page import ReportRecord, write_report
 from pipeline.selection import leaderboard
 from pipeline.selection.leaderboard import MethodRun
 from pipeline.selection.outcome import Outcome, Results, choose_champion, measure_on_test
-from pipeline.selection.refit import refit_winner
-from pipeline.splits.stage import Split, split_events
-from pipeline.storage.job import Executor, Job
-from pipeline.storage.workspace import Record, Stage
+from pipeline.selection.refit import ModelRecord, refit_winner
+from pipeline.splits.split import Split
+from pipeline.splits.stage import split_events
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Stage
 
 log = logging.getLogger("recause")
 
@@ -59,7 +62,7 @@ def build_graph(job: Job, split: Split) -> Graph:
 
 
 @StageTask
-def extract_features(job: Job, tables: Tables, names: Collection[str], executor: Executor) -> Features:
+def extract_features(job: Job, tables: Tables, names: Collection[str]) -> Features:
     features = build_features(job, tables, names, executor)
     items = tables.record.sizes.item
     for name, stage in features.stages.items():
@@ -70,7 +73,17 @@ def extract_features(job: Job, tables: Tables, names: Collection[str], executor:
 
 
 @StageTask
-def tune(job: Job, dataset: Dataset, specs: Sequence[MethodSpec], executor: Executor) -> Tuning:
+def replay_refreshes(job: Job, dataset: Dataset, features: Features) -> Dataset:
+    dataset = with_updates(job, dataset, features)
+    *_, last = (stage.record for stage in dataset.updates.values())
+    log.info(
+        f"By the last of {len(dataset.updates)} periods, {last.new_users:,} users and {last.new_items:,} items are new."
+    )
+    return dataset
+
+
+@StageTask
+def tune(job: Job, dataset: Dataset, specs: Sequence[MethodSpec]) -> Tuning:
     tuning = tune_methods(job, dataset, specs, executor)
     for label, trials in tuning.trials.items():
         best = max(trial.value or 0.0 for trial in trials)
@@ -96,9 +109,7 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
 
 
 @StageTask
-def evaluate(
-    job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None, executor: Executor
-) -> Results:
+def evaluate(job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None) -> Results:
     results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, incumbent), executor)
     scores = sorted(((each.objective(dataset), name) for name, each in results.test.items()), reverse=True)
     log.info(f"On test, by {dataset.objective}: {', '.join(f'{name} {value:.4f}' for value, name in scores)}.")
@@ -113,9 +124,9 @@ def select_champion(job: Job, results: Results, incumbent: Incumbent | None) -> 
 
 
 @StageTask
-def refit(job: Job, outcome: Outcome) -> Stage[Record]:
+def refit(job: Job, outcome: Outcome) -> Stage[ModelRecord]:
     model = refit_winner(job, outcome.dataset, outcome.winner)
-    log.info(f"Refitted {outcome.winner.formula()} on all {outcome.dataset.tables.record.data.clicks:,} clicks.")
+    log.info(f"Refitted {outcome.winner.formula()} on all {outcome.dataset.log.record.data.clicks:,} clicks.")
     return model
 
 
@@ -128,11 +139,13 @@ def report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
 
 @StageTask
 def register(
-    job: Job, outcome: Outcome, model: Stage[Record], page: Stage[ReportRecord], tracker: Tracker
+    job: Job, outcome: Outcome, model: Stage[ModelRecord], page: Stage[ReportRecord], tracker: Tracker
 ) -> RunSummary:
     started = time.perf_counter()
     tracker.log_outcome(job, outcome, page.folder / REPORT)
-    champion = register_winner(job, outcome, model, tracker)
+    champion = registration.register(
+        Registry(tracker.client, job.study.name), tracker, registration.winner_of(job, outcome, model, tracker)
+    )
     log.getChild("results").info(registration_sentence(job.study.name, champion))
     return run_summary(job, outcome, page, champion, time.perf_counter() - started)
 

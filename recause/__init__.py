@@ -26,13 +26,14 @@ __all__ = [
     "check",
     "load_model",
     "load_study",
+    "refresh",
     "run",
     "table",
     "train",
 ]
 
 if TYPE_CHECKING:
-    from recause.api import FitError, InputError, check, load_model, load_study, run
+    from recause.api import FitError, InputError, check, load_model, load_study, refresh, run
     from recause.plugins import (
         MAIN,
         Batch,

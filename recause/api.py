@@ -12,11 +12,11 @@ from pipeline.config.study_file import load_study
 from pipeline.storage.workspace import Workspace
 
 if TYPE_CHECKING:
-    from flows.summary import CheckSummary, RunSummary
+    from flows.summary import CheckSummary, RefreshSummary, RunSummary
     from pipeline.methods.method import Method
     from pipeline.scoring.recommender import Recommender
 
-__all__ = ["FitError", "InputError", "check", "load_model", "load_study", "run"]
+__all__ = ["FitError", "InputError", "check", "load_model", "load_study", "refresh", "run"]
 
 
 def check(
@@ -77,6 +77,30 @@ def run(
     opened = Workspace.open(workspace)
     with resolved(study, methods, opened) as (loaded, choice):
         return jobs.run(loaded, opened, choice, device, dask)
+
+
+def refresh(
+    study: Study | Mapping[str, Any] | str | Path, *, workspace: str | Path = "workspace", device: str = "auto"
+) -> RefreshSummary:
+    """Bring the champion up to date with the study's newest rows and items, and register that. Nothing is trained.
+
+    Args:
+        study: As for `check`.
+        workspace: The folder in which results are kept.
+        device: Where to encode new items' media: "auto", "cpu" or "cuda".
+
+    Returns:
+        What `recause refresh --json` prints.
+
+    Raises:
+        InputError: The study or its data has a mistake, or there is no champion to refresh.
+    """
+    from flows import jobs
+    from recause.inputs import resolved
+
+    opened = Workspace.open(workspace)
+    with resolved(study, None, opened) as (loaded, _):
+        return jobs.refresh(loaded, opened, device)
 
 
 def load_model(name: str, *, workspace: str | Path = "workspace", version: int | None = None) -> Recommender:

@@ -4,6 +4,6 @@ from recause.packages import import_packages
 
 import_packages(warn=False)
 
-from flows.deployed_flows import run_study  # noqa: E402
+from flows.deployed_flows import refresh_study, run_study  # noqa: E402
 
-__all__ = ["run_study"]
+__all__ = ["refresh_study", "run_study"]

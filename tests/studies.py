@@ -60,6 +60,43 @@ def events_of(tables, *columns):
     return with_ids(table_of(tables, "events"), tables).select("user", "item", *columns).rows()
 
 
+DAY = 86_400
+FEED_START = 19_700 * DAY
+
+
+def feed_log(days=12, users=90, seed=0):
+    """A news feed. Eight articles appear each day, and are read for about two. Users keep to one of four topics.
+
+    A third of the users arrive as the days go by. A visit shows five articles, and `page` numbers the visits.
+    """
+    rng, rows = np.random.default_rng(seed), []
+    arrives = np.where(np.arange(users) % 3, 0, rng.integers(days, size=users))
+    for day, user in np.ndindex(days, users):
+        if day < arrives[user] or rng.random() < 0.4:
+            continue
+        item = np.arange(8 * (day + 1))
+        appeal = 0.25 ** (day - item // 8)
+        time = FEED_START + day * DAY + int(rng.integers(DAY))
+        for shown in rng.choice(item, 5, replace=False, p=appeal / appeal.sum()):
+            click = int(rng.random() < (0.9 if shown % 4 == user % 4 else 0.15))
+            rows.append((f"u{user}", f"a{shown}", time, day * users + user, click, int(rng.integers(1, 6)) * click))
+    return pl.DataFrame(rows, ["user", "item", "time", "page", "click", "rating"], orient="row").sort(
+        "time", maintain_order=True
+    )
+
+
+def feed_items(days=12):
+    """The articles of `feed_log`, each published at the start of its day."""
+    number = pl.int_range(8 * days)
+    return pl.select(
+        id="a" + number.cast(pl.String),
+        title="Article " + number.cast(pl.String),
+        topic="topic " + (number % 4).cast(pl.String),
+        words=100 * (number % 7),
+        published=pl.from_epoch(FEED_START + number // 8 * DAY),
+    )
+
+
 def shop_log(users=80, items=60, seed=0):
     """Users mostly click the items of their own quarter of the catalogue, and the first items most."""
     rng = np.random.default_rng(seed)

@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pipeline.config.errors import FitError, InputError
 
@@ -50,8 +50,13 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print only JSON on standard output")
         return sub
 
-    def with_study_options(sub: argparse.ArgumentParser, *, trains: bool = True) -> argparse.ArgumentParser:
-        sub.add_argument("--methods", type=_names, metavar="A,B", help="exactly these labels or built-in names")
+    def with_study_options(sub: argparse.ArgumentParser, *wanted: str) -> argparse.ArgumentParser:
+        """Add --set, and of the other options those that are `wanted`, or else all."""
+        options: dict[str, dict[str, Any]] = {
+            "--methods": {"type": _names, "metavar": "A,B", "help": "exactly these labels or built-in names"},
+            "--device": {"choices": ["auto", "cpu", "cuda"], "help": "where to train and encode (default: auto)"},
+            "--dask": {"metavar": "ADDRESS", "help": "run the work on a Dask cluster, or on a `local` one"},
+        }
         sub.add_argument(
             "--set",
             dest="overrides",
@@ -60,39 +65,48 @@ def build_parser() -> argparse.ArgumentParser:
             metavar="KEY=VALUE",
             help="change a key of the study",
         )
-        if trains:
-            sub.add_argument("--device", choices=["auto", "cpu", "cuda"], help="where to train (default: auto)")
-            sub.add_argument(
-                "--dask", metavar="ADDRESS", help="spread the work over a Dask cluster, or over a `local` one"
-            )
+        for option in wanted or options:
+            sub.add_argument(option, **options[option])
         return sub
 
     with_study_options(command("demo", "simulate a log with media, and run a whole study on it", as_json=True))
     command("init", "print a study file for a log, with guesses at its columns", takes="log")
     with_study_options(
-        command("check", "read the data, and say which methods can run", takes="study", as_json=True), trains=False
+        command("check", "read the data, and say which methods can run", takes="study", as_json=True), "--methods"
     )
     with_study_options(command("run", "compare the methods and register the winner", takes="study", as_json=True))
+    with_study_options(
+        command("refresh", "bring the champion up to date, without training", takes="study", as_json=True), "--device"
+    )
 
     sub = command("recommend", "list items for users, from the champion", takes="name", as_json=True)
-    who = sub.add_mutually_exclusive_group(required=True)
+    who = sub.add_mutually_exclusive_group()
     who.add_argument("--user", action="append", metavar="ID", help="a user; may be repeated")
     who.add_argument("--all", action="store_true", help="every user in the log")
+    sub.add_argument(
+        "--history", action="append", metavar="ID", help="what the visitor has just clicked; repeat it, oldest first"
+    )
+    sub.add_argument("--similar-to", metavar="ID", help="list the items most like this one")
+    sub.add_argument("--where", metavar="SQL", help="a condition on the columns in [items] keep")
     sub.add_argument("-k", type=_whole_number(1), default=10, help="items per user" + _DEFAULT)
     sub.add_argument("--candidate", action="append", metavar="ID", help="rank only these items; may be repeated")
     sub.add_argument(
         "--exclude", action="append", default=[], metavar="ID", help="leave this item out; may be repeated"
     )
-    sub.add_argument("--explain", action="store_true", help="add the parts of each score")
+    sub.add_argument("--explain", action="store_true", help="add the parts of each score, and the past items behind it")
     sub.add_argument("--version", type=_whole_number(1), metavar="N", help="use this version in place of the champion")
     sub.add_argument("--out", type=Path, metavar="FILE", help="write to a .parquet or .csv file")
 
-    sub = with_study_options(command("schedule", "serve the study as a Prefect deployment", takes="study"))
+    sub = with_study_options(
+        command("schedule", "serve the study's run and refresh as Prefect deployments", takes="study")
+    )
     sub.add_argument("--cron", help="when to run, such as '0 3 * * *'; without it, only when triggered")
-    sub.add_argument("--timezone", default="UTC", help="the zone of --cron" + _DEFAULT)
+    sub.add_argument("--refresh-cron", metavar="CRON", help="when to refresh, such as '5 * * * *'")
+    sub.add_argument("--timezone", default="UTC", help="the zone of both crons" + _DEFAULT)
     sub.add_argument("--port", type=port, default=4200, help="Prefect's port, if it is free" + _DEFAULT)
 
     sub = with_study_options(command("trigger", "start a run of a served study now", takes="name", as_json=True))
+    sub.add_argument("--refresh", action="store_true", help="start a refresh in place of a run")
     sub.add_argument("--wait", action="store_true", help="wait for the run, and fail if it does")
 
     what = command("promote", "move the champion by hand, and pin it there", takes="name").add_mutually_exclusive_group(

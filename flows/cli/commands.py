@@ -6,6 +6,7 @@ import sys
 import threading
 from argparse import Namespace
 from contextlib import redirect_stdout
+from itertools import chain
 from typing import Any
 
 from flows.summary import CheckSummary
@@ -67,14 +68,37 @@ def _run(study: Study, arguments: Namespace) -> None:
     print(json.dumps(summary)) if arguments.json else terminal.show_run(summary)
 
 
+def refresh(arguments: Namespace) -> None:
+    from flows import jobs
+    from flows.cli import terminal
+    from flows.servers import stop_on_terminate
+
+    stop_on_terminate()
+    study, workspace = load_study(arguments.study, arguments.overrides), Workspace.open(arguments.workspace)
+    with redirect_stdout(sys.stderr):
+        summary = jobs.refresh(study, workspace, arguments.device or "auto")
+    print(json.dumps(summary)) if arguments.json else terminal.show_refresh(summary)
+
+
 def recommend(arguments: Namespace) -> None:
+    if not (arguments.user or arguments.all or arguments.history or arguments.similar_to is not None):
+        raise InputError("Give --user, --all, --history or --similar-to. See `recause recommend --help`.")
     from flows.mlflow.registry import open_registry
 
     model = open_registry(arguments.name, arguments.workspace).load(arguments.version)
-    users = model.user_ids if arguments.all else arguments.user
+    users = model.user_ids if arguments.all else arguments.user or []
     chunks = model.chunks(
-        users, arguments.k, candidates=arguments.candidate, exclude=arguments.exclude, explain=arguments.explain
+        users,
+        arguments.k,
+        candidates=arguments.candidate,
+        exclude=arguments.exclude,
+        explain=arguments.explain,
+        history=arguments.history,
+        similar_to=arguments.similar_to,
+        where=arguments.where,
     )
+    # The first chunk meets any mistake in the request, which must come before any output.
+    chunks = chain([next(chunks)], chunks)
     if arguments.out:
         from flows.cli.export import write_recommendations
 
@@ -93,7 +117,7 @@ def recommend(arguments: Namespace) -> None:
         from flows.cli.terminal import show_recommendations
 
         for chunk in chunks:
-            show_recommendations(chunk)
+            show_recommendations(chunk, model.title_of)
 
 
 def promote(arguments: Namespace) -> None:
@@ -117,12 +141,18 @@ def schedule(arguments: Namespace) -> None:
     _check(study, arguments)
     use_prefect_home(workspace)
 
-    from flows.deployments import serve_study
+    from flows.deployments import Crons, serve_study
 
     check_dask(arguments.dask)
     stop_on_terminate()
     parameters = {"study": study.origin, **_flow_parameters(arguments)}
-    serve_study(study.name, parameters, workspace, arguments.cron, arguments.timezone, arguments.port)
+    serve_study(
+        study.name,
+        parameters,
+        workspace,
+        Crons(arguments.cron, arguments.refresh_cron, arguments.timezone),
+        arguments.port,
+    )
 
 
 def trigger(arguments: Namespace) -> None:
@@ -137,7 +167,9 @@ def trigger(arguments: Namespace) -> None:
 
     from flows import deployments
 
-    started = deployments.trigger(arguments.name, _flow_parameters(arguments), workspace, wait=arguments.wait)
+    started = deployments.trigger(
+        arguments.name, _flow_parameters(arguments), workspace, wait=arguments.wait, refresh=arguments.refresh
+    )
     print(json.dumps(started) if arguments.json else f"The run {started['name']} is {started['state'].lower()}.")
 
 

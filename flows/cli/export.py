@@ -9,7 +9,7 @@ import polars as pl
 from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.config.errors import InputError
-from pipeline.scoring.recommender import Row
+from pipeline.scoring.recommender import EXPLANATIONS, Row
 from pipeline.storage.atomic import replacing
 
 _COLUMNS = {name: column.dtype.type for name, column in schemas.RECOMMENDATIONS.columns.items() if column.required}
@@ -27,11 +27,8 @@ def write_recommendations(chunks: Iterable[list[Row]], path: Path, *, explained:
         for rows in _regrouped(chunks):
             count += len(rows)
             piece = pl.DataFrame({key: [row[key] for row in rows] for key in _COLUMNS}, _COLUMNS)
-            yield (
-                piece.with_columns(pl.Series(Col.PARTS, [json.dumps(row[Col.PARTS]) for row in rows], pl.String))
-                if explained
-                else piece
-            )
+            explanations = {key: [json.dumps(row[key]) for row in rows] for key in EXPLANATIONS if explained}
+            yield piece.with_columns(pl.Series(key, cells, pl.String) for key, cells in explanations.items())
 
     with replacing(path) as draft:
         if path.suffix.lower() == ".parquet":

@@ -1,13 +1,14 @@
 """Results for a person to read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from flows.summary import CheckSummary, RunSummary, leaderboard, registration_sentence
+from data_contracts.names import Col
+from flows.summary import CheckSummary, RefreshSummary, RunSummary, leaderboard, registration_sentence
 
 
 def _console() -> Console:
@@ -37,11 +38,22 @@ def _say(*sentences: str) -> None:
         print(_printable(sentence))
 
 
+def _counts(summary: CheckSummary | RefreshSummary) -> list[str]:
+    data = summary["data"]
+    return [
+        f"{summary['name']}: {data['rows']:,} rows read, {data['rejected']:,} rejected.",
+        f"{data['users']:,} users, {data['items']:,} items, {data['clicks']:,} clicks and {data['likes']:,} likes.",
+    ]
+
+
+def _warnings(summary: CheckSummary | RefreshSummary) -> list[str]:
+    return [f"Warning: {warning}" for warning in summary["warnings"]]
+
+
 def show_check(summary: CheckSummary) -> None:
     data, views = summary["data"], summary["split"]["test"]["views"]
     _say(
-        f"{summary['name']}: {data['rows']:,} rows read, {data['rejected']:,} rejected.",
-        f"{data['users']:,} users, {data['items']:,} items, {data['clicks']:,} clicks and {data['likes']:,} likes.",
+        *_counts(summary),
         f"Hold-out: {summary['split']['holdout']}. Objective: {summary['objective']}.",
         f"Test users in each view: {', '.join(f'{view} {users:,}' for view, users in views.items())}.",
     )
@@ -49,7 +61,7 @@ def show_check(summary: CheckSummary) -> None:
         ["method", "status", "reason"],
         ([row["method"], row["status"], row["reason"] or ""] for row in summary["methods"]),
     )
-    _say(*(f"Warning: {warning}" for warning in summary["warnings"]))
+    _say(*_warnings(summary))
     if data["rejected"]:
         _say(f"Rejected rows: {summary['tables']['rejected']}")
 
@@ -65,11 +77,25 @@ def show_run(summary: RunSummary) -> None:
     )
 
 
-def show_recommendations(rows: Sequence[dict[str, Any]]) -> None:
-    def cell(value: Any) -> str:
-        if isinstance(value, dict):
-            return ", ".join(f"{name} {part:.3g}" for name, part in value.items())
-        return f"{value:.4f}" if isinstance(value, float) else str(value)
+def show_refresh(summary: RefreshSummary) -> None:
+    _say(*_counts(summary), *_warnings(summary), registration_sentence(summary["name"], summary["champion"]))
 
-    if rows:
-        _table(list(rows[0]), ([cell(value) for value in row.values()] for row in rows))
+
+def show_recommendations(rows: Sequence[dict[str, Any]], title_of: Callable[[str], str | None]) -> None:
+    """A column that is empty in every row, such as the title in a model without any, is left out."""
+
+    def cells(row: dict[str, Any]) -> dict[str, str]:
+        return {
+            Col.USER_ID: row[Col.USER_ID] or "",
+            Col.ITEM_ID: row[Col.ITEM_ID],
+            Col.TITLE: title_of(row[Col.ITEM_ID]) or "",
+            Col.RANK: str(row[Col.RANK]),
+            Col.SCORE: f"{row[Col.SCORE]:.4f}",
+            Col.SOURCE: row[Col.SOURCE],
+            "because you clicked": "; ".join(title_of(item) or item for item in row.get(Col.BECAUSE, ())),
+            Col.PARTS: ", ".join(f"{name} {part:.3g}" for name, part in row.get(Col.PARTS, {}).items()),
+        }
+
+    if table := [cells(row) for row in rows]:
+        header = [name for name in table[0] if any(row[name] for row in table)]
+        _table(header, ([row[name] for name in header] for row in table))

@@ -1,41 +1,63 @@
 """A recommender as an MLflow model that loads without recause and without pickle."""
 
 import shutil
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import mlflow.pyfunc
 import pandas as pd
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema
-from mlflow.types.schema import Array
+from mlflow.types.schema import Array, Map
 
+from data_contracts.names import Col
 from pipeline import scoring
-from pipeline.scoring.recommender import FILE_NAME, Recommender
+from pipeline.config.errors import InputError
+from pipeline.scoring.errors import RequestError
+from pipeline.scoring.recommender import FILE_NAME, Recommender, Row
 from pipeline.storage.digests import digest_of, digest_of_file
 
-_REQUIREMENTS = ("mlflow", "numpy", "pandas", "safetensors", "torch")
+_REQUIREMENTS = ("mlflow", "numpy", "pandas", "polars", "safetensors", "sqlglot", "torch")
 _ARTIFACT = "recommender"
+_IDS = Array(DataType.string)
 
 SIGNATURE = ModelSignature(
     Schema(
         [
-            ColSpec("string", "user_id"),
-            ColSpec(Array(DataType.string), "candidates", required=False),
-            ColSpec(Array(DataType.string), "exclude", required=False),
+            ColSpec("string", Col.USER_ID, required=False),
+            *(ColSpec(_IDS, name, required=False) for name in ("candidates", "exclude", "history")),
+            *(ColSpec("string", name, required=False) for name in ("similar_to", "where")),
         ]
     ),
     Schema(
         [
-            ColSpec("string", "user_id"),
-            ColSpec("string", "item_id"),
-            ColSpec("long", "rank"),
-            ColSpec("double", "score"),
-            ColSpec("string", "source"),
+            ColSpec("string", Col.USER_ID, required=False),
+            ColSpec("string", Col.ITEM_ID),
+            ColSpec("long", Col.RANK),
+            ColSpec("double", Col.SCORE),
+            ColSpec("string", Col.SOURCE),
+            ColSpec(Map(DataType.double), Col.PARTS, required=False),
+            ColSpec(_IDS, Col.BECAUSE, required=False),
         ]
     ),
-    ParamSchema([ParamSpec("k", "long", 10)]),
+    ParamSchema([ParamSpec("k", "long", 10), ParamSpec("explain", "boolean", False)]),
 )
+
+
+class BadRequest(InputError, RequestError):
+    """A mistake in a request, as the error of both the API and the model."""
+
+
+class Model(Recommender):
+    """A registered recommender. Its own code cannot import `InputError`, so that is raised here."""
+
+    def chunks(self, *args: Any, **kwargs: Any) -> Iterator[list[Row]]:
+        try:
+            yield from super().chunks(*args, **kwargs)
+        except RequestError as error:
+            raise BadRequest(str(error)) from None
 
 
 def save_model(source: Path, scratch: Path) -> Path:
@@ -64,7 +86,7 @@ def save_model(source: Path, scratch: Path) -> Path:
 
 def load_recommender(model: Path) -> Recommender:
     """The recommender of a saved model, under this release's code."""
-    return Recommender.load(model / "artifacts" / _ARTIFACT, FILE_NAME)
+    return Model(**vars(Recommender.load(model / "artifacts" / _ARTIFACT, FILE_NAME)))
 
 
 def verify_model(model: Path, source: Path) -> None:
@@ -72,9 +94,9 @@ def verify_model(model: Path, source: Path) -> None:
     expected = Recommender.load(source, FILE_NAME)
     query = _example(expected)
     answer = mlflow.pyfunc.load_model(str(model)).predict(query)
-    if answer["item_id"].tolist() != [row["item_id"] for row in expected.recommend(query["user_id"].tolist())]:
+    if answer[Col.ITEM_ID].tolist() != [row[Col.ITEM_ID] for row in expected.recommend(query[Col.USER_ID].tolist())]:
         raise RuntimeError("The registered model does not give the lists of the model that was trained.")
 
 
 def _example(recommender: Recommender) -> pd.DataFrame:
-    return pd.DataFrame({"user_id": [recommender.user_ids[row] for row in recommender.modelled.nonzero()[:2, 0]]})
+    return pd.DataFrame({Col.USER_ID: [recommender.user_ids[row] for row in recommender.modelled.nonzero()[:2, 0]]})

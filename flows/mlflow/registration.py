@@ -1,5 +1,6 @@
-"""The last stage: a new version for the refitted winner, and the alias if it has earned it."""
+"""The last stage of a run or a refresh: a new version, and the alias if it has earned it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypedDict
@@ -14,12 +15,15 @@ from pipeline.fitting.recipe import Incumbent
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.verdict import headline_metrics
 from pipeline.selection.outcome import Outcome
+from pipeline.selection.refit import ModelRecord
 from pipeline.storage.digests import digest_of
 from pipeline.storage.job import Job
-from pipeline.storage.workspace import Record, Stage
+from pipeline.storage.workspace import Stage
 
-_FINGERPRINT = "recause.fingerprint"
-_BROKEN = "recause.broken"
+FINGERPRINT_TAG = "recause.fingerprint"
+DATA_TAG = "recause.data"
+UNCHANGED = "nothing has changed since this version was registered"
+_BROKEN_TAG = "recause.broken"
 
 
 class Champion(TypedDict):
@@ -31,55 +35,56 @@ class Champion(TypedDict):
     reason: str
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """A model to register. With a `hold`, which says why, the alias does not move to it."""
+
+    model: Stage[ModelRecord]
+    fingerprint: str
+    record: Incumbent
+    tags: dict[str, str]
+    description: str
+    reason: str
+    hold: str | None
+
+
 @retried
-def register_winner(job: Job, outcome: Outcome, model: Stage[Record], tracker: Tracker) -> Champion:
+def register(registry: Registry, tracker: Tracker, candidate: Candidate) -> Champion:
     """Safe to call again at any point: a version is found by its fingerprint before one is made."""
-    registry, choice = Registry(tracker.client, job.study.name), outcome.choice
-    fingerprint = digest_of(
-        [outcome.dataset.fingerprint, outcome.winner.recipe.substance, model.digest(), str(outcome.dataset.objective)]
-    )
-    champion = registry.champion()
-    if champion and champion.tags.get(_FINGERPRINT) == fingerprint:
-        reason = "nothing has changed since this version was registered"
-        return Champion(method=choice.winner, version=int(champion.version), promoted=False, reason=reason)
+    client, champion, method = registry.client, registry.champion(), candidate.record.recipe.name
+    if champion and champion.tags.get(FINGERPRINT_TAG) == candidate.fingerprint:
+        return Champion(method=method, version=int(champion.version), promoted=False, reason=UNCHANGED)
 
     same = (
-        each for each in registry.versions() if each.tags.get(_FINGERPRINT) == fingerprint and _BROKEN not in each.tags
+        each
+        for each in registry.versions()
+        if each.tags.get(FINGERPRINT_TAG) == candidate.fingerprint and _BROKEN_TAG not in each.tags
     )
-    version = next(same, None) or _create_version(job, outcome, model.folder, tracker, registry, fingerprint)
+    version = next(same, None) or _create_version(registry, tracker, candidate)
     with registry.files(version) as folder:
         try:
-            verify_model(folder, model.folder)
+            verify_model(folder, candidate.model.folder)
         except Exception as error:
-            tracker.client.set_model_version_tag(registry.name, version.version, _BROKEN, str(error)[:500])
+            client.set_model_version_tag(registry.name, version.version, _BROKEN_TAG, str(error)[:500])
             raise
 
-    hold = f"the alias is pinned to version {champion.version}" if champion and registry.is_pinned() else choice.hold
-    for key, value in {"promoted": str(not hold).lower(), "reason": hold or choice.reason}.items():
-        tracker.client.set_model_version_tag(registry.name, version.version, key, value)
+    pinned = champion and registry.is_pinned() and f"the alias is pinned to version {champion.version}"
+    hold = pinned or candidate.hold
+    for key, value in {"promoted": str(not hold).lower(), "reason": hold or candidate.reason}.items():
+        client.set_model_version_tag(registry.name, version.version, key, value)
     if not hold:
-        tracker.client.set_registered_model_alias(registry.name, ALIAS, version.version)
-    return Champion(method=choice.winner, version=int(version.version), promoted=not hold, reason=hold or choice.reason)
+        client.set_registered_model_alias(registry.name, ALIAS, version.version)
+    return Champion(method=method, version=int(version.version), promoted=not hold, reason=hold or candidate.reason)
 
 
-def _create_version(
-    job: Job, outcome: Outcome, source: Path, tracker: Tracker, registry: Registry, fingerprint: str
-) -> ModelVersion:
-    client, dataset, winner = tracker.client, outcome.dataset, outcome.winner
-    with TemporaryDirectory() as scratch:
-        client.log_artifacts(tracker.run, str(save_model(source, Path(scratch))), "model")
-    if registry.model() is None:
-        client.create_registered_model(
-            registry.name, description=f"Recommenders from the recause study '{registry.name}'."
-        )
-
-    artifacts = client.get_run(tracker.run).info.artifact_uri
-    data = dataset.tables.record.data
+def winner_of(job: Job, outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> Candidate:
+    """The candidate of a run: its winner, refitted."""
+    dataset, winner, data = outcome.dataset, outcome.winner, outcome.dataset.log.record.data
+    fingerprint = digest_of([dataset.fingerprint, winner.recipe.substance, model.digest(), str(dataset.objective)])
     value = outcome.leaderboard.validation[winner.name].objective(dataset)
-    incumbent = Incumbent(recipe=winner.recipe, clicks=data.clicks, objective=str(dataset.objective), value=value)
-    results = [
-        row for metric in headline_metrics(job, outcome).items() if (row := outcome.test[winner.name].find(*metric))
-    ]
+    record = Incumbent(recipe=winner.recipe, clicks=data.clicks, objective=str(dataset.objective), value=value)
+    tested = outcome.test[winner.name]
+    results = [row for headline in headline_metrics(job, outcome).items() if (row := tested.find(*headline))]
     metrics = ", ".join("{view} {metric} {value:.4f}".format(**row) for row in results)
     formula = "" if winner.formula() == winner.name else f" ({winner.formula()})"
     description = (
@@ -88,13 +93,24 @@ def _create_version(
         f"[Read the report](#/experiments/{tracker.experiment}/runs/{tracker.run}/artifacts/{REPORT})."
     )
     tags = {
-        "method": winner.name,
         "data_fingerprint": dataset.fingerprint,
-        "report": f"{artifacts}/{REPORT}",
+        "report": f"{tracker.artifacts}/{REPORT}",
         **{metric_key("before_refit", row): f"{row['value']:.6f}" for row in results},
-        _FINGERPRINT: fingerprint,
-        RECIPE_TAG: incumbent.model_dump_json(),
     }
-    return client.create_model_version(
-        registry.name, f"{artifacts}/model", tracker.run, tags=tags, description=description
-    )
+    return Candidate(model, fingerprint, record, tags, description, outcome.choice.reason, outcome.choice.hold)
+
+
+def _create_version(registry: Registry, tracker: Tracker, candidate: Candidate) -> ModelVersion:
+    client, name = registry.client, registry.name
+    with TemporaryDirectory() as scratch:
+        client.log_artifacts(tracker.run, str(save_model(candidate.model.folder, Path(scratch))), "model")
+    if registry.model() is None:
+        client.create_registered_model(name, description=f"Recommenders from the recause study '{name}'.")
+    tags = candidate.tags | {
+        "method": candidate.record.recipe.name,
+        FINGERPRINT_TAG: candidate.fingerprint,
+        DATA_TAG: candidate.model.record.data,
+        RECIPE_TAG: candidate.record.model_dump_json(),
+    }
+    source = f"{tracker.artifacts}/model"
+    return client.create_model_version(name, source, tracker.run, tags=tags, description=candidate.description)

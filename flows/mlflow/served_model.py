@@ -6,13 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
 
-def _ids(cell: Any) -> tuple[str, ...] | None:
-    """An optional cell is absent, None or NaN when it is not given."""
-    return None if cell is None or isinstance(cell, float) else tuple(map(str, cell))
+def _given(cell: Any) -> Any:
+    """An optional cell is absent, None or NaN when it is not given. A list becomes a tuple of ids."""
+    if isinstance(cell, str):
+        return cell
+    return None if pd.api.types.is_scalar(cell) else tuple(map(str, cell))
+
+
+def _options(record: dict[str, Any]) -> dict[str, Any]:
+    cells = {key: _given(record.get(key)) for key in ("candidates", "exclude", "history", "similar_to", "where")}
+    return {key: cell for key, cell in cells.items() if cell is not None}
 
 
 class ServedRecommender(PythonModel):
@@ -21,16 +29,20 @@ class ServedRecommender(PythonModel):
         self.recommender = self.module.Recommender.load(Path(context.artifacts["recommender"]), self.module.FILE_NAME)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        k, explain = int((params or {}).get("k", 10)), bool((params or {}).get("explain"))
         rows = []
-        queries = model_input.to_dict("records")
-        for (candidates, exclude), alike in groupby(
-            queries, lambda query: (_ids(query.get("candidates")), _ids(query.get("exclude")))
-        ):
-            users = [query["user_id"] for query in alike]
-            rows += self.recommender.recommend(
-                users, int((params or {}).get("k", 10)), candidates=candidates, exclude=exclude or ()
-            )
-        return pd.DataFrame(rows, columns=self.module.COLUMNS)
+        try:
+            for options, alike in groupby(model_input.to_dict("records"), _options):
+                users = [_given(record.get("user_id")) for record in alike]
+                if None in users and not options.keys() & {"history", "similar_to"}:
+                    raise self.module.RequestError("Each record needs a user_id, a history or similar_to.")
+                for some in [[user] for user in users] if "history" in options or None in users else [users]:
+                    rows += self.recommender.recommend([] if some == [None] else some, k, explain=explain, **options)
+        except self.module.RequestError as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+        answer = pd.DataFrame(rows, columns=[*self.module.COLUMNS, *self.module.EXPLANATIONS * explain])
+        # pandas would turn a missing user into NaN, which is not JSON.
+        return answer.assign(user_id=pd.Series([row["user_id"] for row in rows], dtype=object))
 
 
 set_model(ServedRecommender())

@@ -49,11 +49,12 @@ class _Values:
 
 @dataclass(frozen=True)
 class Tracker:
-    """`run` is the parent run's id, and `children` has the id of each child, by name."""
+    """`run` is the parent run's id, and `artifacts` where its files go. `children` has each child's id, by name."""
 
     client: MlflowClient
     experiment: str
     run: str
+    artifacts: str
     tags: dict[str, str]
     children: dict[str, str] = field(default_factory=dict)
 
@@ -72,7 +73,7 @@ class Tracker:
         ):
             client.set_terminated(run.info.run_id, "FAILED")
         run = client.create_run(experiment, tags={**tags, **ours}, run_name=job.run_name)
-        return cls(client, experiment, run.info.run_id, ours)
+        return cls(client, experiment, run.info.run_id, run.info.artifact_uri, ours)
 
     @property
     def page(self) -> str:
@@ -119,7 +120,7 @@ class Tracker:
             "champion": winner,
             "data_fingerprint": dataset.fingerprint,
         }
-        counts = {f"data/{key}": value for key, value in dataset.tables.record.data}
+        counts = {f"data/{key}": value for key, value in dataset.log.record.data}
         counts |= {f"balanced/{key}": value for key, value in dataset.split.record.test.balance}
         metrics = counts | _metrics(Parts.TEST, [*outcome.test[winner].results, *outcome.cold])
         self._log(self.run, _Values(params, metrics), now)
@@ -127,6 +128,10 @@ class Tracker:
         self.client.log_artifact(self.run, str(report))
         for name, tested in outcome.test.items():
             self._log(self.children[name], _Values(metrics=_metrics(Parts.TEST, tested.results)), now)
+
+    @retried
+    def log_counts(self, counts: Mapping[str, float]) -> None:
+        self._log(self.run, _Values(metrics=counts), time.time())
 
     @retried
     def _child(self, name: str, span: tuple[float, float], values: _Values, status: str = "FINISHED") -> None:

@@ -9,12 +9,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
 from data_contracts.names import Parts
+from pipeline.config.durations import Duration
 from pipeline.config.profile import FeatureType, Kind, Role
 from pipeline.config.settings import Settings
 
 Format = Literal["movielens", "kuairand", "coat", "recbole", "mind", "ebnerd"]
 Layout = Literal["matrix", "vectors", "recbole", "mind-slates", "mind-history", "ebnerd-slates", "ebnerd-history"]
-Holdout = Literal["random", "time", "intervened", "given"]
+Holdout = Literal["random", "time", "intervened", "given", "backtest"]
 Part = Literal["train", "validation", "test"]
 
 
@@ -78,6 +79,7 @@ class Log(Source):
     min_user_clicks: NonNegativeInt = 0
     min_item_clicks: NonNegativeInt = 0
     max_rejected_share: Share = 0.01
+    window: Duration = ""
 
     @property
     def all_sources(self) -> list[Source]:
@@ -94,11 +96,23 @@ class Log(Source):
 
 
 class Items(FileSpec):
-    id: str
+    """`max_age` alone needs no file."""
+
+    id: str = ""
     title: str = ""
     available: Condition = ""
     category: str = ""
     published: str = ""
+    keep: OneOrMore = ()
+    max_age: Duration = ""
+
+    @model_validator(mode="after")
+    def _file_is_whole(self) -> Self:
+        if not self.path and self.model_fields_set != {"max_age"}:
+            raise ValueError("set `path`")
+        if self.path and not self.id:
+            raise ValueError("set `id`")
+        return self
 
 
 class FeatureSpec(FileSpec):
@@ -130,6 +144,8 @@ class Split(Settings):
     shares: tuple[Share, Share, Share] = (0.7, 0.1, 0.2)
     cuts: Annotated[tuple[str | int | float | datetime | date, ...], Field(min_length=2, max_length=2)] | None = None
     balanced_share: Annotated[float, Field(gt=0, lt=1)] = 0.4
+    period: Annotated[Duration, Field(min_length=1)] = "1d"
+    periods: Annotated[int, Field(ge=2, le=64)] = 8
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -159,6 +175,10 @@ class Promotion(Settings):
     max_drop: Share = 0.3
 
 
+class Refresh(Settings):
+    keep: PositiveInt = 3
+
+
 class Study(Settings):
     """A whole study. Paths in it are relative to `folder`."""
 
@@ -174,6 +194,7 @@ class Study(Settings):
     evaluation: Evaluation = Evaluation()
     tuning: Tuning = Tuning()
     promotion: Promotion = Promotion()
+    refresh: Refresh = Refresh()
     methods: dict[Name, dict[str, Any]] = Field(default_factory=dict)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
@@ -206,7 +227,17 @@ class Study(Settings):
             return self.split.holdout
         if any(source.part for source in sources):
             return "given"
+        if self.split.model_fields_set & {"period", "periods"}:
+            return "backtest"
         return "time" if self.split.cuts or any(source.slate and source.time for source in sources) else "random"
+
+    @property
+    def item_file(self) -> Items | None:
+        return self.items if self.items and self.items.path else None
+
+    @property
+    def max_age(self) -> str:
+        return self.items.max_age if self.items else ""
 
     @property
     def feature_types(self) -> dict[str, FeatureType]:
@@ -230,13 +261,19 @@ class Study(Settings):
             )
         if self.holdout != "given" and parts != {None}:
             raise ValueError('`part` goes with holdout = "given"')
-        if self.holdout == "time" and not any(source.time for source in sources):
-            raise ValueError('holdout = "time" needs `time` under [log]')
-        for key in ("randomised_log", "truth", "items"):
+        by_time = {
+            f'holdout = "{self.holdout}"': self.holdout in ("time", "backtest"),
+            "`window`": self.log.window,
+            "`max_age`": self.max_age,
+        }
+        for key, used in by_time.items():
+            if used and not any(source.time for source in sources):
+                raise ValueError(f"{key} needs `time` under [log]")
+        for key in ("randomised_log", "truth"):
             if (table := getattr(self, key)) and not table.path:
                 raise ValueError(f"[{key}] needs a `path`")
         for name, feature in self.features.items():
-            if feature.column and not (self.items or (feature.path and feature.id)):
+            if feature.column and not (self.item_file or (feature.path and feature.id)):
                 raise ValueError(
                     f"[features.{name}] reads a column, so it needs [items], or a `path` and `id` of its own"
                 )

@@ -2,34 +2,46 @@
 
 from dataclasses import dataclass, field, replace
 
-from data_contracts.names import Parts, Views
+from data_contracts.names import Views
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
+from pipeline.dataset.snapshot import Snapshot, UpdateRecord
+from pipeline.dataset.warnings import data_warnings
 from pipeline.features.sources import check_features
 from pipeline.features.stage import Features
 from pipeline.graph.stage import Graph, training_graph, whole_graph
 from pipeline.ingest.tables import Tables, build_tables
 from pipeline.metrics.objective import Objective, resolve_objective
-from pipeline.splits.stage import Split, split_events
+from pipeline.splits.split import Split
+from pipeline.splits.stage import split_events
 from pipeline.storage.job import Job
+from pipeline.storage.workspace import Stage
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """`graph` holds what is trained on: the training part, or the `whole` log in the refit's dataset."""
+class Dataset(Snapshot):
+    """What is trained on, and how it is measured.
 
-    tables: Tables
+    The snapshot is of the training part, or of the `whole` log in the refit's dataset. `log_features` are those of the
+    whole log's catalogue, and `updates` has a backtest's update for each period, by the period's name.
+    """
+
     split: Split
-    graph: Graph
     profile: Profile
     objective: Objective
     warnings: tuple[str, ...]
-    features: Features = field(default_factory=Features)
+    log_features: Features = field(default_factory=Features)
+    updates: dict[str, Stage[UpdateRecord]] = field(default_factory=dict)
     whole: bool = False
 
     @property
+    def log(self) -> Tables:
+        """The tables of the whole log."""
+        return self.split.log
+
+    @property
     def fingerprint(self) -> str:
-        return self.tables.digest("events", "users", "items", "item_traits", "randomised")
+        return self.log.digest("events", "users", "items", "item_traits", "randomised")
 
     def views(self, part: str) -> list[str]:
         """The views of a held-out part on which methods are compared."""
@@ -40,17 +52,17 @@ class Dataset:
         stale = tuple(f"The feature '{name}' " for name in features.stages)
         warnings = [warning for warning in self.warnings if not warning.startswith(stale)]
         warnings += [stage.record.warning for stage in features.stages.values() if stage.record.warning]
-        return replace(self, features=features, warnings=tuple(warnings))
+        return replace(self, features=features, log_features=features, warnings=tuple(warnings))
 
 
 def assemble(study: Study, split: Split, graph: Graph) -> Dataset:
     """The dataset, with no feature extracted yet. Raises if the data cannot give the objective or a feature."""
     tables = split.tables
     views = split.record.validation.views.keys() & split.record.test.views.keys()
-    objective = resolve_objective(study.evaluation.objective, views)
+    objective = resolve_objective(study.evaluation.objective, views, backtest=split.is_backtest)
     profile = _profile(study, tables, graph)
-    warnings = [*_warnings(study, split, profile, views), *check_features(study, tables)]
-    return Dataset(tables, split, graph, profile, objective, tuple(dict.fromkeys(warnings)))
+    warnings = [*data_warnings(study, split, profile, views), *check_features(study, split.log)]
+    return Dataset(tables, graph, Features(), split, profile, objective, tuple(dict.fromkeys(warnings)))
 
 
 def prepare_data(job: Job) -> Dataset:
@@ -61,8 +73,9 @@ def prepare_data(job: Job) -> Dataset:
 
 def with_whole_log(job: Job, dataset: Dataset) -> Dataset:
     """The dataset of the refit, which trains on every event."""
-    graph = whole_graph(job, dataset.tables)
-    return replace(dataset, graph=graph, profile=_profile(job.study, dataset.tables, graph), whole=True)
+    tables, graph = dataset.log, whole_graph(job, dataset.log)
+    profile = _profile(job.study, tables, graph)
+    return replace(dataset, tables=tables, graph=graph, features=dataset.log_features, profile=profile, whole=True)
 
 
 def _profile(study: Study, tables: Tables, graph: Graph) -> Profile:
@@ -70,24 +83,3 @@ def _profile(study: Study, tables: Tables, graph: Graph) -> Profile:
     return Profile(
         *read.sizes, pairs.clicks, pairs.engaged, pairs.likes, read.has_categories, study.feature_types, read.timed
     )
-
-
-def _warnings(study: Study, split: Split, profile: Profile, views: set[str]) -> list[str]:
-    tables, test = split.tables, split.record.part(Parts.TEST)
-    warnings = list(tables.record.warnings)
-    if rejected := tables.record.data.rejected:
-        warnings.append(f"{rejected:,} rows were rejected, and are listed in {tables.table('rejected').name}.")
-    if 2 * test.cold_users > test.users:
-        warnings.append(
-            f"{test.cold_users:,} of the {test.users:,} test users have no training clicks, "
-            "so the headline metrics cover a minority of them."
-        )
-    sources = study.log.all_sources
-    for key, count in (("engaged", profile.engaged), ("like", profile.likes)):
-        if not count and any(getattr(source, key) for source in sources):
-            warnings.append(f"No training row meets the `{key}` condition.")
-    asked = {Views.SLATE: any(source.slate for source in sources), Views.RANDOMISED: study.randomised_log}
-    for view in asked:
-        if asked[view] and view not in views:
-            warnings.append(f"The `{view}` view is empty in validation or in test, so it cannot be the objective.")
-    return warnings

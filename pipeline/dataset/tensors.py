@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from data_contracts import schemas, store
-from data_contracts.names import Col, Parts, Views
+from data_contracts.names import Col
 from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.snapshot import Snapshot
 from pipeline.features.stage import FeatureRecord
-from pipeline.metrics.validator import Validator
-from pipeline.metrics.views import View
+from pipeline.ingest.tables import Tables, read_optional
+from pipeline.scoring.query import ClickHistory
 from pipeline.scoring.ragged import Ragged
 from pipeline.storage.workspace import Stage
 from pipeline.training.data import NO_SLATE, Feature, Timeline, TrainingData
@@ -25,7 +26,12 @@ def tensor(column: pl.Series, device: str) -> Tensor:
     ).to(device)
 
 
-def _lists(rows: pl.DataFrame, count: int, device: str, by: str = Col.USER) -> Ragged:
+def times(column: pl.Series, device: str) -> Tensor:
+    """Microseconds since 1970, with NaN for an unknown time."""
+    return tensor(column.cast(pl.Int64).cast(pl.Float64), device)
+
+
+def lists(rows: pl.DataFrame, count: int, device: str, by: str = Col.USER) -> Ragged:
     return Ragged.from_pairs(tensor(rows[by], device), tensor(rows[Col.ITEM], device), count)
 
 
@@ -51,7 +57,7 @@ def training_data(dataset: Dataset, features: Sequence[str], device: str) -> Tra
     if features:
         traits = store.read(schemas.ITEM_TRAITS, dataset.tables.table("item_traits"))
         category = _codes(traits[Col.CATEGORY], device)
-        published = tensor(traits[Col.PUBLISHED].cast(pl.Int64).cast(pl.Float64), device)
+        published = times(traits[Col.PUBLISHED], device)
     if dataset.profile.timed:
         time = tensor(store.read(schemas.CLICK_TIMES, graph.stage.table("click_times"))[Col.LAST_CLICK], device)
     user, item, engaged, like = (tensor(clicks[column], device) for column in (*Col.PAIR, Col.ENGAGED, Col.LIKE))
@@ -61,9 +67,9 @@ def training_data(dataset: Dataset, features: Sequence[str], device: str) -> Tra
         item,
         engaged,
         like,
-        non_clicks=_lists(edges.filter(~pl.col(Col.CLICK)), dataset.profile.users, device),
+        non_clicks=lists(edges.filter(~pl.col(Col.CLICK)), dataset.profile.users, device),
         seen=seen_items(dataset, device),
-        features={name: _feature(dataset.features.stages[name], device) for name in features},
+        features={name: feature(dataset.features.stages[name], device) for name in features},
         category=category,
         published=published,
         time=time,
@@ -79,52 +85,40 @@ def _timeline(table: Path, device: str) -> Timeline:
     return Timeline(user, item, slate, moment, click, timed=bool(events[Col.TIME].count()))
 
 
-def _feature(stage: Stage[FeatureRecord], device: str) -> Feature:
+def feature(stage: Stage[FeatureRecord], device: str) -> Feature:
     table = store.read(schemas.VECTORS, stage.table("vectors"))
     return Feature(
         tensor(table[Col.VECTOR], device), tensor(table[Col.PRESENT], device), _codes(table[Col.FIRST_TAG], device)
     )
 
 
-def seen_items(dataset: Dataset, device: str) -> Ragged:
-    return _lists(store.read(schemas.PAST, dataset.graph.stage.table("past")), dataset.profile.users, device)
+def ids(tables: Tables) -> tuple[pl.Series, pl.Series]:
+    """The ids of the users and of the items, by row number."""
+    users, items = (store.read(schema, tables.table(str(schema.name))) for schema in (schemas.USERS, schemas.ITEMS))
+    return users[Col.USER_ID], items[Col.ITEM_ID]
 
 
-def click_counts(dataset: Dataset, device: str) -> tuple[Tensor, Tensor]:
-    """The training clicks of each user, and of each item."""
-    clicks = store.read(schemas.EDGES, dataset.graph.stage.table("edges")).filter(Col.CLICK)
+def seen_items(known: Snapshot, device: str) -> Ragged:
+    return lists(store.read(schemas.PAST, known.graph.stage.table("past")), known.tables.record.sizes.user, device)
+
+
+def click_counts(known: Snapshot, device: str) -> tuple[Tensor, Tensor]:
+    """The clicked pairs of each user, and of each item."""
+    clicks, sizes = store.read(schemas.CLICK_TIMES, known.graph.stage.table("click_times")), known.tables.record.sizes
     user, item = tensor(clicks[Col.USER], device), tensor(clicks[Col.ITEM], device)
-    return user.bincount(minlength=dataset.profile.users), item.bincount(minlength=dataset.profile.items)
+    return user.bincount(minlength=sizes.user), item.bincount(minlength=sizes.item)
 
 
-def view_inputs(dataset: Dataset, part: str) -> str:
-    return dataset.split.stage.digest(part, f"{part}_past")
+def click_history(known: Snapshot, device: str) -> tuple[ClickHistory, Tensor]:
+    """Each user's clicks in order, and for each of them when the pair was last clicked."""
+    clicks, record = store.read(schemas.CLICK_TIMES, known.graph.stage.table("click_times")), known.tables.record
+    clicks = clicks.sort(Col.USER, Col.FIRST_CLICK, Col.ITEM)
+    published = store.read(schemas.ITEM_TRAITS, known.tables.table("item_traits"))[Col.PUBLISHED]
+    first, latest = (tensor(clicks[column], device) for column in (Col.FIRST_CLICK, Col.LAST_CLICK))
+    return ClickHistory(lists(clicks, record.sizes.user, device), first, record.timed, times(published, device)), latest
 
 
-def load_views(dataset: Dataset, part: str, device: str) -> dict[str, View]:
-    users, items = dataset.profile.users, dataset.profile.items
-    past = _lists(store.read(schemas.PAST, dataset.split.stage.table(f"{part}_past")), users, device)
-    table = store.read(schemas.VIEW_ROWS, dataset.split.stage.table(part))
-    views = {}
-    for (name,), rows in table.group_by(Col.VIEW, maintain_order=True):
-        owner = torch.arange(users, device=device)
-        rows = rows.with_columns(query=pl.col(Col.SLATE).rank("dense") - 1 if name == Views.SLATE else Col.USER)
-        if name == Views.SLATE:
-            owner = tensor(rows.unique("query", maintain_order=True)[Col.USER], device)
-        relevant = _lists(rows.filter(Col.RELEVANT), len(owner), device, "query")
-        candidates = _lists(rows, len(owner), device, "query") if name in Views.WITH_CANDIDATES else None
-        seen = None if candidates or name == Views.TRUTH else past
-        views[str(name)] = View(items, tensor(rows["query"].unique().sort(), device), owner, relevant, candidates, seen)
-    return views
-
-
-def true_probabilities(dataset: Dataset, device: str) -> Tensor:
-    truth = store.read(schemas.TRUTH, dataset.tables.table("truth"))
-    matrix = torch.zeros(dataset.profile.users, dataset.profile.items, device=device)
-    return matrix.index_put_(
-        (tensor(truth[Col.USER], device), tensor(truth[Col.ITEM], device)), tensor(truth[Col.PROBABILITY], device)
-    )
-
-
-def objective_validator(dataset: Dataset, device: str) -> Validator:
-    return Validator(load_views(dataset, Parts.VALIDATION, device)[dataset.objective.view], dataset.objective.metric)
+def too_old(tables: Tables, device: str) -> Tensor | None:
+    """Which items are over `max_age`, if the study sets it."""
+    ages = read_optional(tables, schemas.ITEM_AGES)
+    return None if ages is None else tensor(ages[Col.TOO_OLD], device)

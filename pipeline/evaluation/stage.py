@@ -1,22 +1,25 @@
 """The validation and test stages: one model on every view, as a `per_user` table and metrics with intervals."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-import torch
 from typing_extensions import TypedDict
 
 from data_contracts import schemas, store
 from data_contracts.names import Col, Parts, Views
-from pipeline.dataset import tensors
+from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
+from pipeline.fitting.fallback import fallback_half_life, fallback_scorer
 from pipeline.fitting.trained import TrainedModel
-from pipeline.metrics.evaluator import Evaluator, ViewMetrics
+from pipeline.metrics.evaluator import Evaluator
 from pipeline.metrics.statistics import Sample, estimate
-from pipeline.scoring.linear import ItemScores
+from pipeline.metrics.views import View
+from pipeline.scoring.scorer import Scorer
+from pipeline.splits.split import Period
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 
@@ -81,11 +84,8 @@ def measure(job: Job, dataset: Dataset, model: TrainedModel, part: str) -> Evalu
     """Every metric of a model on every view of a held-out part."""
 
     def build(folder: Path) -> EvaluationRecord:
-        views = tensors.load_views(dataset, part, job.device)
-        views.pop(Views.COLD, None)
-        evaluator = _evaluator(job, dataset, Views.TRUTH in views)
-        by_seed = [evaluator.measure(model.scorer(dataset, job.device, seed), views) for seed in range(model.seeds)]
-        return _store(folder, dataset, model.name, by_seed)
+        scorers = (model.scorer(dataset, job.device, seed) for seed in range(model.seeds))
+        return _store(folder, model.name, [_metrics(job, dataset, part, each, dataset.views(part)) for each in scorers])
 
     inputs = [model.name, model.inputs(dataset), _inputs(job, dataset, part)]
     return Evaluation(
@@ -94,36 +94,75 @@ def measure(job: Job, dataset: Dataset, model: TrainedModel, part: str) -> Evalu
 
 
 def measure_fallback(job: Job, dataset: Dataset) -> list[Result]:
-    """Test metrics of the users with no training clicks, who get the most clicked items whatever the method."""
+    """Test metrics of the users with no earlier clicks, who get the fallback whatever the method."""
     if Views.COLD not in dataset.split.record.test.views:
         return []
+    half_life = fallback_half_life(job, dataset)
 
     def build(folder: Path) -> EvaluationRecord:
-        evaluator = _evaluator(job, dataset, with_truth=False)
-        cold = {Views.COLD: tensors.load_views(dataset, Parts.TEST, job.device)[Views.COLD]}
-        return _store(folder, dataset, FALLBACK, [evaluator.measure(ItemScores(evaluator.popularity.float()), cold)])
+        scorer = fallback_scorer(dataset, half_life, job.device)
+        return _store(folder, FALLBACK, [_metrics(job, dataset, Parts.TEST, scorer, [Views.COLD])])
 
-    inputs = [dataset.graph.stage.digest(), _inputs(job, dataset, Parts.TEST)]
-    return job.workspace.stage(f"test:{FALLBACK}", EvaluationRecord, build, version=1, inputs=inputs).record.results
+    inputs = [dataset.graph.stage.digest(), half_life, _inputs(job, dataset, Parts.TEST)]
+    return job.workspace.stage(f"test:{FALLBACK}", EvaluationRecord, build, version=2, inputs=inputs).record.results
 
 
 def _inputs(job: Job, dataset: Dataset, part: str) -> object:
-    return [tensors.view_inputs(dataset, part), dataset.tables.digest("users", "truth"), cutoffs(job, dataset)]
+    periods = [
+        [each.tables.digest("users", "truth"), each.split.digest(f"{each.name}_users")]
+        for each in dataset.split.periods[part]
+    ]
+    return [held_out.view_inputs(dataset, part), periods, cutoffs(job, dataset)]
 
 
-def _evaluator(job: Job, dataset: Dataset, with_truth: bool) -> Evaluator:
-    truth = tensors.true_probabilities(dataset, job.device) if with_truth else None
-    return Evaluator(*cutoffs(job, dataset), tensors.click_counts(dataset, job.device)[1], truth)
+class _ViewTable(NamedTuple):
+    """A row of metrics for each user of a view, and the metrics that are not means over users."""
+
+    per_user: pl.DataFrame
+    overall: dict[str, float]
 
 
-def _store(folder: Path, dataset: Dataset, name: str, by_seed: Sequence[dict[str, ViewMetrics]]) -> EvaluationRecord:
-    user_ids = store.read(schemas.USERS, dataset.tables.table("users"))[Col.USER_ID]
+def _metrics(job: Job, dataset: Dataset, part: str, scorer: Scorer, names: Sequence[str]) -> dict[str, _ViewTable]:
+    """A scorer's metrics on these views. Over the periods of a backtest, each user's values are averaged."""
+    found: dict[str, list[_ViewTable]] = {name: [] for name in names}
+    for period in dataset.split.periods[part]:
+        views = {name: view for name, view in held_out.load_views(dataset, period, job.device).items() if name in names}
+        if not views:
+            continue
+        user_ids = store.read(schemas.USERS, period.ids("users"))[Col.USER_ID]
+        for name, metrics in _evaluator(job, dataset, period, views).measure(scorer, views).items():
+            columns = {key: pl.Series(each.cpu().numpy(), nan_to_null=True) for key, each in metrics.per_user.items()}
+            rows = pl.DataFrame({Col.USER_ID: user_ids.gather(metrics.users.cpu().numpy()), **columns})
+            found[name].append(_ViewTable(rows, metrics.overall))
+    return {
+        name: _ViewTable(
+            pl.concat(each.per_user for each in periods).group_by(Col.USER_ID, maintain_order=True).mean(),
+            _mean_overall(periods),
+        )
+        for name, periods in found.items()
+    }
+
+
+def _mean_overall(tables: Sequence[_ViewTable]) -> dict[str, float]:
+    return {metric: float(np.mean([each.overall[metric] for each in tables])) for metric in tables[0].overall}
+
+
+def _evaluator(job: Job, dataset: Dataset, period: Period, views: Mapping[str, View]) -> Evaluator:
+    if update := next(iter(views.values())).update:
+        popularity = update.history.items.values.bincount(minlength=len(store.read(schemas.ITEMS, period.ids("items"))))
+    else:
+        popularity = tensors.click_counts(dataset, job.device)[1]
+    truth = held_out.true_probabilities(period, job.device) if Views.TRUTH in views else None
+    return Evaluator(*cutoffs(job, dataset), popularity, truth)
+
+
+def _store(folder: Path, name: str, by_seed: Sequence[dict[str, _ViewTable]]) -> EvaluationRecord:
     results: list[Result] = []
     seeds, tables = {}, []
     for view, first in by_seed[0].items():
         columns = {}
-        for metric in first.per_user:
-            values = torch.stack([each[view].per_user[metric] for each in by_seed]).cpu().numpy()
+        for metric in first.per_user.drop(Col.USER_ID).columns:
+            values = np.stack([each[view].per_user[metric].to_numpy() for each in by_seed])
             columns[metric] = pl.Series(values.mean(0), nan_to_null=True)
             if (values := values[:, ~np.isnan(values).any(0)]).size:
                 seeds[f"{view}/{metric}"] = values.mean(1).tolist()
@@ -133,13 +172,13 @@ def _store(folder: Path, dataset: Dataset, name: str, by_seed: Sequence[dict[str
                 results.append(
                     Result(method=name, view=view, metric=metric, users=values.shape[1], value=mean, low=low, high=high)
                 )
-        for metric in first.overall:
-            mean = float(np.mean([each[view].overall[metric] for each in by_seed]))
+        for metric, mean in _mean_overall([each[view] for each in by_seed]).items():
             results.append(
-                Result(method=name, view=view, metric=metric, users=len(first.users), value=mean, low=None, high=None)
+                Result(
+                    method=name, view=view, metric=metric, users=len(first.per_user), value=mean, low=None, high=None
+                )
             )
-        rows = pl.DataFrame({Col.USER_ID: user_ids.gather(first.users.cpu().numpy()), **columns})
         labels = pl.lit(name).alias(Col.METHOD), pl.lit(view, schemas.ViewName).alias(Col.VIEW)
-        tables.append(rows.select(*labels, pl.all()))
+        tables.append(first.per_user.select(*labels, Col.USER_ID, **columns))
     store.write(schemas.PER_USER, pl.concat(tables, how="diagonal"), folder / "per_user.parquet")
     return EvaluationRecord(results=results, seeds=seeds)

@@ -105,7 +105,7 @@ def _add_file(material: Material, item: str, path: Path) -> None:
 
 
 def _read_cells(material: Material, study: Study, spec: FeatureSpec) -> None:
-    file_spec: FileSpec | None = study.items
+    file_spec: FileSpec | None = study.item_file
     if spec.path:
         file_spec = spec.but(separator=spec.file_separator or ("" if spec.kind == "tags" else spec.separator))
     assert file_spec is not None

@@ -6,7 +6,7 @@ from typing import Any
 
 from data_contracts.names import Parts, Views
 from pipeline.config.errors import FitError
-from pipeline.dataset import tensors
+from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.spec import MethodSpec
 from pipeline.scoring.scorer import Scorer
@@ -14,6 +14,8 @@ from pipeline.scoring.variants import Readings
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import CHECKPOINTS, Record, Stage
 from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.fold_in import with_fold_in
 
 _FILE_NAME = "readings"
 
@@ -29,7 +31,11 @@ class FitRecord(Record):
 def fit_inputs(dataset: Dataset, spec: MethodSpec, seed: int) -> object:
     """All that a fit depends on. The label and the penalty are not in it, so `mf` and `mf-penalised` share one."""
     method = spec.method
-    validation = None if dataset.whole else [tensors.view_inputs(dataset, Parts.VALIDATION), str(dataset.objective)]
+    validation = (
+        None
+        if dataset.whole
+        else [held_out.view_inputs(dataset, Parts.VALIDATION), str(dataset.objective), dataset.split.record.holdout]
+    )
     return [
         [method.fit.__module__, method.fit.__qualname__, method.version],
         spec.settings.model_dump(exclude={"popularity_penalty"}),
@@ -42,17 +48,18 @@ def fit_inputs(dataset: Dataset, spec: MethodSpec, seed: int) -> object:
 def run_fit(
     job: Job,
     dataset: Dataset,
+    data: TrainingData,
     spec: MethodSpec,
     seed: int,
     folder: Path,
     prune: Callable[[int, float], bool] | None = None,
 ) -> Fit:
     """Fit a method, with its checkpoints in `folder`, and check what it returns."""
-    data = tensors.training_data(dataset, spec.features(dataset.profile), job.device)
-    validator = None if dataset.whole else tensors.objective_validator(dataset, job.device)
+    validator = None if dataset.whole else held_out.validator(dataset, job.device)
+    by_time = job.study.holdout in ("time", "backtest")
     randomised = dataset.objective.view == Views.RANDOMISED
     fit = spec.method.fit(
-        data, spec.settings, FitContext(seed, validator, randomised, spec.label, folder / CHECKPOINTS, prune)
+        data, spec.settings, FitContext(seed, validator, randomised, spec.label, folder / CHECKPOINTS, prune, by_time)
     )
     if missing := {MAIN, *(variant.suffix for variant in spec.variants(dataset.profile))} - fit.readings.keys():
         raise FitError(f"its fit gave no scorer under '{min(missing)}'")
@@ -63,12 +70,14 @@ def run_fit(
 
 def train_stage(job: Job, dataset: Dataset, spec: MethodSpec, seed: int) -> Stage[FitRecord]:
     def build(folder: Path) -> FitRecord:
-        fit = run_fit(job, dataset, spec, seed, folder)
-        Readings(tuple(fit.readings), tuple(fit.readings.values())).save(folder, _FILE_NAME)
+        data = tensors.training_data(dataset, spec.features(dataset.profile), job.device)
+        fit = run_fit(job, dataset, data, spec, seed, folder)
+        scorers = with_fold_in(fit.readings, data)
+        Readings(tuple(scorers), tuple(scorers.values())).save(folder, _FILE_NAME)
         return FitRecord(chosen=fit.chosen, curves=fit.curves, diagnostics=fit.diagnostics)
 
     name = f"{'refit' if dataset.whole else 'train'}:{spec.label}"
-    return job.workspace.stage(name, FitRecord, build, version=1, inputs=fit_inputs(dataset, spec, seed))
+    return job.workspace.stage(name, FitRecord, build, version=2, inputs=fit_inputs(dataset, spec, seed))
 
 
 def load_variant(fit: Stage[FitRecord], suffix: str, device: str) -> Scorer:

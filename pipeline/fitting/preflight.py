@@ -11,21 +11,22 @@ from pipeline.config.errors import InputError
 from pipeline.config.profile import Profile
 from pipeline.config.study import Source, Study
 from pipeline.dataset.assembly import prepare_data
-from pipeline.features.sources import gather_for
+from pipeline.features.sources import check_features, gather_for
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from pipeline.ingest.catalogue import catalogue
 from pipeline.ingest.log_file import read_source
 from pipeline.ingest.sample import sampled
-from pipeline.ingest.tables import read_truth
+from pipeline.ingest.tables import build_tables, read_truth
 from pipeline.metrics.objective import resolve_objective
 from pipeline.splits.holdout import read_cuts
 from pipeline.storage.job import Job
 
 
-def preflight(job: Job, choice: MethodChoice) -> None:
+def preflight(job: Job, choice: MethodChoice | None) -> None:
     """Try the study on the first rows of its log. If anything looks wrong there, check it on all the data.
 
     So a sample that is unlike the rest costs time and never stops a run, and every message is that of `check`.
+    A refresh has no `choice` of methods, and needs only the tables.
     """
     with TemporaryDirectory() as scratch:
         try:
@@ -33,10 +34,13 @@ def preflight(job: Job, choice: MethodChoice) -> None:
             return
         except InputError:
             pass
-    plan_methods(job.study, prepare_data(job).profile, choice)
+    if choice is None:
+        check_features(job.study, build_tables(job))
+    else:
+        plan_methods(job.study, prepare_data(job).profile, choice)
 
 
-def _try_on_sample(study: Study, choice: MethodChoice, scratch: Path) -> None:
+def _try_on_sample(study: Study, choice: MethodChoice | None, scratch: Path) -> None:
     folders = (scratch / str(number) for number in count())
     sources = study.log.all_sources
     rows = pl.concat(_rows(study, sampled(source, study, next(folders))) for source in sources)
@@ -52,6 +56,8 @@ def _try_on_sample(study: Study, choice: MethodChoice, scratch: Path) -> None:
     items = catalogue(study, rows[Col.ITEM_ID].unique())[0][Col.ITEM_ID].to_list()
     for name in study.features:
         gather_for(study, name, items)
+    if choice is None:
+        return
 
     engaged, likes = clicks.select(pl.sum(Col.ENGAGED, Col.LIKE)).row(0)
     possible = {
@@ -61,7 +67,9 @@ def _try_on_sample(study: Study, choice: MethodChoice, scratch: Path) -> None:
         Views.SLATE: rows[Col.SLATE_ID].count() and len(clicks) < len(rows),
         Views.RANDOMISED: panel,
     }
-    resolve_objective(study.evaluation.objective, [view for view in possible if possible[view]])
+    resolve_objective(
+        study.evaluation.objective, [view for view in possible if possible[view]], backtest=study.holdout == "backtest"
+    )
     categories, timed = bool(study.items and study.items.category), bool(rows[Col.TIME].count())
     users = rows[Col.USER_ID].n_unique()
     plan_methods(

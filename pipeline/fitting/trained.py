@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from data_contracts.names import Parts
-from pipeline.dataset import tensors
+from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.fits import FitRecord, load_variant, train_stage
 from pipeline.fitting.penalty import best_penalty
@@ -112,6 +112,6 @@ def single_model(job: Job, dataset: Dataset, component: Component) -> TrainedMod
     def build(_: Path) -> PenaltyRecord:
         return PenaltyRecord(penalty=best_penalty(dataset, component.scorer(0, job.device), settings, job.device)[0])
 
-    inputs = [plain.inputs(dataset), tensors.view_inputs(dataset, Parts.VALIDATION), str(dataset.objective)]
+    inputs = [plain.inputs(dataset), held_out.view_inputs(dataset, Parts.VALIDATION), str(dataset.objective)]
     stage = job.workspace.stage(f"penalty:{component.name}", PenaltyRecord, build, version=1, inputs=inputs)
     return replace(plain, penalty=stage.record.penalty)

@@ -16,6 +16,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 from pydantic import Field
 
+from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.failures import Failure, isolate_failure
 from pipeline.fitting.fits import fit_inputs, run_fit
@@ -119,7 +120,8 @@ def _trial(job: Job, dataset: Dataset, spec: MethodSpec, params: dict[str, Any],
 
         def attempt() -> Trial:
             try:
-                fit = run_fit(job, dataset, spec, job.study.seed, folder, prune)
+                data = tensors.training_data(dataset, spec.features(dataset.profile), job.device)
+                fit = run_fit(job, dataset, data, spec, job.study.seed, folder, prune)
             except Pruned as pruned:
                 return Trial(params=params, state="pruned", value=max(pruned.values), curve=pruned.values)
             value = best_penalty(dataset, fit.readings[MAIN], spec.settings, job.device)[1]

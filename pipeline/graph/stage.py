@@ -10,7 +10,7 @@ from data_contracts import schemas, store
 from data_contracts.names import Col, Parts
 from pipeline.ingest.tables import Tables
 from pipeline.splits.pairs import collapse, past_items
-from pipeline.splits.stage import Split
+from pipeline.splits.split import Split
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 
@@ -33,7 +33,8 @@ class Graph:
 
 
 def training_graph(job: Job, split: Split) -> Graph:
-    return _graph(job, "graph", split.tables, split.stage, Parts.TRAIN)
+    source, table = (split.tables, "events") if split.is_backtest else (split.stage, Parts.TRAIN)
+    return _graph(job, "graph", split.tables, source, table)
 
 
 def whole_graph(job: Job, tables: Tables) -> Graph:

@@ -1,42 +1,59 @@
 """The catalogue: the log's items and the item file's."""
 
+from datetime import datetime
+
 import polars as pl
 
 from data_contracts import schemas
 from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
-from pipeline.ingest.item_file import read_items
+from pipeline.ingest.item_file import ItemFile, read_items
+from pipeline.ingest.numbering import rows_of
 
 _SUM_ROW = r"(?i)^((grand |sub)?totals?|sum|summe):?$"
 
 
-def catalogue(study: Study, clicked_or_shown: pl.Series) -> tuple[pl.DataFrame, list[str]]:
-    """A numbered row for each item in the log or the item file, and any warnings."""
-    items = clicked_or_shown.to_frame(Col.ITEM_ID)
-    warnings: list[str] = []
-    if study.items is None:
+def catalogue(study: Study, clicked_or_shown: pl.Series, before: datetime | None = None) -> ItemFile:
+    """A numbered row for each item in the log or the item file, their kept columns, and any warnings.
+
+    The item file is today's. For the catalogue as it was `before` a time, it adds only the items published by then.
+    """
+    items, spec = clicked_or_shown.to_frame(Col.ITEM_ID), study.item_file
+    if spec is None:
         unknown_texts = (pl.lit(None, pl.String).alias(column) for column in (Col.TITLE, Col.CATEGORY))
-        items = items.with_columns(
-            *unknown_texts, pl.lit(None, schemas.Time).alias(Col.PUBLISHED), pl.lit(True).alias(Col.AVAILABLE)
+        unknown_time = pl.lit(None, schemas.Time).alias(Col.PUBLISHED)
+        return ItemFile(
+            _numbered(items.with_columns(*unknown_texts, unknown_time, pl.lit(True).alias(Col.AVAILABLE))), None, []
         )
-    else:
-        described, warnings = read_items(study.items, study.folder)
-        sums = described.filter(pl.col(Col.ITEM_ID).str.contains(_SUM_ROW)).join(items, Col.ITEM_ID, "anti")
-        warnings += [f"The item file's row '{name}' was taken for a sum, and left out." for name in sums[Col.ITEM_ID]]
-        described = described.join(sums, Col.ITEM_ID, "anti")
-        if len(unknown := items.join(described, Col.ITEM_ID, "anti").sort(Col.ITEM_ID)):
-            example = f"'{described[Col.ITEM_ID].min()!s}'" if len(described) else "none"
-            message = (
-                f"{len(unknown):,} of the log's {len(items):,} items, such as '{unknown[0, 0]}', "
-                "are not in the item file"
-            )
-            if len(unknown) == len(items):
-                raise InputError(f"{message}, whose ids are like {example}. Check [items] id.")
-            warnings.append(f"{message}{', and count as unavailable' if study.items.available else ''}.")
-        # An item that is only in the item file has no clicks, so any minimum removes it.
-        items = items.join(described, Col.ITEM_ID, "left" if study.log.min_item_clicks else "full", coalesce=True)
-        items = items.with_columns(pl.col(Col.AVAILABLE).fill_null(not study.items.available))
-        if not items[Col.AVAILABLE].any():
-            raise InputError(f'No item meets available = "{study.items.available}".')
-    return items.sort(Col.ITEM_ID).with_columns(pl.int_range(pl.len(), dtype=pl.Int32).alias(Col.ITEM)), warnings
+
+    described, kept, warnings = read_items(spec, study.folder)
+    sums = described.filter(pl.col(Col.ITEM_ID).str.contains(_SUM_ROW)).join(items, Col.ITEM_ID, "anti")
+    warnings += [f"The item file's row '{name}' was taken for a sum, and left out." for name in sums[Col.ITEM_ID]]
+    described = described.join(sums, Col.ITEM_ID, "anti")
+    if before:
+        described = described.filter(
+            pl.col(Col.ITEM_ID).is_in(clicked_or_shown.implode()) | (pl.col(Col.PUBLISHED) < before)
+        )
+    elif len(unknown := items.join(described, Col.ITEM_ID, "anti").sort(Col.ITEM_ID)):
+        example = f"'{described[Col.ITEM_ID].min()!s}'" if len(described) else "none"
+        message = (
+            f"{len(unknown):,} of the log's {len(items):,} items, such as '{unknown[0, 0]}', are not in the item file"
+        )
+        if len(unknown) == len(items):
+            raise InputError(f"{message}, whose ids are like {example}. Check [items] id.")
+        warnings.append(f"{message}{', and count as unavailable' if spec.available else ''}.")
+    # An item that is only in the item file has no clicks, so any minimum removes it.
+    items = items.join(described, Col.ITEM_ID, "left" if study.log.min_item_clicks else "full", coalesce=True)
+    # What was available in the past is not known, so there everything is.
+    items = _numbered(items.with_columns(pl.col(Col.AVAILABLE).fill_null(not spec.available) | bool(before)))
+    if not items[Col.AVAILABLE].any():
+        raise InputError(f'No item meets available = "{spec.available}".')
+    if kept is not None:
+        kept = kept.with_columns(rows_of(kept[Col.ITEM_ID], items[Col.ITEM_ID]).alias(Col.ITEM)).drop_nulls(Col.ITEM)
+        kept = kept.select(list(schemas.ITEM_COLUMNS.columns)).sort(Col.COLUMN, Col.ITEM)
+    return ItemFile(items, kept, warnings)
+
+
+def _numbered(items: pl.DataFrame) -> pl.DataFrame:
+    return items.sort(Col.ITEM_ID).with_columns(pl.int_range(pl.len(), dtype=pl.Int32).alias(Col.ITEM))

@@ -2,13 +2,19 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 
+import polars as pl
+
+from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of
-from pipeline.config.study import FileSpec
+from pipeline.config.study import FileSpec, Source
 from pipeline.ingest.files import read_file
+from pipeline.ingest.log_file import read_source
 from pipeline.ingest.numbers import read_numbers
+from pipeline.ingest.periods import suited_period
 from pipeline.ingest.raw import RawTable
 from pipeline.ingest.times import read_times
 
@@ -22,7 +28,7 @@ _NAMES = {
     "item": (
         "item(id|idx|key)?|iid",
         "(movie|product|video|article|news|song|track|book|content|post|artist|game|business)(id|key|no)|sku|asin|isbn",
-        "movie|product|video|article|song|track|book|artist|game|stockcode|.*itemid",
+        "movie|product|video|article|song|track|book|artist|game|stockcode|.*(item|article|product)id",
     ),
     "time": (
         "timestamp|time|ts|timems|datetime|eventtime|createdat",
@@ -39,11 +45,13 @@ _NAMES = {
 _SHOWN = ("impression", "shown", "exposure", "skip")
 _LIKED = ("like", "purchase", "buy", "order", "transaction", "favorite", "favourite")
 
-_OTHER_TABLES = """\
+_LOG_KEYS = """\
+# window = "90d"                  # keep only the newest rows
 # where = "country = 'DE'"        # keep only these rows
 # min_user_clicks = 5
 # min_item_clicks = 5
-
+"""
+_OTHER_TABLES = """\
 # [randomised_log]                # items shown at random: the only fair test of a correction
 # path = "random.csv"
 
@@ -51,14 +59,13 @@ _OTHER_TABLES = """\
 # path = "items.csv"
 # id = "item_id"
 # available = "stock > 0"
+# keep = ["section", "price"]     # columns that a request may filter by
+# max_age = "30d"                 # serve nothing older
 
 # [features.title]                # features let CausalRec, CR, HCR and CWMI run
 # kind = "text"                   # text, image, audio, video, tags or vector
 # column = "title"                # or: files = "images/{id}.jpg"
 # role = "exposure"               # seen before the click; or "content"
-
-# [split]
-# holdout = "time"                # random, time, intervened or given
 
 # [evaluation]
 # objective = "balanced/ndcg@20"
@@ -84,7 +91,26 @@ def draft_study(pattern: str) -> str:
         lines.append(f"columns = {_toml(columns)}  # the file has no header: check this order")
     lines += [*_id_lines(table), _time_line(table), *_feedback_lines(table)]
     lines.append(f"# slate = {_toml(_named(table, 'slate') or 'request_id')}  # rows that were shown together")
-    return "\n".join([*lines, _OTHER_TABLES])
+    log = tomllib.loads("\n".join(lines))["log"]
+    return "\n".join([*lines, _LOG_KEYS, _split_table(Source(**log)), _OTHER_TABLES])
+
+
+def _split_table(source: Source) -> str:
+    """A log with times is replayed, as a live feed would meet it."""
+    period, why = None, "random, time, intervened, given or backtest"
+    if source.time:
+        try:
+            rows = pl.concat(read_source(source, path, path.name)[0] for path in files_of(source.path, Path.cwd()))
+            clicks = rows.filter(Col.CLICK).select(pl.col(Col.USER_ID).rank("dense"), Col.TIME).cast(pl.Int64)
+            period, why = suited_period(*clicks.to_numpy().T), "too few users return in the last part of this log"
+        except InputError:
+            why = "choose its `period` once `recause check` reads the log"
+    if period is None:
+        return f'# [split]\n# holdout = "backtest"            # {why}\n'
+    return (
+        '[split]\nholdout = "backtest"              # replays the last periods, with a refresh before each\n'
+        f"{f'period = {_toml(period)}':34}# best set to how often you will refresh\n"
+    )
 
 
 def _toml(value: object) -> str:

@@ -1,7 +1,9 @@
 """The item file, which may have several rows for an item."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
@@ -10,11 +12,14 @@ from data_contracts.schemas import Time
 from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of, shown
 from pipeline.config.study import FileSpec, Items
-from pipeline.ingest.conditions import Condition
+from pipeline.ingest.conditions import FileCondition
 from pipeline.ingest.layouts import read_table
-from pipeline.ingest.numbers import present
+from pipeline.ingest.numbers import present, read_numbers
 from pipeline.ingest.raw import RawTable
 from pipeline.ingest.times import read_times
+
+_TRIED_CELLS = 20
+_LIKE_A_TIME = r"^(\w{3,9},? ){0,2}\d+(\D{1,11}\d+){2}|^\d{5,}"
 
 
 def item_tables(
@@ -32,25 +37,60 @@ def item_tables(
         yield path, table
 
 
-def read_items(spec: Items, folder: Path) -> tuple[pl.DataFrame, list[str]]:
-    """A row per item, with its item_id, title, available, category and published; and any warnings."""
-    available = Condition("available", spec.available) if spec.available else None
-    columns = [spec.title or "title", spec.category, spec.published, *(available.columns if available else [])]
-    pieces, warnings = [], []
+class ItemFile(NamedTuple):
+    """`items` has a row per item, and `kept` a row per item and column of `[items] keep`. Both go by `item_id`."""
+
+    items: pl.DataFrame
+    kept: pl.DataFrame | None
+    warnings: list[str]
+
+
+def read_items(spec: Items, folder: Path) -> ItemFile:
+    """Of an item with several rows, each column's first value counts, and it is available if any row is."""
+    available = FileCondition("available", spec.available) if spec.available else None
+    columns = [
+        spec.title or "title",
+        spec.category,
+        spec.published,
+        *spec.keep,
+        *(available.columns if available else []),
+    ]
+    pieces, kept, warnings = [], [], []
     for _, table in item_tables(spec, folder, spec.id, columns):
         title = spec.title or ("title" if table.has("title") else "")
-        piece = table.text(spec.id).to_frame(Col.ITEM_ID)
+        ids = table.text(spec.id).to_frame(Col.ITEM_ID)
         pieces.append(
-            piece.with_columns(
+            ids.with_columns(
                 pl.lit(table.text(title) if title else None, pl.String).alias(Col.TITLE),
                 pl.lit(table.text(spec.category) if spec.category else None, pl.String).alias(Col.CATEGORY),
                 pl.lit(_published(table, spec) if spec.published else None, Time).alias(Col.PUBLISHED),
                 pl.lit(_available(table, spec, available) if available else True).alias(Col.AVAILABLE),
             )
         )
+        kept += [ids.with_columns(_kept(table, column, spec)) for column in spec.keep]
         warnings += table.warnings
     first_known = pl.col(Col.TITLE, Col.CATEGORY, Col.PUBLISHED).drop_nulls().first()
-    return pl.concat(pieces).group_by(Col.ITEM_ID).agg(first_known, pl.col(Col.AVAILABLE).any()), warnings
+    items = pl.concat(pieces).group_by(Col.ITEM_ID).agg(first_known, pl.col(Col.AVAILABLE).any())
+    cells = pl.concat(kept).group_by(Col.COLUMN, Col.ITEM_ID).agg(pl.all().drop_nulls().first()) if kept else None
+    return ItemFile(items, cells, warnings)
+
+
+def _kept(table: RawTable, column: str, spec: Items) -> list[pl.Expr]:
+    """A kept column as text, as numbers and as times, since a request may compare it with any of them."""
+    cells = table.column(column)
+    numbers = times = None
+    with suppress(InputError):
+        numbers = read_numbers(table, cells, spec.decimal)[0]
+    # Trying every spelling of a time on a long column of titles would take seconds.
+    if present(cells).drop_nulls().head(_TRIED_CELLS).str.contains(_LIKE_A_TIME).any():
+        with suppress(InputError):
+            times = read_times(cells, spec.time_format, "")
+    return [
+        pl.lit(column).alias(Col.COLUMN),
+        pl.lit(table.text(column)).alias(Col.TEXT),
+        pl.lit(numbers, pl.Float64).alias(Col.NUMBER),
+        pl.lit(times, Time).alias(Col.TIME),
+    ]
 
 
 def _published(table: RawTable, spec: Items) -> pl.Series:
@@ -63,7 +103,7 @@ def _published(table: RawTable, spec: Items) -> pl.Series:
     return times
 
 
-def _available(table: RawTable, spec: Items, condition: Condition) -> pl.Series:
+def _available(table: RawTable, spec: Items, condition: FileCondition) -> pl.Series:
     met, fault = condition.on(table, spec)
     if (wrong := fault.is_not_null()).any():
         raise InputError(f"{table.name}, line {table.line_of(wrong)}: {fault.drop_nulls()[0]}.")

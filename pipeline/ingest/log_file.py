@@ -7,7 +7,7 @@ import polars as pl
 from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.config.study import Source
-from pipeline.ingest.conditions import Condition
+from pipeline.ingest.conditions import FileCondition
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold
 from pipeline.ingest.times import read_times
@@ -34,12 +34,12 @@ def ingest_file(workspace: Workspace, source: Source, path: Path, name: str, dig
         return record
 
     inputs = [name, digest, source.but(path=(), part=None)]
-    return workspace.stage("ingest", FileRecord, build, version=1, inputs=inputs)
+    return workspace.stage("ingest", FileRecord, build, version=2, inputs=inputs)
 
 
 def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl.DataFrame, FileRecord]:
     """The usable rows, the rejected ones, and counts."""
-    conditions = {key: Condition(key, text) for key in _CONDITIONS if (text := getattr(source, key))}
+    conditions = {key: FileCondition(key, text) for key in _CONDITIONS if (text := getattr(source, key))}
     wanted = [source.user, source.item, source.time, *source.slate]
     wanted += [column for condition in conditions.values() for column in condition.columns]
     table = read_table(path, name, source, list(filter(None, wanted)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import polars as pl
 
@@ -14,6 +15,7 @@ from pipeline.config.study import Part, Source
 from pipeline.ingest.log_file import FileRecord, ingest_file
 from pipeline.storage.file_digests import file_digests
 from pipeline.storage.job import Job
+from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
 from pipeline.storage.workspace import Stage
 
 
@@ -49,7 +51,20 @@ class LogFiles:
         )
 
 
-def ingest_sources(job: Job, sources: Sequence[Source]) -> LogFiles:
+class Log(NamedTuple):
+    main: LogFiles
+    randomised: LogFiles
+
+
+def ingest_log(job: Job) -> Log:
+    panel = job.study.randomised_source
+    log = Log(_ingest_sources(job, job.study.log.all_sources), _ingest_sources(job, [panel] if panel else []))
+    rows = log.main.total.usable
+    require_memory(f"A log of {rows:,} rows", rows * BYTES_PER_LOG_ROW, "Keep fewer with `where` or a narrower `path`.")
+    return log
+
+
+def _ingest_sources(job: Job, sources: Sequence[Source]) -> LogFiles:
     """Parse the files that are new or changed, and raise if too many of all the rows are rejected."""
     folder, stages, parts = job.study.folder, [], []
     for source in sources:

@@ -1,8 +1,10 @@
 """The tables stage: all of a study's files to `events`, `users`, `items` and the tables beside them."""
 
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
+from pandera.polars import DataFrameSchema
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
@@ -11,15 +13,15 @@ from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of
 from pipeline.config.study import FileSpec, Study
 from pipeline.ingest.catalogue import catalogue
+from pipeline.ingest.freshness import first_rows, in_window, item_ages
 from pipeline.ingest.item_file import item_tables
-from pipeline.ingest.log_files import LogFiles, ingest_sources
+from pipeline.ingest.log_files import Log, LogFiles, ingest_log
 from pipeline.ingest.minimums import apply_minimums
 from pipeline.ingest.numbering import known_rows, number_rows, number_slates, rows_of, with_moments
 from pipeline.ingest.numbers import read_numbers
 from pipeline.storage.digests import digest_of
 from pipeline.storage.file_digests import file_digests
 from pipeline.storage.job import Job
-from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
 from pipeline.storage.workspace import Record, Stage
 
 
@@ -50,12 +52,13 @@ Tables = Stage[TablesRecord]
 
 
 def build_tables(job: Job) -> Tables:
-    """Write `events`, `users`, `items`, `item_traits`, `slates`, `rejected` and any `randomised` and `truth`."""
+    """Write `events`, `users`, `items`, `item_traits`, `slates`, `rejected`, and the tables that the study asks for."""
+    return tables_of(job, ingest_log(job))
+
+
+def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
+    """The tables of the whole log, or those that its rows `before` a time would have given then."""
     study, panel = job.study, job.study.randomised_source
-    log = ingest_sources(job, study.log.all_sources)
-    randomised = ingest_sources(job, [panel] if panel else [])
-    rows = log.total.usable
-    require_memory(f"A log of {rows:,} rows", rows * BYTES_PER_LOG_ROW, "Keep fewer with `where` or a narrower `path`.")
 
     def content(spec: FileSpec | None) -> object:
         return spec and [
@@ -64,29 +67,42 @@ def build_tables(job: Job) -> Tables:
         ]
 
     inputs = {
-        "log": log.inputs,
-        "randomised": [randomised.inputs, panel and bool(panel.like)],
+        "log": [log.main.inputs, study.log.window, before],
+        "randomised": [log.randomised.inputs, panel and bool(panel.like)],
         "minimums": [study.log.min_user_clicks, study.log.min_item_clicks],
         "items": content(study.items),
         "truth": content(study.truth),
     }
+    name = f"tables:before {before}" if before else "tables"
     return job.workspace.stage(
-        "tables", TablesRecord, lambda folder: _build(folder, study, log, randomised), version=2, inputs=inputs
+        name, TablesRecord, lambda folder: _build(folder, study, *log, before), version=3, inputs=inputs
     )
 
 
-def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles) -> TablesRecord:
-    events, user_ids, item_ids, slate_ids = number_rows(log.rows())
+def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, before: datetime | None) -> TablesRecord:
+    rows = log.rows()
+    if before:
+        rows = rows.filter((pl.col(Col.TIME) < before).fill_null(True))
+    firsts = first_rows(rows) if study.max_age else None
+    events, user_ids, item_ids, slate_ids = number_rows(in_window(rows, study.log.window))
+    del rows
     if not events[Col.CLICK].any():
+        keys = (
+            "[split] period and periods"
+            if before
+            else "`window`, `where` and `click`"
+            if study.log.window
+            else "`where` and `click`"
+        )
         raise InputError(
-            f"The log has no clicks: {log.total.rows:,} rows were read and {len(events):,} kept. "
-            "Check `where` and `click`."
+            f"The log has no clicks{f' before {before}' if before else ''}: {log.total.rows:,} rows were read and "
+            f"{len(events):,} kept. Check {keys}."
         )
     events = apply_minimums(events, study.log)
 
     kept_users, kept_items = events[Col.USER].unique().sort(), events[Col.ITEM].unique().sort()
     users = pl.select(pl.int_range(len(kept_users), dtype=pl.Int32).alias(Col.USER), user_ids.gather(kept_users))
-    items, warnings = catalogue(study, item_ids.gather(kept_items))
+    items, kept_columns, warnings = catalogue(study, item_ids.gather(kept_items), before)
     sizes = Sizes(len(users), len(items))
     events = events.with_columns(
         rows_of(user_ids, users[Col.USER_ID]).gather(events[Col.USER]).alias(Col.USER),
@@ -100,6 +116,15 @@ def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles) -> T
 
     written = [(schemas.REJECTED, rejected), (schemas.EVENTS, events), (schemas.SLATES, slates), (schemas.USERS, users)]
     written += [(schema, items.select(list(schema.columns))) for schema in (schemas.ITEMS, schemas.ITEM_TRAITS)]
+    if kept_columns is not None:
+        written.append((schemas.ITEM_COLUMNS, kept_columns))
+    if firsts is not None:
+        ages = item_ages(items, firsts, study.max_age)
+        written.append((schemas.ITEM_AGES, ages))
+        if not before and not (items[Col.AVAILABLE] & ~ages[Col.TOO_OLD]).any():
+            raise InputError(
+                f'No available item is as young as max_age = "{study.max_age}", counted back from the newest event.'
+            )
     if panel := study.randomised_source:
         relevant = pl.col(Col.LIKE if panel.like else Col.CLICK).any().alias(Col.RELEVANT)
         pairs = randomised.rows().group_by(Col.USER_ID, Col.ITEM_ID).agg(relevant)
@@ -117,6 +142,8 @@ def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles) -> T
     pair = pl.col(Col.USER).cast(pl.Int64) * sizes.item + pl.col(Col.ITEM)
     clicks, likes = events.select(pair.filter(flag).n_unique().alias(flag) for flag in (Col.CLICK, Col.LIKE)).row(0)
     read = log.total
+    if read.rejected:
+        warnings.append(f"{read.rejected:,} rows were rejected, and are listed in {schemas.REJECTED.name}.parquet.")
     return TablesRecord(
         data=Counts(
             rows=read.rows, rejected=read.rejected, users=sizes.user, items=len(kept_items), clicks=clicks, likes=likes
@@ -128,6 +155,12 @@ def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles) -> T
         rejections=dict(rejected[Col.REASON].value_counts().sort("count", Col.REASON, descending=True).head(10).rows()),
         warnings=[*read.warnings, *randomised.total.warnings, *warnings],
     )
+
+
+def read_optional(tables: Tables, schema: DataFrameSchema) -> pl.DataFrame | None:
+    """A table that only some studies have."""
+    path = tables.table(str(schema.name))
+    return store.read(schema, path) if path.exists() else None
 
 
 def read_truth(spec: FileSpec, folder: Path) -> pl.DataFrame:

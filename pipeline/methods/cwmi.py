@@ -12,18 +12,19 @@ Each click is trained by softmax against its slate's most similar unclicked item
 `multi-interest` fixes ω = 1, and `mean-history` averages the history into one interest.
 """
 
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import Generator, Tensor, nn
-from torch.nn.functional import embedding, normalize, one_hot, scaled_dot_product_attention
+from torch.nn.functional import embedding, normalize
 
 from pipeline.config.errors import FitError
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.clusters import cluster
 from pipeline.methods.method import LogRange, Method, Need, Space
-from pipeline.scoring.interests import Effect, Interests, counterfactual_weight, weigh
+from pipeline.scoring.interests import Effect, InterestEncoder, Interests, counterfactual_weight, held_or_all, weigh
 from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.context import MAIN, Fit, FitContext
@@ -120,7 +121,7 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
             else self.project(self.frozen[asked])
         )
         n_history, n = n.tensor_split([history.items.shape[1]], 1)
-        mu, held, omega_t = self.interests(history, n_history)
+        mu, held, omega_t = self.encoder()(history.items, n_history, history.log_ages)
         s, width = mu @ n.mT, slate.shape[1]
         logits = [] if omega_t is None else [omega_t]
         if mlp := self._mlp():
@@ -139,49 +140,29 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         fit = ((rivals.logsumexp(0) - on_slate) * batch.clicked).sum() / batch.clicked.sum()
         return fit + self.row_penalty * self.project.weight.square().sum(0).mean() / 2
 
-    def interests(self, history: History, n: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """μ (B, K, d), which groups the user holds, and ω^T. `n` has the vectors of the history's items."""
-        count = self.settings.interests
-        # Padding is a group of its own, after the real ones.
-        group = self.group[history.items].masked_fill(history.items == PADDING, count)
-        if self.settings.attention:
-            q, k, v = self.query_key_value(n).unflatten(2, (3, self.settings.heads, -1)).permute(2, 0, 3, 1, 4)
-            together = (group[:, :, None] == group[:, None])[:, None]
-            n = scaled_dot_product_attention(q, k, v, together).transpose(1, 2).flatten(2)
-        members = (group[:, None] == torch.arange(count, device=group.device)[:, None]).float()
-        sizes = members.sum(2)
-        mu = members @ n / sizes.clamp(min=1)[..., None]
-        if self.settings.attention:
-            mu = self.attended(mu)
-        omega_t = self._time_weight(mu, group, history.log_ages, sizes.long()) if self.settings.time_weight else None
-        return mu, sizes > 0, omega_t
-
-    def _time_weight(self, mu: Tensor, group: Tensor, log_ages: Tensor, sizes: Tensor) -> Tensor:
-        """Run every group's GRU in one pass: lay the groups end to end, and restart from μ where one begins."""
-        order = log_ages.argsort(dim=1, descending=True, stable=True)
-        order = order.gather(1, group.gather(1, order).argsort(dim=1, stable=True))
-        group, log_ages = group.gather(1, order), log_ages.gather(1, order)
-        begins = (group != nn.functional.pad(group, (1, -1), value=-1))[..., None]
-        starts = (one_hot(group, mu.shape[1] + 1)[..., :-1].float() @ mu).unbind(1)
-        state, states = starts[0], []
-        for begin, start, age in zip(begins.unbind(1), starts, log_ages[..., None].unbind(1), strict=True):
-            state = self.gru(age, torch.where(begin, start, state))
-            states.append(state)
-        return self.gru_out(torch.stack(states, 1))[..., 0].gather(1, (sizes.cumsum(1) - 1).clamp(min=0))
+    def encoder(self) -> InterestEncoder:
+        """The encoder over this model's own parameters, so that gradients reach them."""
+        settings = self.settings
+        attention = (*self.query_key_value.parameters(), *self.attended.parameters()) if settings.attention else ()
+        gru = (*self.gru.parameters(), *self.gru_out.parameters()) if settings.time_weight else ()
+        return InterestEncoder(self.group, settings.interests, settings.history, settings.heads, attention, gru)
 
     def freeze(self) -> dict[str, Scorer]:
-        n, counts = self.project(self.frozen), self.histories.counts
+        n, counts, encoder = self.project(self.frozen), self.histories.counts, self.encoder()
+        encoder = replace(encoder, attention=_detached(encoder.attention), gru=_detached(encoder.gru))
         chunks = torch.arange(self.data.users, device=n.device).split(_USERS_AT_ONCE)
         histories = (self.histories.before(users, counts[users]) for users in chunks)
-        mu, held, omega_t = zip(*(self.interests(history, n[history.items]) for history in histories), strict=True)
+        mu, held, omega_t = zip(*(encoder(items, n[items], log_ages) for items, log_ages in histories), strict=True)
         time_weight = torch.cat(omega_t) if self.settings.time_weight else None
-        # A user without clicks is served by the fallback, but still has to get finite scores.
-        holds = torch.cat(held) | (counts == 0)[:, None]
-        mlp = tuple(array.detach() for array in self._mlp())
-        return {MAIN: Interests(torch.cat(mu), holds, n, time_weight, mlp, self.settings.effect)}
+        holds, mlp = held_or_all(torch.cat(held)), _detached(self._mlp())
+        return {MAIN: Interests(torch.cat(mu), holds, n, time_weight, mlp, self.settings.effect, encoder)}
 
     def _mlp(self) -> tuple[Tensor, ...]:
         return tuple(self.mlp.parameters()) if self.settings.counterfactual_weight else ()
+
+
+def _detached(arrays: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(array.detach() for array in arrays)
 
 
 def fit(data: TrainingData, settings: CwmiSettings, context: FitContext) -> Fit:

@@ -2,16 +2,21 @@
 
     P = (XᵀX + λI)⁻¹      B = −P / diag(P) by column, with a zero diagonal      score = X·B
 
-`ease-rescaled` divides column i by (p_i + 1)^a, which pushes popular items down and does nothing else.
+`ease-rescaled` divides column i by (p_i + 1)^a, which pushes popular items down and does nothing else. With a
+half-life, a click in the X of the first formula counts 2^(−age / half-life).
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from pipeline.methods.method import Method
+from pipeline.config.durations import Duration, microseconds
+from pipeline.methods.method import Method, Need
+from pipeline.methods.trending import HALF_LIVES
 from pipeline.scoring.linear import ItemToItem
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.context import MAIN, Fit, FitContext
@@ -24,29 +29,49 @@ EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75)
 
 
 class EaseSettings(MethodSettings):
-    """`ridge` is λ and `rescale` is a. Each is chosen on validation when it is None."""
+    """`ridge` is λ and `rescale` is a. Each is chosen on validation when it is None.
+
+    `half_life` weighs the training clicks by their age. "auto" chooses it on validation under a hold-out by time.
+    """
 
     ridge: PositiveFloat | None = None
     rescale: NonNegativeFloat | None = None
+    half_life: Literal["auto", "none"] | Duration = "auto"
 
 
 def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
-    inverse = _inverse_by_users(data) if 2 * data.users < data.items else _inverse_by_items(data)
-
-    def options() -> Iterator[tuple[dict[str, float], Scorer]]:
-        for ridge in RIDGES if settings.ridge is None else [settings.ridge]:
+    def options(ridges: Sequence[float], half_life: str) -> Iterator[tuple[dict[str, Any], Scorer]]:
+        x = _clicks(data, half_life)
+        inverse = _inverse_by_users(x) if 2 * data.users < data.items else _inverse_by_items(x)
+        for ridge in ridges:
             p = inverse(ridge)
             b = p.div_(-p.diagonal().clone()).fill_diagonal_(0)
             for a in EXPONENTS if settings.rescale is None else [settings.rescale]:
-                yield {"ridge": ridge, "rescale": a}, ItemToItem(data.clicked, b, (data.popularity + 1.0) ** -a)
+                scorer = ItemToItem(data.clicked, b, (data.popularity + 1.0) ** -a)
+                yield {"ridge": ridge, "rescale": a, "half_life": half_life}, scorer
 
-    chosen, scorer = context.best(options())
+    given = "none" if settings.half_life in ("auto", "") else settings.half_life
+    chosen, scorer = context.best(options(RIDGES if settings.ridge is None else [settings.ridge], given))
+    if settings.half_life == "auto" and context.by_time and context.validator and data.time is not None:
+        # Each option costs an inverse, so the half-life shrinks only while that helps.
+        span = int(data.time.max() - data.time.min())
+        for half_life in (each for each in HALF_LIVES if microseconds(each) < span / 2):
+            shorter, scorer = context.best(chain([(chosen, scorer)], options([chosen["ridge"]], half_life)))
+            if shorter is chosen:
+                break
+            chosen = shorter
     return Fit({MAIN: scorer}, chosen)
 
 
-def _clicks(data: TrainingData) -> Tensor:
-    ones = torch.ones_like(data.item, dtype=torch.float32)
-    return csr(data.clicked.offsets, data.item, ones, data.items)
+def _clicks(data: TrainingData, half_life: str) -> Tensor:
+    """X. Its weights have a mean square of 1, so that a ridge means the same under any half-life."""
+    weights = torch.ones_like(data.item, dtype=torch.float32)
+    if half_life != "none":
+        assert data.time is not None
+        weights = ((data.time - data.time.max()) / microseconds(half_life)).exp2()
+        # Tiny weights would fill the matrix with denormal numbers, which are slow.
+        weights = (weights / weights.square().mean().sqrt()).masked_fill(weights < 1e-4, 0)
+    return csr(data.clicked.offsets, data.item, weights, data.items)
 
 
 def _ridged(gram: Tensor, ridge: float) -> Tensor:
@@ -55,16 +80,15 @@ def _ridged(gram: Tensor, ridge: float) -> Tensor:
     return torch.linalg.cholesky(ridged)
 
 
-def _inverse_by_items(data: TrainingData) -> Callable[[float], Tensor]:
-    x = _clicks(data)
+def _inverse_by_items(x: Tensor) -> Callable[[float], Tensor]:
     gram = (x.t().to_sparse_csr() @ x).to_dense()
     # The inverse is symmetric and comes back by columns, so its transpose is the same matrix laid out by rows.
     return lambda ridge: torch.cholesky_inverse(_ridged(gram, ridge)).mT.contiguous()
 
 
-def _inverse_by_users(data: TrainingData) -> Callable[[float], Tensor]:
+def _inverse_by_users(clicks: Tensor) -> Callable[[float], Tensor]:
     """Woodbury's identity gives λP = I − Xᵀ(XXᵀ + λI)⁻¹X from a far smaller inverse, and λ cancels in B."""
-    x = _clicks(data).to_dense()
+    x = clicks.to_dense()
     gram = x @ x.T
 
     def inverse(ridge: float) -> Tensor:
@@ -76,6 +100,11 @@ def _inverse_by_users(data: TrainingData) -> Callable[[float], Tensor]:
     return inverse
 
 
+_TIMES_FOR_A_HALF_LIFE = Need(
+    "`time` under [log] for its `half_life`",
+    lambda profile, settings: profile.timed or settings.half_life in ("auto", "none", ""),
+)
+
 METHODS = [
     Method(
         name,
@@ -83,6 +112,7 @@ METHODS = [
         fit,
         preset,
         role="baseline",
+        needs=[_TIMES_FOR_A_HALF_LIFE],
         seeded=False,
         # The Gram matrix, its factor and inverse, and the best and the latest weights.
         memory=lambda profile, _: 5 * 4 * profile.items**2,

@@ -25,6 +25,7 @@ class Need(NamedTuple):
 
 
 LIKES = Need("likes", lambda profile, _: profile.likes)
+TIMES = Need("`time` under [log]", lambda profile, _: profile.timed)
 A_FEATURE = Need("an item feature", lambda profile, _: profile.features)
 EXPOSURE = Need("an exposure feature", lambda profile, _: profile.named(role="exposure"))
 CONTENT = Need("a content feature", lambda profile, _: profile.named(role="content"))

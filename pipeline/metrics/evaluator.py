@@ -48,17 +48,17 @@ class Evaluator:
     truth: Tensor | None = None
 
     def measure(self, scorer: Scorer, views: Mapping[str, View]) -> dict[str, ViewMetrics]:
+        """Every metric on each of the views of one period."""
+        scorer = next(iter(views.values())).current(scorer)
         # The views of the unseen catalogue differ only in what is relevant, so each user is ranked once for all.
-        masked = [view for view in views.values() if view.seen is not None]
+        masked = {name: view for name, view in views.items() if view.seen is not None and view.candidates is None}
         if masked:
-            everyone = torch.cat([view.queries for view in masked]).unique()
-            shared = self._rank(scorer, replace(masked[0], queries=everyone))[0]
+            everyone = torch.cat([view.queries for view in masked.values()]).unique()
+            shared = self._rank(scorer, replace(next(iter(masked.values())), queries=everyone))[0]
         found = {}
         for name, view in views.items():
             lists, aucs = (
-                (shared[torch.searchsorted(everyone, view.queries)], {})
-                if view.seen is not None
-                else self._rank(scorer, view)
+                (shared[torch.searchsorted(everyone, view.queries)], {}) if name in masked else self._rank(scorer, view)
             )
             columns = self._accuracy(view, lists) | aucs | self._list_means(view, lists, name == Views.TRUTH)
             users, means = view.per_user(torch.stack(list(columns.values()), 1))

@@ -8,7 +8,7 @@ from data_contracts.names import Views
 from pipeline.config.errors import InputError, suggest
 from pipeline.metrics.ranking import AT_K
 
-_DEFAULTS: dict[str, str] = {Views.RANDOMISED: "ndcg@5", Views.SLATE: "ndcg@10", Views.BALANCED: "ndcg@20"}
+_DEFAULTS: dict[str, str] = {Views.RANDOMISED: "ndcg@5", Views.SLATE: "ndcg@10"}
 _NEEDS: dict[str, str] = {
     Views.NATURAL: "held-out clicks of users who clicked in training, under a hold-out other than `intervened`",
     Views.BALANCED: "held-out clicks of users who clicked in training",
@@ -31,11 +31,11 @@ class Objective:
         return int(self.metric.partition("@")[2] or 0) or None
 
 
-def resolve_objective(text: str, views: Collection[str]) -> Objective:
+def resolve_objective(text: str, views: Collection[str], *, backtest: bool = False) -> Objective:
     """The study's objective, or the default for the `views` that both held-out parts have."""
     if not text:
-        view = next((view for view in _DEFAULTS if view in views), Views.BALANCED)
-        text = f"{view}/{_DEFAULTS[view]}"
+        logged = Views.NATURAL if backtest else Views.BALANCED
+        text = next((f"{view}/{metric}" for view, metric in _DEFAULTS.items() if view in views), f"{logged}/ndcg@20")
     view, _, metric = text.strip().lower().partition("/")
     name = metric.partition("@")[0]
     problem = ""

@@ -1,6 +1,6 @@
 """The validator: one metric on one view, computed quickly for early stopping and for sweeps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,38 +16,50 @@ _FEWEST_USERS = 2000
 
 
 class Validator:
-    """Call it with a scorer to get the metric. A large view is cut to a fixed sample of users, but never of items."""
+    """Call it with a scorer to get the metric. A large view is cut to a fixed sample of users, but never of items.
 
-    def __init__(self, view: View, metric: str) -> None:
-        self._view = view.sample(max(_FEWEST_USERS, _MOST_SCORES // view.items))
+    A backtest has a view for each period, and the metric is the mean over every user of every period.
+    """
+
+    def __init__(self, views: View | Sequence[View], metric: str) -> None:
+        periods = [views] if isinstance(views, View) else views
+        self._views = [view.sample(max(_FEWEST_USERS, _MOST_SCORES // view.items) // len(periods)) for view in periods]
         self._name, _, k = metric.partition("@")
         self._k = int(k or 0)
 
     def __call__(self, scorer: Scorer) -> float:
-        values = [self._values(chunk, scorer.score(chunk.users, chunk.candidates)) for chunk in self._view.chunks()]
-        return self._means(torch.cat(values)[:, None])[0]
+        def values(view: View) -> Iterator[Tensor]:
+            current = view.current(scorer)
+            for chunk in view.chunks():
+                yield self._values(view, chunk, current.score(chunk.users, chunk.candidates))[:, None]
+
+        return self._means(values)[0]
 
     def blends(self, components: Sequence[Scorer], seen: Ragged, weights: Sequence[Sequence[float]]) -> list[float]:
         """The metric of the blend for each row of `weights`, with every component scored only once."""
-        columns = []
-        for chunk in self._view.chunks():
-            terms = [standardised(component, seen, chunk.users, chunk.candidates) for component in components]
-            values = []
-            for row in weights:
-                scores = torch.zeros_like(terms[0])
-                for term, weight in zip(terms, row, strict=True):
-                    if weight:
-                        scores.add_(term, alpha=weight)
-                values.append(self._values(chunk, scores))
-            columns.append(torch.stack(values, 1))
-        return self._means(torch.cat(columns))
 
-    def _values(self, chunk: Chunk, scores: Tensor) -> Tensor:
-        view = self._view
+        def values(view: View) -> Iterator[Tensor]:
+            current, past = [view.current(each) for each in components], view.update.seen if view.update else seen
+            for chunk in view.chunks():
+                terms = [standardised(each, past, chunk.users, chunk.candidates) for each in current]
+                yield torch.stack([self._values(view, chunk, _weighted_sum(terms, row)) for row in weights], 1)
+
+        return self._means(values)
+
+    def _values(self, view: View, chunk: Chunk, scores: Tensor) -> Tensor:
         if self._name == "auc":
             return view.auc(chunk, scores)
         hits = view.relevant.holds(chunk.queries, view.lists(chunk, scores, self._k))
         return ranking.at_k(self._name, self._k, hits, view.relevant.lengths(chunk.queries))
 
-    def _means(self, values: Tensor) -> list[float]:
-        return self._view.per_user(values)[1].nanmean(0).nan_to_num().tolist()
+    def _means(self, values: Callable[[View], Iterator[Tensor]]) -> list[float]:
+        per_user = [view.per_user(torch.cat(list(values(view))))[1] for view in self._views]
+        return torch.cat(per_user).nanmean(0).nan_to_num().tolist()
+
+
+def _weighted_sum(terms: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    scores = torch.zeros_like(terms[0])
+    for term, weight in zip(terms, weights, strict=True):
+        if weight:
+            scores.add_(term, alpha=weight)
+    return scores

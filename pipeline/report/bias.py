@@ -8,19 +8,27 @@ import polars as pl
 from data_contracts import schemas, store
 from data_contracts.names import Col, Parts, Views
 from pipeline.dataset.assembly import Dataset
+from pipeline.ingest.numbering import rows_of
 from pipeline.report import charts
+from pipeline.splits.split import Period
 
 _FEWEST_CLICKS = 5
 _SUSPECTS = 8
 
 
+def _balanced_items(period: Period) -> pl.Series:
+    """The item's id for each click of the `balanced` view."""
+    balanced = store.read(schemas.VIEW_ROWS, period.views).filter(pl.col(Col.VIEW) == Views.BALANCED)
+    return store.read(schemas.ITEMS, period.ids("items"))[Col.ITEM_ID].gather(balanced[Col.ITEM])
+
+
 def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
     pairs = store.read(schemas.PAIRS, dataset.split.stage.table("pairs"))
     clicked = {part: pairs.filter(Col.CLICK, pl.col(Col.PART) == part)[Col.ITEM] for part in Parts.ALL}
-    views = store.read(schemas.VIEW_ROWS, dataset.split.stage.table(Parts.TEST))
-    clicked["test, balanced"] = views.filter(pl.col(Col.VIEW) == Views.BALANCED)[Col.ITEM]
+    balanced = pl.concat(_balanced_items(period) for period in dataset.split.periods[Parts.TEST])
+    clicked["test, balanced"] = rows_of(balanced, items[Col.ITEM_ID]).drop_nulls()
     counts = {name: np.bincount(item, minlength=len(items)) for name, item in clicked.items() if len(item)}
-    order = np.argsort(-counts[Parts.TRAIN], kind="stable")
+    order = np.argsort(-counts.get(Parts.TRAIN, counts[Parts.TEST]), kind="stable")
     section: dict[str, Any] = {
         "curves": charts.concentration({name: each[order].cumsum() / each.sum() for name, each in counts.items()})
     }

@@ -63,19 +63,19 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     inputs = [
         [job.study.name, sentences, outcome.leaderboard.statuses, outcome.baseline, dataset.warnings],
         [
-            dataset.tables.digest(),
-            dataset.tables.record,
+            dataset.log.digest(),
+            dataset.log.record,
             dataset.split.stage.digest(),
             [each.digest() for each in dataset.features.stages.values()],
         ],
         [(each.stage.folder.name, each.model.components[0].fits[0].record) for each in outcome.test.values()],
     ]
-    return job.workspace.stage("report", ReportRecord, build, version=2, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=3, inputs=inputs)
 
 
 def _sections(job: Job, outcome: Outcome) -> dict[str, Any]:
     dataset, headlines = outcome.dataset, headline_metrics(job, outcome)
-    items = store.read(schemas.ITEMS, dataset.tables.table("items"))
+    items = store.read(schemas.ITEMS, dataset.log.table("items"))
     k = cutoffs(job, dataset)[1]
     view = next((view for view in (Views.NATURAL, Views.BALANCED) if view in headlines), dataset.objective.view)
     objective = dataset.objective
@@ -103,9 +103,9 @@ def _sections(job: Job, outcome: Outcome) -> dict[str, Any]:
         "bias": describe_bias(dataset, items),
         "agreement": _agreement(outcome, headlines),
         "curves": _curves(outcome),
-        "samples": sample_lists(job, outcome, items),
-        "data": dataset.tables.record.data,
-        "rejections": dataset.tables.record.rejections,
+        "samples": sample_lists(job, outcome),
+        "data": dataset.log.record.data,
+        "rejections": dataset.log.record.rejections,
         "split": dataset.split.record,
         Views.COLD: next((row for row in outcome.cold if row["metric"] == f"ndcg@{k}"), None),
         "warnings": dataset.warnings,

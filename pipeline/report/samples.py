@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import polars as pl
 
-from data_contracts.names import Col
 from pipeline.evaluation.comparisons import best_baseline
 from pipeline.features.media import load_image
 from pipeline.features.sources import gather
@@ -21,7 +19,7 @@ _ITEMS = 6
 _THUMBNAIL = (96, 96)
 
 
-def sample_lists(job: Job, outcome: Outcome, items: pl.DataFrame) -> list[dict[str, Any]]:
+def sample_lists(job: Job, outcome: Outcome) -> list[dict[str, Any]]:
     """The users are drawn at random, and the lists come from the fits that were measured."""
     dataset = outcome.dataset
     winner = outcome.choice.winner
@@ -33,11 +31,10 @@ def sample_lists(job: Job, outcome: Outcome, items: pl.DataFrame) -> list[dict[s
     users = np.random.default_rng(job.study.seed).permutation(champion.modelled.nonzero()[:, 0].numpy())[:_USERS]
     pictured = dataset.profile.named(kind="image")
     images = gather(job.study, pictured[0], dataset.tables).files if pictured else {}
-    titles = dict(items.select(Col.ITEM_ID, Col.TITLE).iter_rows())
 
     def cards(name: str, user: str) -> list[dict[str, str | None]]:
         listed = [row["item_id"] for row in models[name].recommend([user], _ITEMS)]
-        return [{"title": titles[item] or item, "image": _thumbnail(images.get(item))} for item in listed]
+        return [{"title": champion.title_of(item) or item, "image": _thumbnail(images.get(item))} for item in listed]
 
     return [
         {"user": champion.user_ids[row], "lists": {name: cards(name, champion.user_ids[row]) for name in models}}

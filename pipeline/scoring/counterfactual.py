@@ -23,6 +23,11 @@ class VisualEffect(Scorer):
     reference: Tensor
     strength: float
 
+    per_user = ("user_match", "user_look", "reference")
+
+    def item_vectors(self) -> Tensor:
+        return self.item_match
+
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
         parts = self.explain(users, candidates)
         return parts["visual_notice"] * (parts["match"] - self.strength * self.reference[users, None])
@@ -49,6 +54,11 @@ class ExposureEffect(Scorer):
     exposure: Scorer
     fusion: Fusion
     reference: Tensor | None
+
+    per_user = ("whole", "exposure", "reference")
+
+    def item_vectors(self) -> Tensor | None:
+        return self.whole.item_vectors()
 
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
         y_ui, y_ue = self.whole.score(users, candidates), self.exposure.score(users, candidates)
@@ -83,6 +93,11 @@ class FrontDoor(Scorer):
     like_items: Tensor | None
     confounded: Scorer | None = None
     reading: Literal["effect", "click", "like_given_click"] = "effect"
+
+    per_user = ("mediator_users", "like_bias", "like_users", "confounded")
+
+    def item_vectors(self) -> Tensor:
+        return self.mediator_items
 
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
         log_click, log_effect = self._logs(users, candidates)

@@ -11,7 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-FORMAT_VERSION = 1
+# Format 2 adds classes, and fields with defaults, so format 1 loads as it is.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
+from .query import Query
 from .ragged import Ragged
 from .scorer import Scorer, among, dots, per_item
 
@@ -38,6 +38,8 @@ class Dot(Scorer):
     items: Tensor
     parts: tuple[tuple[str, int], ...] = ()
 
+    per_user = ("users",)
+
     @classmethod
     def of_parts(cls, **parts: tuple[Tensor | None, Tensor]) -> "Dot":
         """A sum of named dot products. A part without user vectors is an item bias."""
@@ -58,6 +60,10 @@ class Dot(Scorer):
         pieces = zip(names, self.users[users].split(widths, 1), self.items.split(widths, 1), strict=True)
         return {name: dots(queries, items, candidates) for name, queries, items in pieces}
 
+    def item_vectors(self) -> Tensor:
+        # A column on which all users agree is an item bias, and says nothing of who likes the item.
+        return self.items * self.users.std(0, correction=0)
+
 
 @dataclass(frozen=True, eq=False)
 class ItemToItem(Scorer):
@@ -75,6 +81,21 @@ class ItemToItem(Scorer):
 
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
         distinct, inverse = users.unique(return_inverse=True)
-        lengths = self.history.lengths(distinct)
-        summed = embedding_bag(self.history.pairs(distinct)[1], self.weights, lengths.cumsum(0) - lengths, mode="sum")
-        return among(summed.mul_(self.scale)[inverse], candidates)
+        return among(self.history.take(distinct).sum_of(self.weights).mul_(self.scale)[inverse], candidates)
+
+    def answering(self, query: Query) -> Scorer:
+        return ScoreMatrix(query.sum_of(self.weights).mul_(self.scale))
+
+    def likeness(self, items: Tensor) -> Tensor:
+        # One direction alone favours popular items, or rare ones.
+        return (self.weights[items] + self.weights[:, items].T) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreMatrix(Scorer):
+    """Scores that have been worked out already, with a row for each query."""
+
+    scores: Tensor
+
+    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
+        return among(self.scores[users], candidates)

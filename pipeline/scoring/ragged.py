@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from .frozen import Frozen
 
@@ -27,12 +28,25 @@ class Ragged(Frozen):
     def lengths(self, rows: Tensor) -> Tensor:
         return self.offsets[rows + 1] - self.offsets[rows]
 
-    def pairs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Every value of these rows, beside the position in `rows` that it belongs to."""
+    def places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Where in `values` each value of these rows is, beside the position in `rows` that it belongs to."""
         lengths = self.lengths(rows)
         position = torch.repeat_interleave(lengths)
         shift = self.offsets[rows] - (lengths.cumsum(0) - lengths)
-        return position, self.values[torch.arange(len(position), device=rows.device) + shift[position]]
+        return position, torch.arange(len(position), device=rows.device) + shift[position]
+
+    def pairs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Every value of these rows, beside the position in `rows` that it belongs to."""
+        position, places = self.places(rows)
+        return position, self.values[places]
+
+    def take(self, rows: Tensor) -> Self:
+        """These rows, in this order."""
+        return self.from_pairs(*self.pairs(rows), len(rows))
+
+    def sum_of(self, table: Tensor, weights: Tensor | None = None) -> Tensor:
+        """For each row, the sum of the table's rows that it names, each times its weight if there are any."""
+        return embedding_bag(self.values, table, self.offsets[:-1], per_sample_weights=weights, mode="sum")
 
     def padded(self, rows: Tensor) -> Tensor:
         """These rows as a matrix, filled out with `PADDING`."""

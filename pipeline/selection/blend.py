@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from data_contracts.names import Parts, Views
-from pipeline.dataset import tensors
+from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation
 from pipeline.fitting.plan import BlendSettings
 from pipeline.fitting.trained import Component, TrainedModel
-from pipeline.metrics.validator import Validator
+from pipeline.metrics.objective import Objective
 from pipeline.scoring.wrappers import log_popularity
 from pipeline.selection.guard import guard_metric, natural_floor
 from pipeline.storage.job import Job
@@ -44,10 +44,8 @@ def choose_blend(
             *(component.scorer(0, device) for component in components),
             log_popularity(tensors.click_counts(dataset, device)[1]),
         ]
-        seen, objective = tensors.seen_items(dataset, device), tensors.objective_validator(dataset, device)
-        guard = (
-            Validator(tensors.load_views(dataset, Parts.VALIDATION, device)[Views.NATURAL], metric) if metric else None
-        )
+        seen, objective = tensors.seen_items(dataset, device), held_out.validator(dataset, device)
+        guard = held_out.validator(dataset, device, Objective(Views.NATURAL, metric)) if metric else None
         # A validator may see a sample of the users, so the floor is restated on that sample.
         sample_floor = (
             job.study.evaluation.min_natural_share * guard(leader.model.scorer(dataset, device))
@@ -64,7 +62,7 @@ def choose_blend(
 
     inputs = [
         [TrainedModel("", "blend", tuple(components)).inputs(dataset), leader and leader.model.inputs(dataset)],
-        [tensors.view_inputs(dataset, Parts.VALIDATION), str(dataset.objective), floor, settings],
+        [held_out.view_inputs(dataset, Parts.VALIDATION), str(dataset.objective), floor, settings],
     ]
     *weights, penalty = job.workspace.stage(
         f"blend:{label}", BlendRecord, build, version=1, inputs=inputs

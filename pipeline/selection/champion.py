@@ -72,13 +72,18 @@ def decide(
     return Choice(pick, winner, reason, _hold(study, dataset, leaderboard.validation[winner], incumbent))
 
 
+def shrinkage(study: Study, clicks: int, incumbent: Incumbent) -> str | None:
+    """Why a model of this many clicks must not take the champion's place, if it must not."""
+    limit = study.promotion.max_shrink
+    if clicks >= (1 - limit) * incumbent.clicks:
+        return None
+    return f"the data shrank from {incumbent.clicks:,} clicks to {clicks:,}, by more than max_shrink = {limit}"
+
+
 def _hold(study: Study, dataset: Dataset, winner: Evaluation, incumbent: Incumbent) -> str | None:
-    clicks, value, limits = dataset.tables.record.data.clicks, winner.objective(dataset), study.promotion
-    if clicks < (1 - limits.max_shrink) * incumbent.clicks:
-        return (
-            f"the data shrank from {incumbent.clicks:,} clicks to {clicks:,}, "
-            f"by more than max_shrink = {limits.max_shrink}"
-        )
+    value, limits = winner.objective(dataset), study.promotion
+    if reason := shrinkage(study, dataset.log.record.data.clicks, incumbent):
+        return reason
     if incumbent.objective == str(dataset.objective) and value < (1 - limits.max_drop) * incumbent.value:
         return (
             f"{dataset.objective} on validation dropped from {incumbent.value:.4f} to {value:.4f}, "

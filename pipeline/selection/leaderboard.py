@@ -41,7 +41,9 @@ class Leaderboard:
 
 
 def features_needed(dataset: Dataset, plan: Plan, incumbent: Recipe | None) -> set[str]:
-    """The features that the planned methods and the champion's recipe read."""
+    """The features that the planned methods and the champion's recipe read. A backtest's refreshes read them all."""
+    if dataset.split.is_backtest:
+        return set(dataset.profile.features)
     specs = list(plan.specs)
     if incumbent:
         found = isolate_failure("The champion's recipe", lambda: _specs_of(incumbent, dataset, plan))
@@ -73,7 +75,7 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
 
     If one of `runs` has trained that recipe already, the result has no models, and its label names that one.
     """
-    trained = _evaluations(runs)
+    trained, recipe = _evaluations(runs), recipe.with_defaults(plan.known)
     if twins := [name for name, each in trained.items() if each.model.recipe.substance == recipe.substance]:
         return MethodRun(recipe.name if recipe.name in twins else twins[0], (), ())
     name = recipe.name

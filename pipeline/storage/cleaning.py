@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from filelock import FileLock, Timeout
 from pipeline.storage.workspace import RUNNING, Workspace, read_journal
 
 SUMMARY = "summary.json"
+_TRASH = "trash"
 
 
 class Freed(NamedTuple):
@@ -20,14 +22,35 @@ class Freed(NamedTuple):
 
 def clean(workspace: Workspace, keep: int) -> Freed:
     """Spare what is used by any run in progress, and by each study's last `keep` runs and last finished one."""
-    trash = workspace.root / "trash"
-    trash.mkdir(exist_ok=True)
     # A run notes a stage under this lock before it touches it, so nothing can be claimed while we choose.
     with workspace.lock("clean"):
-        used = {line["folder"] for run in _runs_to_spare(workspace, keep) for line in read_journal(run)}
-        for path in list(workspace.root.glob("stages/*/*")):
-            if path.with_suffix("").relative_to(workspace.root).as_posix() not in used:
-                path.rename(trash / uuid.uuid4().hex)
+        used = _stages_of(workspace, _runs_to_spare(workspace, keep))
+        _to_trash(workspace, [path for path in workspace.root.glob("stages/*/*") if path.with_suffix("") not in used])
+    return _empty_trash(workspace)
+
+
+def forget_refreshes(workspace: Workspace, study: str) -> Freed:
+    """Free the records of a study's earlier refreshes, and the stages that nothing else has used."""
+    with workspace.lock("clean"):
+        earlier = set((workspace.root / "runs" / study).glob("refresh-*")) - {workspace.run}
+        unused = _stages_of(workspace, earlier) - _stages_of(workspace, set(workspace.root.glob("runs/*/*")) - earlier)
+        paths = (stage.with_suffix(suffix) for stage in unused for suffix in ("", ".lock", ".partial"))
+        _to_trash(workspace, [*filter(Path.exists, paths), *earlier])
+    return _empty_trash(workspace)
+
+
+def _stages_of(workspace: Workspace, runs: Iterable[Path]) -> set[Path]:
+    return {workspace.root / folder for folder in {line["folder"] for run in runs for line in read_journal(run)}}
+
+
+def _to_trash(workspace: Workspace, paths: Iterable[Path]) -> None:
+    (workspace.root / _TRASH).mkdir(exist_ok=True)
+    for path in paths:
+        path.rename(workspace.root / _TRASH / uuid.uuid4().hex)
+
+
+def _empty_trash(workspace: Workspace) -> Freed:
+    trash = workspace.root / _TRASH
     with workspace.lock("trash"):
         doomed = list(trash.iterdir())
         folders = [path for path in doomed if path.is_dir()]

@@ -23,17 +23,19 @@ class Job:
     study: Study
     workspace: Workspace
     device: str = "cpu"
+    command: str = "run"
     started: datetime = field(default_factory=partial(datetime.now, UTC))
 
     @property
     def run_name(self) -> str:
         """What MLflow and Prefect call this run."""
-        return f"{self.study.name} {self.started:%Y-%m-%d %H:%M:%S}"
+        kind = "" if self.command == "run" else f" {self.command}"
+        return f"{self.study.name}{kind} {self.started:%Y-%m-%d %H:%M:%S}"
 
 
 @contextmanager
-def open_job(study: Study, workspace: Workspace, device: str) -> Iterator[Job]:
-    """Wait for any other run of this study in this workspace, then start the record of a new one."""
+def open_job(study: Study, workspace: Workspace, device: str, command: str = "run") -> Iterator[Job]:
+    """Wait for any other run or refresh of this study in this workspace, then start the record of a new one."""
     turn = workspace.lock(f"study-{study.name}")
     try:
         turn.acquire(timeout=0)
@@ -41,8 +43,8 @@ def open_job(study: Study, workspace: Workspace, device: str) -> Iterator[Job]:
         log.info("Waiting for another run of '%s' to end ...", study.name)
         turn.acquire()
     try:
-        with workspace.recording(study.name) as recorded:
-            yield Job(study, recorded, device)
+        with workspace.recording(study.name, command) as recorded:
+            yield Job(study, recorded, device, command)
     finally:
         turn.release()
 

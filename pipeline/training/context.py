@@ -25,6 +25,7 @@ class FitContext:
         label: The method's name in progress messages.
         checkpoints: A folder that survives a crash.
         prune: Called with the epoch and the best value so far. If it returns true, tuning ends this fit.
+        by_time: Whether validation comes after training in time. Only then can it say how much recency matters.
     """
 
     seed: int = 0
@@ -33,6 +34,7 @@ class FitContext:
     label: str = "fit"
     checkpoints: Path | None = None
     prune: Callable[[int, float], bool] | None = None
+    by_time: bool = False
 
     @property
     def judge(self) -> Callable[[Scorer], float] | None:

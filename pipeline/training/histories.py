@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pipeline.scoring.query import ClickHistory
 from pipeline.scoring.ragged import PADDING, Ragged
 from pipeline.training.data import NO_SLATE, Timeline, TrainingData
 
-_HOUR = 3.6e9
 RUN_LENGTH = 8
 
 
@@ -31,13 +31,6 @@ class Slates:
     logged: bool
 
 
-def _sorted_by(*keys: Tensor) -> Tensor:
-    order = torch.arange(len(keys[0]), device=keys[0].device)
-    for key in reversed(keys):
-        order = order[key[order].argsort(stable=True)]
-    return order
-
-
 def _smallest(values: Tensor, groups: Tensor, count: int) -> Tensor:
     return values.new_zeros(count).scatter_reduce_(0, groups, values, "amin", include_self=False)
 
@@ -52,31 +45,15 @@ class Histories:
         pairs, pair = (events.user * data.items + events.item)[events.click].unique(return_inverse=True)
         user, item = pairs // data.items, pairs % data.items
         moment = _smallest(events.moment[events.click], pair, len(pairs))
-        order = _sorted_by(user, moment)
-        self._user, self._moment = user[order], moment[order]
-        self._clicks = Ragged.from_pairs(self._user, item[order], data.users)
+        self._history = ClickHistory.of(user, item, moment, data.users, events.timed, data.published)
+        self._user, self._moment, self._clicks = user, self._history.moments, self._history.items
         self.counts = self._clicks.offsets.diff()
         self._length = min(length, int(self.counts.max()))
 
     def before(self, users: Tensor, counts: Tensor) -> History:
-        """The last of each user's first `counts` clicks.
-
-        Ages are hours back from the latest of them, to publication if known and else to the click. Without times,
-        they are places in the history.
-        """
-        steps = torch.arange(self._length, device=users.device)
-        lengths = counts.clamp(max=self._length)[:, None]
-        last = (self._clicks.offsets[users] + counts - 1).clamp(min=0)[:, None]
-        at = torch.minimum(last + 1 - lengths + steps, last)
-        items = self._clicks.values[at]
-        ages = (last - at).double()
-        if self._timeline.timed:
-            since = self._moment[at].double()
-            if self._data.published is not None:
-                published = self._data.published[items]
-                since = torch.where(published.isnan(), since, published)
-            ages = (self._moment[last] - since).clamp(min=0) / _HOUR
-        return History(items.masked_fill(steps >= lengths, PADDING), ages.log1p().float())
+        """The last of each user's first `counts` clicks."""
+        places, real, log_ages = self._history.recent(users, counts, self._length)
+        return History(self._clicks.values[places].masked_fill(~real, PADDING), log_ages)
 
     def slates(self, widest: int) -> Slates:
         """The slates that have a click and a history. One wider than `widest` is dealt into narrower ones.

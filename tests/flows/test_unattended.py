@@ -68,7 +68,7 @@ def test_a_run_killed_in_each_stage_resumes_to_the_results_of_an_unbroken_one(un
             kill(run)
     assert outcome(tmp_path, recause(tmp_path, "run", study, PYTHONHASHSEED="2")) == unbroken
     runs = open_registry("shop", workspace).client.search_runs(["1"], "attributes.run_name LIKE 'shop %'")
-    assert [run.info.status for run in runs] == ["FINISHED"] + ["FAILED"] * 12
+    assert [run.info.status for run in runs] == ["FINISHED"] + ["FAILED"] * (len(kinds) + 2)
 
 
 @pytest.mark.xdist_group("against an unbroken run")
@@ -114,6 +114,22 @@ def test_a_cron_tick_and_a_trigger_each_end_in_a_registered_version(tmp_path):
     (triggered,) = (each for each in summaries if any(row["metric"] == "ndcg@7" for row in each["results"]))
     assert run["summary"] == triggered
     assert triggered["champion"]["version"] == int(open_registry("shop", workspace).champion().version) == 2
+
+
+def test_a_refresh_runs_on_its_own_cron_and_when_it_is_triggered(tmp_path):
+    study, workspace = shop_in(tmp_path), tmp_path / "workspace"
+    recause(tmp_path, "run", study)
+    shop_log(seed=2).head(40).write_csv(tmp_path / "day2.csv")
+    with running(
+        tmp_path, "recause", "schedule", study, "--refresh-cron", "* * * * *", "--port", free_port()
+    ) as schedule:
+        printed = next(tmp_path.glob("recause-*.log"))
+        until(
+            lambda: "is version 2 of 'shop'; now the champion (a refresh of version 1)" in printed.read_text(), schedule
+        )
+        summary = recause(tmp_path, "trigger", "shop", "--refresh", "--wait")["summary"]
+    assert (summary["trained_version"], summary["champion"]["version"]) == (1, 2)
+    assert len(list(workspace.glob("runs/shop/run-*"))) == 1
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")

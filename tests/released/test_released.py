@@ -51,6 +51,15 @@ def test_a_registered_model_gives_the_same_lists(rule, expected):
         assert with_keys_of(model.recommend(**request), rows) == list(map(roughly, rows))
 
 
+def test_its_models_say_that_a_history_or_a_refresh_needs_a_new_run(expected):
+    for rule in RULES:
+        with pytest.raises(recause.InputError, match="needs a new run before it can use a history"):
+            recause.load_model(rule).recommend(["u4"], history=["003"])
+        assert len(recause.load_model(rule).recommend(k=3, similar_to="003")) == 3
+    with pytest.raises(recause.InputError, match="needs a new run before it can be refreshed"):
+        recause.refresh("Dot.toml")
+
+
 def test_mlflow_loads_every_registered_model_from_the_moved_workspace(expected, tmp_path, monkeypatch):
     recause.load_model("Dot")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/workspace/mlflow.db")
@@ -100,7 +109,9 @@ def test_the_program_and_the_plug_in_of_its_python_page_run_unchanged(expected, 
     then = "assert [row['source'] for row in rows] == ['model'] * 5\n"
     then += "summary = recause.run('ItemScores.toml', methods=['plain'], workspace='new')\n"
     then += "assert summary['champion']['method'] == 'plain'\n"
-    then += "assert len(recause.load_model('ItemScores', workspace='new').recommend(['u4'], 5)) == 5\n"
+    then += "model = recause.load_model('ItemScores', workspace='new')\n"
+    then += "assert len(model.recommend(['u4'], 5)) == 5\n"
+    then += "assert model.recommend(history=['004'])[0]['source'] == 'model'\n"
     program = Path("program.py").read_text(encoding="utf-8") + then
     done = subprocess.run(
         [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True

@@ -4,7 +4,11 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from pipeline.scoring.linear import Dot, ItemScores
+from pipeline.scoring.counts import Popularity
+from pipeline.scoring.errors import RequestError
+from pipeline.scoring.item_columns import ItemColumn
+from pipeline.scoring.linear import Dot, ItemScores, ItemToItem
+from pipeline.scoring.query import ClickHistory
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.recommender import Recommender
 
@@ -59,6 +63,94 @@ def test_the_parts_of_a_score_add_up_to_it():
 def test_ids_must_be_a_list_of_text(users):
     with pytest.raises(TypeError, match="list of ids as text"):
         MODEL.recommend(users)
+
+
+CLICKS = Ragged.from_pairs(torch.tensor([0, 1, 1]), torch.tensor([0, 0, 3]), 3)
+NAN = torch.full((5,), torch.nan, dtype=torch.float64)
+# A click on a draws b most, and one on c draws e most.
+FEED = replace(
+    MODEL,
+    scorer=ItemToItem(
+        CLICKS,
+        torch.tensor([[0.0, 3, 2, 1, 0.5], [3, 0, 0, 0, 0], [2, 0, 0, 1, 9], [1, 0, 1, 0, 0], [0.5, 0, 9, 0, 0]]),
+        torch.ones(5),
+    ),
+    clicks=torch.tensor([2, 0, 0, 1, 0]),
+    seen=CLICKS,
+    history=ClickHistory(CLICKS, torch.arange(3), timed=False),
+    fallback=ItemScores(torch.arange(5.0)),
+    columns=(
+        ItemColumn("Section", ("sport", "arts", "sport", None, "it's"), NAN, NAN),
+        ItemColumn("price", ("5", "20", "007", None, "free"), torch.tensor([5, 20, 7, torch.nan, torch.nan]), NAN),
+        ItemColumn("added", ("x",) * 5, NAN, 1_709_251_200e6 + 86_400e6 * torch.arange(5.0).double()),
+    ),
+)
+
+
+def test_a_history_answers_a_stranger_or_nobody_and_skips_unknown_ids():
+    rows = FEED.recommend(["stranger"], history=["unknown", "c"])
+    assert (listed(rows), {row["source"] for row in rows}) == ("eadb", {"model"})
+    assert FEED.recommend(history=["c", "c"]) == [row | {"user_id": None} for row in rows]
+    assert FEED.recommend(["stranger"], history=["unknown"]) == FEED.recommend(["stranger"], history=[])
+    assert [(row["item_id"], row["source"]) for row in FEED.recommend(k=1, history=["unknown"])] == [("e", "fallback")]
+
+
+def test_a_known_users_fresh_clicks_change_their_list_and_are_left_out():
+    assert (listed(FEED.recommend(["007"])), listed(FEED.recommend(["007"], history=["c"]))) == ("bcde", "ebd")
+    assert FEED.recommend(["007"], history=["a"]) == FEED.recommend(["007"])
+    assert listed(FEED.recommend(["007"], history=["c", "new"], candidates=["new", "c", "d", "b"])) == "bd"
+
+
+def test_an_explanation_names_the_past_items_that_weighed_most():
+    rows = FEED.recommend(["007"], history=["c"], explain=True)
+    assert [(row["item_id"], row["because"]) for row in rows[:2]] == [("e", ["c", "a"]), ("b", ["a"])]
+    assert FEED.recommend(["stranger"], 1, explain=True)[0]["because"] == []
+
+
+def test_similar_items_leave_out_the_item_and_any_users_past():
+    assert listed(FEED.recommend(similar_to="c")) == "eadb"
+    assert listed(FEED.recommend(["7", "stranger"], 2, similar_to="c")) == "ebea"
+    assert {row["source"] for row in FEED.recommend(similar_to="unknown")} == {"fallback"}
+
+
+def test_a_model_without_item_vectors_finds_similar_items_by_who_clicked_them():
+    (row,) = replace(FEED, scorer=Popularity.of(FEED.clicks)).recommend(k=1, similar_to="d")
+    assert (row["item_id"], row["score"]) == ("a", pytest.approx(2**-0.5))
+
+
+@pytest.mark.parametrize(
+    ("where", "items"),
+    [
+        ("section = 'sport'", "ca"),
+        ("section <> 'sport'", "eb"),
+        ("section = 'it''s' OR SECTION IS NULL", "ed"),
+        ("price < 10", "ca"),
+        ("price = '007'", "c"),
+        ("added >= '2024-03-04' AND added < DATE '2024-03-05'", "d"),
+        ("false", ""),
+    ],
+)
+def test_where_filters_by_the_kept_columns(where, items):
+    assert listed(FEED.recommend(["stranger"], where=where)) == items
+    assert listed(FEED.recommend(["stranger"], where=where, candidates=[*"abcde", "unknown"])) == items
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "message"),
+    [
+        (FEED, {"where": "colour = 'red'"}, "no item column 'colour'. It keeps: Section, price, added"),
+        (FEED, {"where": "section > 3"}, "holds no numbers"),
+        (FEED, {"where": "price IN (SELECT 1 FROM read_csv('x'))"}, "only at the row itself"),
+        (FEED, {"where": "added > now() - INTERVAL '1 day'"}, "max_age"),
+        (FEED, {"users": ["007", "7"], "history": ["a"]}, "at most one user"),
+        (FEED, {"history": ["a"] * 10_001}, "at most 10,000"),
+        (MODEL, {"where": "price < 10"}, r"\[items\] keep"),
+        (MODEL, {"history": ["a"]}, "needs a new run"),
+    ],
+)
+def test_a_request_that_cannot_be_answered_says_why(model, arguments, message):
+    with pytest.raises(RequestError, match=message):
+        model.recommend(**{"users": ["007"]} | arguments)
 
 
 def test_a_newer_format_is_refused(tmp_path):

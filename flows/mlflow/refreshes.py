@@ -1,0 +1,86 @@
+"""The versions that refreshes register: what each is made from, and deleting the old ones."""
+
+from dataclasses import dataclass
+
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, Candidate
+from flows.mlflow.registry import Registry
+from flows.mlflow.retries import retried
+from pipeline.config.errors import InputError
+from pipeline.dataset.snapshot import Snapshot
+from pipeline.fitting.recipe import Incumbent
+from pipeline.selection.champion import shrinkage
+from pipeline.selection.refresh import RefreshRecord
+from pipeline.storage.digests import digest_of
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Stage
+
+_TRAINED_TAG = "recause.refresh_of"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The `champion`, and the version that a run `trained` it as. They are the same until its first refresh."""
+
+    champion: ModelVersion
+    trained: ModelVersion
+    record: Incumbent
+
+
+@retried
+def lineage_of(registry: Registry) -> Lineage:
+    """Raises unless there is a champion that a refresh can start from."""
+    champion, record = registry.champion(), registry.incumbent()
+    if champion is None or record is None:
+        raise InputError(f"'{registry.name}' has no champion to refresh. Run its study first.")
+    if DATA_TAG not in champion.tags:
+        raise InputError(
+            f"The champion of '{registry.name}' was stored by an earlier recause, "
+            "and needs a new run before it can be refreshed."
+        )
+    number = champion.tags.get(_TRAINED_TAG, str(champion.version))
+    trained = next((each for each in registry.versions() if str(each.version) == number), None)
+    if trained is None:
+        raise InputError(
+            f"Version {number} of '{registry.name}', which the champion was trained as, is deleted. Run the study."
+        )
+    return Lineage(champion, trained, record)
+
+
+def refreshed_candidate(job: Job, lineage: Lineage, today: Snapshot, model: Stage[RefreshRecord]) -> Candidate:
+    trained, data = lineage.trained, today.tables.record.data
+    inherited = {
+        key: value for key, value in trained.tags.items() if key == "report" or key.startswith("before_refit/")
+    }
+    description = (
+        f"Version {trained.version}, refreshed to {data.clicks:,} clicks of {data.users:,} users. "
+        f"It was not trained on {model.record.new_users:,} of its users and {model.record.new_items:,} of its items."
+    )
+    return Candidate(
+        model,
+        digest_of([trained.tags[FINGERPRINT_TAG], model.digest()]),
+        lineage.record.but(clicks=data.clicks),
+        inherited | {_TRAINED_TAG: str(trained.version)},
+        description,
+        f"a refresh of version {trained.version}",
+        shrinkage(job.study, data.clicks, lineage.record),
+    )
+
+
+@retried
+def delete_old_refreshes(registry: Registry, keep: int) -> list[int]:
+    """Delete all but the newest `keep` refresh versions, with their files and runs. Any with an alias stays."""
+    client, model = registry.client, registry.model()
+    aliased = set(map(str, model.aliases.values())) if model else set()
+    refreshes = [each for each in registry.versions() if _TRAINED_TAG in each.tags]
+    doomed = [each for each in refreshes[keep:] if str(each.version) not in aliased]
+    for version in doomed:
+        run = client.get_run(str(version.run_id)).info
+        if run.lifecycle_stage == "active":
+            # MLflow's client can delete no files: it leaves that to `mlflow gc`, which would take other runs' too.
+            get_artifact_repository(run.artifact_uri, tracking_uri=client.tracking_uri).delete_artifacts()
+            client.delete_run(run.run_id)
+        client.delete_model_version(registry.name, version.version)
+    return [int(each.version) for each in doomed]

@@ -1,0 +1,65 @@
+"""The held-out parts as tensors: the views of each period, and validators on them."""
+
+from dataclasses import replace
+
+import polars as pl
+import torch
+from torch import Tensor
+
+from data_contracts import schemas, store
+from data_contracts.names import Col, Parts, Views
+from pipeline.dataset import tensors
+from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.snapshot import UPDATE_FILE
+from pipeline.dataset.tensors import lists, tensor
+from pipeline.metrics.objective import Objective
+from pipeline.metrics.validator import Validator
+from pipeline.metrics.views import View
+from pipeline.scoring.query import Update
+from pipeline.splits.split import Period
+
+
+def view_inputs(dataset: Dataset, part: str) -> object:
+    """Digests of all that `load_views` reads for a part."""
+    periods = dataset.split.periods[part]
+    if not dataset.split.is_backtest:
+        return periods[0].digest()
+    return [[each.digest(), dataset.updates[each.name].digest(), each.tables.digest("item_ages")] for each in periods]
+
+
+def load_views(dataset: Dataset, period: Period, device: str) -> dict[str, View]:
+    """The views of a period that have any rows. Those of a backtest list what serving would, and nothing else."""
+    table, sizes = store.read(schemas.VIEW_ROWS, period.views), period.tables.record.sizes
+    users = max(sizes.user, int(table[Col.USER].to_numpy().max(initial=0)) + 1)
+    past = lists(store.read(schemas.PAST, period.past), users, device)
+    update = hidden = None
+    if dataset.split.is_backtest:
+        update = Update.load(dataset.updates[period.name].folder, UPDATE_FILE, device)
+        hidden = tensors.too_old(period.tables, device)
+    views = {}
+    for (name,), rows in table.group_by(Col.VIEW, maintain_order=True):
+        owner = torch.arange(users, device=device)
+        rows = rows.with_columns(query=pl.col(Col.SLATE).rank("dense") - 1 if name == Views.SLATE else Col.USER)
+        if name == Views.SLATE:
+            owner = tensor(rows.unique("query", maintain_order=True)[Col.USER], device)
+        relevant = lists(rows.filter(Col.RELEVANT), len(owner), device, "query")
+        candidates = lists(rows, len(owner), device, "query") if name in Views.WITH_CANDIDATES else None
+        as_served = name not in (Views.TRUTH, Views.RANDOMISED) and (name != Views.SLATE or dataset.split.is_backtest)
+        queries = tensor(rows["query"].unique().sort(), device)
+        view = View(sizes.item, queries, owner, relevant, candidates, update=update)
+        views[str(name)] = replace(view, seen=past, hidden=hidden) if as_served else view
+    return views
+
+
+def true_probabilities(period: Period, device: str) -> Tensor:
+    truth = store.read(schemas.TRUTH, period.tables.table("truth"))
+    matrix = torch.zeros(*period.tables.record.sizes, device=device)
+    user, item, probability = (tensor(truth[column], device) for column in (*Col.PAIR, Col.PROBABILITY))
+    return matrix.index_put_((user, item), probability)
+
+
+def validator(dataset: Dataset, device: str, objective: Objective | None = None) -> Validator:
+    """The validator of the dataset's objective, or of this one."""
+    objective = objective or dataset.objective
+    periods = (load_views(dataset, period, device) for period in dataset.split.periods[Parts.VALIDATION])
+    return Validator([views[objective.view] for views in periods if objective.view in views], objective.metric)

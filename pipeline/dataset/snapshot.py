@@ -1,0 +1,30 @@
+"""What is known at one time: tables, a graph of their clicks, and the features of their items."""
+
+from dataclasses import dataclass
+
+from pipeline.features.stage import Features, build_features
+from pipeline.graph.stage import Graph, whole_graph
+from pipeline.ingest.tables import Tables
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Record
+
+UPDATE_FILE = "update"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tables: Tables
+    graph: Graph
+    features: Features
+
+
+class UpdateRecord(Record):
+    """How many of a snapshot's users and items a model was not trained on."""
+
+    new_users: int
+    new_items: int
+
+
+def snapshot_of(job: Job, tables: Tables) -> Snapshot:
+    """All of these tables. Every feature is extracted, since each helps to place a new item."""
+    return Snapshot(tables, whole_graph(job, tables), build_features(job, tables, job.study.features))

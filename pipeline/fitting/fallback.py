@@ -1,0 +1,60 @@
+"""The list for a visitor about whom nothing is known: what is trending, or without times the most clicked."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+from pipeline.config.durations import microseconds
+from pipeline.dataset import tensors
+from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.snapshot import Snapshot
+from pipeline.ingest.periods import boundaries, suited_period
+from pipeline.methods.trending import HALF_LIVES
+from pipeline.scoring.counts import Popularity, Trending
+from pipeline.scoring.scorer import Scorer
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Record
+
+_LIST = 20
+_PERIODS = 8
+
+
+class FallbackRecord(Record):
+    half_life: str
+
+
+def fallback_half_life(job: Job, dataset: Dataset) -> str | None:
+    """The half-life whose lists would have held most clicks of the last training periods, or None without times.
+
+    It is chosen inside the training rows, since a validation part that is drawn at random cannot reward recency.
+    """
+    if not dataset.profile.timed:
+        return None
+    given = job.study.split.period if dataset.split.is_backtest else None
+
+    def build(_: Path) -> FallbackRecord:
+        history, time = tensors.click_history(dataset, "cpu")
+        item, user = history.items.values, torch.repeat_interleave(history.items.offsets.diff())
+        period = given or suited_period(user.numpy(), time.numpy()) or job.study.split.period
+        held = dict.fromkeys(HALF_LIVES, 0)
+        for start, end in pairwise(boundaries(time.numpy(), period, _PERIODS).tolist()):
+            earlier = (time < start).nonzero()[:, 0]
+            clicks = item[(time >= start) & (time < end)].bincount(minlength=dataset.profile.items)
+            items, ages = item[earlier], (start - time[earlier]).float()
+            for half_life in held:
+                counts = torch.zeros(len(clicks)).index_add_(
+                    0, items, (-ages / microseconds(half_life)).clamp(min=-60).exp2()
+                )
+                held[half_life] += int(clicks[counts.topk(min(_LIST, len(counts) // 4 + 1)).indices].sum())
+        return FallbackRecord(half_life=max(held, key=lambda half_life: held[half_life]))
+
+    inputs = [dataset.graph.stage.digest(), given]
+    return job.workspace.stage("fallback", FallbackRecord, build, version=1, inputs=inputs).record.half_life
+
+
+def fallback_scorer(known: Snapshot, half_life: str | None, device: str) -> Scorer:
+    if half_life is None:
+        return Popularity.of(tensors.click_counts(known, device)[1])
+    history, time = tensors.click_history(known, device)
+    return Trending.of(history.items.values, time, known.tables.record.sizes.item, microseconds(half_life))

@@ -1,0 +1,159 @@
+"""What a scorer is asked: a user, a history of clicks, or both."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from .frozen import Frozen
+from .ragged import Ragged
+
+_HOUR = 3.6e9
+
+
+class Recent(NamedTuple):
+    """A row for each user: the places of their last clicks, oldest first, which are real, and log(1 + age) of each."""
+
+    places: Tensor
+    real: Tensor
+    log_ages: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class ClickHistory(Frozen):
+    """Each user's clicked items, in the order of their first click.
+
+    `moments` has a value for each of those: microseconds if the log is `timed`, and else the place in the files.
+    `published` has one for each item of the catalogue, with NaN where it is unknown.
+    """
+
+    items: Ragged
+    moments: Tensor
+    timed: bool
+    published: Tensor | None = None
+
+    @classmethod
+    def of(cls, user: Tensor, item: Tensor, moment: Tensor, users: int, timed: bool, published: Tensor | None) -> Self:
+        """From a value for each clicked pair. Clicks at the same moment keep the order that they come in."""
+        order = moment.argsort(stable=True)
+        order = order[user[order].argsort(stable=True)]
+        return cls(Ragged.from_pairs(user[order], item[order], users), moment[order], timed, published)
+
+    def take(self, users: Tensor) -> Self:
+        return replace(self, items=self.items.take(users), moments=self.moments[self.items.places(users)[1]])
+
+    def recent(self, users: Tensor, counts: Tensor, length: int) -> Recent:
+        """The last `length` of each user's first `counts` clicks.
+
+        Ages are hours back from the latest of them, to publication if known and else to the click. Without times,
+        they are places in the history.
+        """
+        steps = torch.arange(length, device=users.device)
+        lengths = counts.clamp(max=length)[:, None]
+        last = (self.items.offsets[users] + counts - 1).clamp(min=0)[:, None]
+        at = torch.minimum(last + 1 - lengths + steps, last)
+        ages = (last - at).double()
+        if self.timed:
+            since = self.moments[at].double()
+            if self.published is not None:
+                published = self.published[self.items.values[at]]
+                since = torch.where(published.isnan(), since, published)
+            ages = (self.moments[last] - since).clamp(min=0) / _HOUR
+        return Recent(at, steps < lengths, ages.log1p().float())
+
+
+@dataclass(frozen=True, eq=False)
+class StandIns(Frozen):
+    """For each item of today's catalogue, the trained items that stand in for it, the likest first.
+
+    A trained item stands for itself. A new item is the mean of a few trained ones under `weights`, or has none if
+    nothing is known about it.
+    """
+
+    items: Ragged
+    weights: Tensor
+
+    def mix(self, table: Tensor, items: Tensor | None = None) -> Tensor:
+        """The rows of these items, or of the whole catalogue, from a table with a row for each trained item."""
+        if items is None:
+            return self.items.sum_of(table, self.weights)
+        return self.items.take(items).sum_of(table, self.weights[self.items.places(items)[1]])
+
+    def scores(self, trained: Tensor) -> Tensor:
+        """Scores (Q, today's items) from scores over the trained catalogue. Items without stand-ins come last."""
+        mixed = self.mix(trained.T.contiguous()).T.contiguous()
+        unknown = (self.items.offsets.diff() == 0).nonzero()[:, 0]
+        return mixed.index_copy_(1, unknown, trained.amin(1, keepdim=True).expand(-1, len(unknown)))
+
+
+@dataclass(frozen=True)
+class Query:
+    """A few queries. Query q has every click so far in row q of `history`, and what must not be listed in `seen`.
+
+    `users` has each query's row among the scorer's users, or `PADDING` for a user that it was not trained on. With
+    `stand_ins`, the items are those of today's catalogue and not the scorer's.
+    """
+
+    users: Tensor
+    history: ClickHistory
+    seen: Ragged
+    stand_ins: StandIns | None = None
+
+    @property
+    def rows(self) -> Tensor:
+        """The queries' own numbers, by which the scorer that answers them is asked."""
+        return torch.arange(len(self.users), device=self.users.device)
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.history.items.offsets.diff()
+
+    def sum_of(self, table: Tensor) -> Tensor:
+        """For each query, the sum of its clicked items' rows in a table with a row for each trained item."""
+        clicks = self.history.items
+        if self.stand_ins is None:
+            return clicks.sum_of(table)
+        click, places = self.stand_ins.items.places(clicks.values)
+        trained = Ragged(torch.searchsorted(click, clicks.offsets), self.stand_ins.items.values[places])
+        return trained.sum_of(table, self.stand_ins.weights[places])
+
+    def rows_of(self, table: Tensor, items: Tensor) -> Tensor:
+        """The rows of these items of the history, from a table with a row for each trained item."""
+        if self.stand_ins is None:
+            return table[items]
+        return self.stand_ins.mix(table, items.flatten()).unflatten(0, items.shape)
+
+    def nearest(self, items: Tensor) -> Tensor:
+        """The trained item that is most like each of these items of the history, or `PADDING`."""
+        if self.stand_ins is None:
+            return items
+        return self.stand_ins.items.padded(items.flatten())[:, 0].view_as(items)
+
+    def each_click_left_out(self) -> "Query":
+        """From one query with n clicks, n + 1 copies: copy c lacks click c, and the last lacks none."""
+        clicks = self.history.items.values
+        copies = len(clicks) + 1
+        copy, click = (1 - torch.eye(copies, len(clicks), device=clicks.device)).nonzero().T
+        history = replace(
+            self.history, items=Ragged.from_pairs(copy, clicks[click], copies), moments=self.history.moments[click]
+        )
+        return Query(self.users.expand(copies), history, self.seen.take(clicks.new_zeros(copies)), self.stand_ins)
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Frozen):
+    """What a refresh tells a trained scorer: today's users, items and clicks, in today's row numbers.
+
+    `users` has each user's row in the scorer, or `PADDING`. `latest` says when each pair in `history` was last clicked.
+    """
+
+    users: Tensor
+    history: ClickHistory
+    latest: Tensor
+    seen: Ragged
+    stand_ins: StandIns
+
+    @property
+    def items(self) -> int:
+        return len(self.stand_ins.items.offsets) - 1

@@ -1,0 +1,155 @@
+"""The `backtest` hold-out: the last periods, each held out from the tables that a refresh would have built before it.
+
+Those tables are numbered from earlier rows alone, so no later row can reach a model, even through a row number.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from data_contracts import schemas, store
+from data_contracts.names import Col, Parts
+from data_contracts.store import Sizes
+from pipeline.config.errors import InputError
+from pipeline.config.study import Study
+from pipeline.ingest.log_files import Log, ingest_log
+from pipeline.ingest.numbering import number_slates, rows_of
+from pipeline.ingest.periods import boundaries
+from pipeline.ingest.tables import Tables, read_optional, tables_of
+from pipeline.splits.hash_sampler import HashSampler, hash_ids
+from pipeline.splits.pairs import collapse, past_items
+from pipeline.splits.records import PartRecord, SlateCounts, SplitRecord, describe_part
+from pipeline.splits.split import Period, Split
+from pipeline.splits.views import ViewBuilder
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Record
+
+
+class _Bounds(Record):
+    times: list[datetime]
+    clicks_after: int
+
+
+class _Span(NamedTuple):
+    part: str
+    name: str
+    start: datetime
+    end: datetime
+    known: Tables
+
+
+def split_by_periods(job: Job, tables: Tables) -> Split:
+    """The first half of the periods are validation, and the rest test. Training has all that came before them."""
+    study, log, bounds = job.study, ingest_log(job), _bounds(job, tables)
+    spans = []
+    for number, start in enumerate(bounds.times[:-1]):
+        part = Parts.VALIDATION if number < study.split.periods // 2 else Parts.TEST
+        spans.append(_Span(part, f"{part}_{number + 1}", start, bounds.times[number + 1], tables_of(job, log, start)))
+
+    def build(folder: Path) -> SplitRecord:
+        cuts = [spans[0].start, spans[study.split.periods // 2].start]
+        _write_pairs(folder, tables, cuts)
+        validation, test = (
+            _write_part(folder, study, log, [span for span in spans if span.part == part]) for part in Parts.HELD_OUT
+        )
+        return SplitRecord(
+            cuts=cuts,
+            boundaries=bounds.times,
+            clicks_after_boundaries=bounds.clicks_after,
+            validation=validation,
+            test=test,
+            holdout=study.holdout,
+        )
+
+    known = [tables.digest(), *(span.known.digest() for span in spans)]
+    inputs = [log.main.inputs, known, bounds, study.split.balanced_share, study.seed, study.evaluation.exclude]
+    stage = job.workspace.stage("split", SplitRecord, build, version=2, inputs=inputs)
+    periods = {
+        part: tuple(Period(stage, span.name, span.known) for span in spans if span.part == part)
+        for part in Parts.HELD_OUT
+    }
+    return Split(tables, spans[0].known, stage, periods)
+
+
+def _bounds(job: Job, tables: Tables) -> _Bounds:
+    period, count = job.study.split.period, job.study.split.periods
+
+    def build(_: Path) -> _Bounds:
+        times = store.read(schemas.EVENTS, tables.table("events")).filter(Col.CLICK)[Col.TIME].drop_nulls()
+        if times.is_empty():
+            raise InputError('holdout = "backtest" needs clicks with times, and none is left.')
+        bounds = pl.Series(boundaries(times.cast(pl.Int64).to_numpy(), period, count)).cast(schemas.Time)
+        if not job.study.log.window and not (times < bounds[0]).any():
+            raise InputError(
+                f'{count} periods of "{period}" start at {bounds[0]}, and leave no clicks to train on: the log runs '
+                f"from {times.min()!s} to {times.max()!s}. Shorten [split] period."
+            )
+        return _Bounds(times=bounds.to_list(), clicks_after=int((times >= bounds[-1]).sum()))
+
+    inputs = [tables.digest("events"), period, count, bool(job.study.log.window)]
+    return job.workspace.stage("periods", _Bounds, build, version=1, inputs=inputs).record
+
+
+def _write_pairs(folder: Path, tables: Tables, cuts: Sequence[datetime]) -> None:
+    """The whole log's pairs by part, for the report and for the user. Nothing is trained or measured on them."""
+    time = pl.col(Col.TIME)
+    part = pl.when(time >= cuts[1]).then(pl.lit(Parts.TEST)).when(time >= cuts[0]).then(pl.lit(Parts.VALIDATION))
+    events = store.read(schemas.EVENTS, tables.table("events"))
+    events = events.with_columns(part.otherwise(pl.lit(Parts.TRAIN)).cast(schemas.Part).alias(Col.PART))
+    store.write(schemas.PAIRS, collapse(events, Col.PART), folder / "pairs.parquet", tables.record.sizes)
+
+
+def _write_part(folder: Path, study: Study, log: Log, spans: Sequence[_Span]) -> PartRecord:
+    rows = log.main.rows().filter(pl.col(Col.TIME) >= spans[0].start)
+    periods = [_write_period(folder, study, span, rows, is_last=span is spans[-1]) for span in spans]
+    counts = [slates.model_dump() for _, slates in periods if slates]
+    slates = SlateCounts(**{key: sum(each[key] for each in counts) for key in counts[0]}) if counts else None
+    return describe_part(pl.concat(views for views, _ in periods), slates)
+
+
+def _write_period(
+    folder: Path, study: Study, span: _Span, rows: pl.DataFrame, *, is_last: bool
+) -> tuple[pl.DataFrame, SlateCounts | None]:
+    """Write a period's tables. Returns its views' rows, by id and with popularity, and its counts of slates."""
+    rows = rows.filter(pl.col(Col.TIME).is_between(span.start, span.end, "left"))
+    users = _extended(store.read(schemas.USERS, span.known.table("users")), rows, Col.USER, Col.USER_ID)
+    items = _extended(store.read(schemas.ITEMS, span.known.table("items")), rows, Col.ITEM, Col.ITEM_ID)
+    items = items.with_columns(pl.col(Col.AVAILABLE).fill_null(False))
+    sizes, slate_ids = Sizes(len(users), len(items)), rows[Col.SLATE_ID].drop_nulls().unique().sort()
+    numbered = rows.with_columns(
+        rows_of(rows[Col.USER_ID], users[Col.USER_ID]).alias(Col.USER),
+        rows_of(rows[Col.ITEM_ID], items[Col.ITEM_ID]).alias(Col.ITEM),
+        rows_of(rows[Col.SLATE_ID], slate_ids).alias(Col.SLATE),
+    )
+    events, _ = number_slates(numbered, slate_ids)
+
+    known = collapse(store.read(schemas.EVENTS, span.known.table("events")))
+    sampler = HashSampler(study.seed, {Col.USER: hash_ids(users[Col.USER_ID]), Col.ITEM: hash_ids(items[Col.ITEM_ID])})
+    # These have no times, so they are measured once for each part, at its end.
+    randomised, truth = (
+        read_optional(span.known, schema) if is_last else None for schema in (schemas.RANDOMISED, schemas.TRUTH)
+    )
+    builder = ViewBuilder(study, known, sizes, sampler, randomised, truth)
+    past = past_items(known.filter(pl.col(Col.USER).is_in(events[Col.USER].implode())), study.evaluation.exclude)
+    views, slates = builder.build(span.part, events, past)
+    written = {
+        "": (schemas.VIEW_ROWS, views),
+        "_past": (schemas.PAST, past),
+        "_users": (schemas.USERS, users),
+        "_items": (schemas.ITEMS, items),
+    }
+    for suffix, (schema, table) in written.items():
+        store.write(schema, table, folder / f"{span.name}{suffix}.parquet", sizes)
+    user_ids, item_ids = users[Col.USER_ID].gather(views[Col.USER]), items[Col.ITEM_ID].gather(views[Col.ITEM])
+    return builder.with_popularity(views).with_columns(user_ids.alias(Col.USER), item_ids.alias(Col.ITEM)), slates
+
+
+def _extended(table: pl.DataFrame, rows: pl.DataFrame, number: str, ids: str) -> pl.DataFrame:
+    """The `users` or `items` table, and after it a row for each id of `rows` that it lacks."""
+    unknown = rows.select(ids).unique().join(table, ids, "anti").sort(ids)
+    return pl.concat([table, unknown], how="diagonal").with_columns(
+        pl.int_range(pl.len(), dtype=pl.Int32).alias(number)
+    )

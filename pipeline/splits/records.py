@@ -1,0 +1,92 @@
+"""What a split says about itself: who and what was clicked in each held-out part."""
+
+from datetime import datetime
+
+import polars as pl
+
+from data_contracts.names import Col, Parts, Views
+from pipeline.config.study import Holdout
+from pipeline.storage.workspace import Record
+
+POPULARITY = "popularity"
+
+
+class Balance(Record):
+    """The mean training clicks of a held-out click's item, and the users, before and after balancing."""
+
+    popularity_before: float
+    popularity_after: float
+    users_before: int
+    users_after: int
+
+
+class SlateCounts(Record):
+    """`dropped` slates lack a click or a non-click."""
+
+    kept: int
+    dropped: int
+    of_cold_users: int
+
+
+class PartRecord(Record):
+    """New items had no training clicks, or in a backtest none before the period. `views` counts each view's users."""
+
+    users: int
+    cold_users: int
+    items: int
+    new_items: int
+    clicks: int
+    clicks_on_new_items: int
+    balance: Balance
+    slates: SlateCounts | None = None
+    views: dict[str, int]
+
+
+class SplitRecord(Record):
+    """`cuts` are where validation and test begin. A backtest also has the `boundaries` of all its periods."""
+
+    cuts: list[datetime] | None = None
+    boundaries: list[datetime] | None = None
+    clicks_after_boundaries: int | None = None
+    validation: PartRecord
+    test: PartRecord
+    holdout: Holdout
+
+    def part(self, name: str) -> PartRecord:
+        return self.test if name == Parts.TEST else self.validation
+
+
+def describe_part(rows: pl.DataFrame, slates: SlateCounts | None, train: pl.DataFrame | None = None) -> PartRecord:
+    """From the rows of a part's views, each with its item's `POPULARITY`.
+
+    `train` has the training clicks of the `intervened` hold-out, whose held-out clicks are all balanced already.
+    """
+
+    def view(*names: str) -> pl.DataFrame:
+        return rows.filter(pl.col(Col.VIEW).is_in(names))
+
+    def users(some: pl.DataFrame) -> int:
+        return some[Col.USER].n_unique()
+
+    def mean_popularity(some: pl.DataFrame) -> float:
+        return float(some[POPULARITY].to_numpy().mean()) if len(some) else 0.0
+
+    clicks = view(Views.NATURAL if train is None else Views.BALANCED, Views.COLD)
+    before, balanced = view(Views.NATURAL) if train is None else train, view(Views.BALANCED)
+    on_new = clicks.filter(pl.col(POPULARITY) == 0)
+    return PartRecord(
+        users=users(clicks),
+        cold_users=users(view(Views.COLD)),
+        items=clicks[Col.ITEM].n_unique(),
+        new_items=on_new[Col.ITEM].n_unique(),
+        clicks=len(clicks),
+        clicks_on_new_items=len(on_new),
+        balance=Balance(
+            popularity_before=mean_popularity(before),
+            popularity_after=mean_popularity(balanced),
+            users_before=users(before),
+            users_after=users(balanced),
+        ),
+        slates=slates,
+        views={name: count for name in Views.ALL if (count := users(view(name)))},
+    )

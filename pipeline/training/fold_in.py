@@ -1,0 +1,74 @@
+"""Learning to estimate a user's trained vectors from their clicks, so that a scorer can answer from a history.
+
+With X the clicks, each user's row divided by √n, and U the users' centred vectors: minimise ‖XQ − U‖² + λ‖Q‖².
+A regression shrinks toward the mean user, whose list is the most popular items. So Q is then scaled until XQ varies
+as much as U does.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pipeline.scoring.fold_in import FoldIn
+from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.scorer import Scorer
+from pipeline.scoring.wrappers import Reranked
+from pipeline.training.data import TrainingData
+
+RIDGE = 1.0
+_MOST_STEPS = 40
+_TOLERANCE = 1e-2
+
+
+@torch.no_grad()
+def with_fold_in(scorers: Mapping[str, Scorer], data: TrainingData) -> dict[str, Scorer]:
+    """The same scorers, each able to answer from a history. An array that several share is solved for once."""
+    regression, solved = _Regression(data), {}
+
+    def wrapped(scorer: Scorer) -> Scorer:
+        if isinstance(scorer, Reranked):
+            return replace(scorer, base=wrapped(scorer.base))
+        found = []
+
+        def solve(array: Tensor) -> Tensor:
+            if id(array) not in solved:
+                solved[id(array)] = regression.solve(array.reshape(len(array), -1).float())
+            found.append(solved[id(array)])
+            return array
+
+        scorer.map_users(solve)
+        return FoldIn(scorer, data.clicked, *zip(*found, strict=True)) if found else scorer
+
+    return {suffix: wrapped(scorer) for suffix, scorer in scorers.items()}
+
+
+class _Regression:
+    """By conjugate gradients, with products over the clicks alone: no matrix of items by items is made."""
+
+    def __init__(self, data: TrainingData) -> None:
+        self._by_user, self._by_item = data.clicked, Ragged.from_pairs(data.item, data.user, data.items)
+        self._counts = data.clicked.offsets.diff()[:, None]
+        self._inverse_counts = 1 / self._counts.clamp(min=1).float()
+
+    def solve(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean of the vectors of the users who clicked, and Q."""
+        mean = (users * (self._counts > 0)).sum(0) / (self._counts > 0).sum()
+        centred = (users - mean) * (self._counts > 0)
+        diagonal = self._by_item.sum_of(self._inverse_counts) + RIDGE
+        residual = self._by_item.sum_of(centred * self._inverse_counts.sqrt())
+        q, direction = torch.zeros_like(residual), residual / diagonal
+        size = first = (residual * direction).sum(0)
+        for _ in range(_MOST_STEPS):
+            if size.sum() <= _TOLERANCE**2 * first.sum():
+                break
+            product = (
+                self._by_item.sum_of(self._by_user.sum_of(direction).mul_(self._inverse_counts)) + RIDGE * direction
+            )
+            step = size / (direction * product).sum(0).clamp(min=1e-30)
+            q, residual = q + step * direction, residual - step * product
+            size, before = (residual.square() / diagonal).sum(0), size
+            direction = residual / diagonal + size / before.clamp(min=1e-30) * direction
+        estimates = self._by_user.sum_of(q) * self._inverse_counts.sqrt()
+        return mean, q * (centred.norm() / estimates.norm().clamp(min=1e-30))
