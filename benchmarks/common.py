@@ -14,6 +14,7 @@ from pipeline.fitting.plan import MethodChoice, plan_methods
 from pipeline.fitting.recipe import Incumbent
 from pipeline.fitting.tuning import tune_methods
 from pipeline.selection import leaderboard
+from pipeline.selection.looks import Looks
 from pipeline.selection.outcome import Outcome, choose_champion, measure_on_test
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Workspace
@@ -29,9 +30,11 @@ def write_study(folder: Path, keys: dict, name: str = "study") -> Path:
     return path
 
 
-def outcome_of(job: Job, methods: Sequence[str] | None = None, incumbent: Incumbent | None = None) -> Outcome:
+def outcome_of(
+    job: Job, methods: Sequence[str] | None = None, incumbent: Incumbent | None = None, looks: Looks | None = None
+) -> Outcome:
     """The steps of `flows.study_flow` up to the choice of champion."""
-    dataset, recipe = prepare_data(job), incumbent and incumbent.recipe
+    dataset, recipe = prepare_data(job, incumbent.objective if incumbent else ""), incumbent and incumbent.recipe
     plan = plan_methods(job.study, dataset.profile, MethodChoice(methods))
     features = build_features(job, dataset.log, leaderboard.features_needed(dataset, plan, recipe))
     dataset = with_updates(job, dataset, features) if dataset.split.is_backtest else dataset.with_features(features)
@@ -40,7 +43,8 @@ def outcome_of(job: Job, methods: Sequence[str] | None = None, incumbent: Incumb
     leaderboard.require_a_model(runs)
     runs += [leaderboard.train_blend(job, dataset, label, settings, runs) for label, settings in plan.blends.items()]
     rival = recipe and leaderboard.train_incumbent(job, dataset, plan, recipe, runs)
-    return choose_champion(job, measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, rival)), incumbent)
+    results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, rival))
+    return choose_champion(job, results, incumbent, looks or Looks())
 
 
 def compare(

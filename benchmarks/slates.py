@@ -10,6 +10,7 @@ from benchmarks.common import compare, write_study
 from benchmarks.measuring import print_table
 
 METHODS = ["popularity", "ease", "mean-history", "multi-interest", "cwmi"]
+OBJECTIVE = "evaluation.objective=slate/ndcg@10"
 BING_SLATE_SIZE = 10
 
 
@@ -49,7 +50,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name, make in (("kuairand", kuairand_study), ("bing", bing_study)):
         if source := getattr(arguments, name):
-            outcome, _ = compare(make(source.resolve(), arguments.folder / name), METHODS)
+            outcome, _ = compare(make(source.resolve(), arguments.folder / name), METHODS, [OBJECTIVE])
             print(name, outcome.dataset.split.record.test.slates)
             rows = []
             for method, each in outcome.test.items():

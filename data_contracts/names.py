@@ -67,10 +67,12 @@ class Views:
     RANDOMISED: Final = "randomised"
     TRUTH: Final = "truth"
     COLD: Final = "cold"
+    POST_CLICK: Final = "post_click"
 
-    ALL: Final = (NATURAL, BALANCED, LIKED, SLATE, RANDOMISED, TRUTH, COLD)
+    # Stored tables number the views in this order, so a new one goes last.
+    ALL: Final = (NATURAL, BALANCED, LIKED, SLATE, RANDOMISED, TRUTH, COLD, POST_CLICK)
     # These rank a few given items among themselves, and the others rank the catalogue.
-    WITH_CANDIDATES: Final = (SLATE, RANDOMISED)
+    WITH_CANDIDATES: Final = (SLATE, RANDOMISED, POST_CLICK)
 
 
 class Parts:

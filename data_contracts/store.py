@@ -10,6 +10,9 @@ import pyarrow.parquet as pq
 from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaError, SchemaErrors
 
+from data_contracts.names import Col
+from data_contracts.schemas import ViewName
+
 FORMAT_VERSION = 1
 _FORMAT_KEY = "recause.format"
 
@@ -68,4 +71,6 @@ def _read_file(path: Path) -> pl.DataFrame:
         version = int((pq.read_schema(file).metadata or {}).get(_FORMAT_KEY.encode(), 0))
     if version != FORMAT_VERSION:
         raise ContractError(f"{path} has table format {version}, and this recause reads format {FORMAT_VERSION}.")
-    return pl.read_parquet(path, glob=False)
+    table = pl.read_parquet(path, glob=False)
+    # A table from an earlier release lists fewer views.
+    return table.cast({Col.VIEW: ViewName}) if isinstance(table.schema.get(Col.VIEW), pl.Enum) else table

@@ -1,4 +1,7 @@
-"""The flows as deployments run them: from parameters, each run in a process of its own."""
+"""The flows as deployments run them: from parameters, each run in a process of its own.
+
+Each imports the pipeline only when it runs, so that `trigger` and the waiting service do without torch and MLflow.
+"""
 
 import os
 from collections.abc import Mapping
@@ -9,20 +12,18 @@ from prefect.artifacts import Artifact
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
-from flows import refresh_flow, study_flow
+from flows.servers import REFRESH_FLOW, RUN_FLOW
 from flows.summary import registration_sentence
 from pipeline.config.study_file import load_study
-from pipeline.fitting.plan import MethodChoice
 from pipeline.storage.job import open_job
 from pipeline.storage.workspace import Workspace
-from pipeline.training.device import choose_device
 
 # Not a parameter: runs that were queued before a workspace was copied must not write to the original.
 WORKSPACE_VARIABLE = "RECAUSE_WORKSPACE"
 SUMMARY_ARTIFACT = "result"
 
 
-@flow(name=study_flow.FLOW_NAME, persist_result=False)
+@flow(name=RUN_FLOW, persist_result=False)
 def run_study(
     study: str,
     methods: list[str] | None = None,
@@ -39,11 +40,15 @@ def run_study(
         device: Where to train.
         dask: The address of a Dask scheduler, or "local".
     """
+    from flows import study_flow
+    from pipeline.fitting.plan import MethodChoice
+    from pipeline.training.device import choose_device
+
     with open_job(load_study(study, overrides or ()), _workspace(), choose_device(device)) as job:
         return _completed(study_flow.run_study(job, MethodChoice(methods or None), dask))
 
 
-@flow(name=refresh_flow.FLOW_NAME, persist_result=False)
+@flow(name=REFRESH_FLOW, persist_result=False)
 def refresh_study(
     study: str, overrides: list[str] | None = None, device: Literal["auto", "cpu", "cuda"] = "auto"
 ) -> State[Any]:
@@ -54,6 +59,9 @@ def refresh_study(
         overrides: Changes to the study, each as key=value.
         device: Where to encode new items' media.
     """
+    from flows import refresh_flow
+    from pipeline.training.device import choose_device
+
     with open_job(load_study(study, overrides or ()), _workspace(), choose_device(device), "refresh") as job:
         return _completed(refresh_flow.refresh_champion(job))
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from flows.mlflow.location import store_uri
+from flows.mlflow.location import has_store, store_uri
 from flows.summary import CheckSummary, RefreshSummary, RunSummary, check_summary
 from pipeline.config.study import Study
 from pipeline.dataset.assembly import prepare_data
@@ -19,22 +19,22 @@ from pipeline.training.device import choose_device
 
 def check(study: Study, workspace: Workspace, choice: MethodChoice) -> CheckSummary:
     with workspace.recording(study.name, "check") as recorded:
-        dataset = prepare_data(Job(study, recorded))
+        dataset = prepare_data(Job(study, recorded), _champions_objective(study, workspace))
     return check_summary(study, dataset, plan_methods(study, dataset.profile, choice).statuses)
 
 
 def run(study: Study, workspace: Workspace, choice: MethodChoice, device: str, dask: str | None) -> RunSummary:
     """Run the flow in this process, on the user's Prefect server or on one started for the run."""
-    from flows.servers import check_dask
+    from flows.servers import RUN_FLOW, check_dask
 
     check_dask(dask)
     with _ready(study, workspace, choice, device, "run") as (job, server_stops):
         from prefect import flow
 
-        from flows.study_flow import FLOW_NAME, run_study
+        from flows.study_flow import run_study
 
         # The job may hold frames and functions, so the parameters only describe it, as a deployment's would.
-        @flow(name=FLOW_NAME, flow_run_name=job.run_name, persist_result=False)
+        @flow(name=RUN_FLOW, flow_run_name=job.run_name, persist_result=False)
         def run_now(study: str, methods: Any, overrides: Any, device: str, dask: str | None) -> RunSummary:
             return run_study(job, choice, dask, server_stops=server_stops)
 
@@ -46,18 +46,30 @@ def refresh(study: Study, workspace: Workspace, device: str) -> RefreshSummary:
     from flows.mlflow.refreshes import lineage_of
     from flows.mlflow.registry import Registry
     from flows.mlflow.store import open_store
+    from flows.servers import REFRESH_FLOW
 
     lineage_of(Registry(open_store(workspace), study.name))
     with _ready(study, workspace, None, device, "refresh") as (job, server_stops):
         from prefect import flow
 
-        from flows.refresh_flow import FLOW_NAME, refresh_champion
+        from flows.refresh_flow import refresh_champion
 
-        @flow(name=FLOW_NAME, flow_run_name=job.run_name, persist_result=False)
+        @flow(name=REFRESH_FLOW, flow_run_name=job.run_name, persist_result=False)
         def refresh_now(study: str, overrides: Any, device: str) -> RefreshSummary:
             return refresh_champion(job, server_stops=server_stops)
 
         return refresh_now(study.origin, study.overrides, device)
+
+
+def _champions_objective(study: Study, workspace: Workspace) -> str:
+    """The objective that a run would keep. MLflow is slow to import, so it is asked only if it may know one."""
+    if study.evaluation.objective or not has_store(workspace):
+        return ""
+    from flows.mlflow.registry import Registry
+    from flows.mlflow.store import open_store
+
+    incumbent = Registry(open_store(workspace), study.name).incumbent()
+    return incumbent.objective if incumbent else ""
 
 
 @contextmanager

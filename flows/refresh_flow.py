@@ -20,8 +20,6 @@ from pipeline.storage.cleaning import SUMMARY, forget_refreshes
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
 
-FLOW_NAME = "recause-refresh"
-
 log = logging.getLogger("recause")
 
 

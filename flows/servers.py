@@ -22,6 +22,7 @@ from pipeline.storage.workspace import Workspace
 HOST = "127.0.0.1"
 # What another process imports first, so that a `flows.py` in its working folder does not hide this package.
 DEPLOYED_MODULE = "recause.deployed"
+RUN_FLOW, REFRESH_FLOW = "recause", "recause-refresh"
 _START_SECONDS = 180
 
 

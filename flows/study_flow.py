@@ -22,20 +22,19 @@ from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY
 from pipeline.storage.job import Job
 
-FLOW_NAME = "recause"
-
 log = logging.getLogger("recause")
 
 
 def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     """The pipeline. Each call into `tasks` is a Prefect task, which follows those whose results it is given."""
-    incumbent = Registry(tracker.client, job.study.name).incumbent()
+    registry = Registry(tracker.client, job.study.name)
+    incumbent = registry.incumbent()
     recipe = incumbent.recipe if incumbent else None
 
     tables = tasks.ingest(job)
     split = tasks.split_log(job, tables)
     graph = tasks.build_graph(job, split)
-    dataset = assemble(job.study, split, graph)
+    dataset = assemble(job.study, split, graph, incumbent.objective if incumbent else "")
     plan = plan_methods(job.study, dataset.profile, choice)
     features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe))
     dataset = tasks.replay_refreshes(job, dataset, features) if split.is_backtest else dataset.with_features(features)
@@ -54,7 +53,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
     results = tasks.evaluate(job, dataset, plan, runs, rival)
-    outcome = tasks.select_champion(job, results, incumbent)
+    outcome = tasks.select_champion(job, results, incumbent, registry.looks())
     model = tasks.refit(job, outcome)
     report = tasks.report(job, outcome)
     return tasks.register(job, outcome, model, report, tracker)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, TypedDict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from pipeline.config.wording import figure
 
 if TYPE_CHECKING:
     from flows.mlflow.registration import Champion
@@ -13,10 +16,11 @@ if TYPE_CHECKING:
     from pipeline.evaluation.stage import Result
     from pipeline.fitting.plan import Status
     from pipeline.ingest.tables import Tables
+    from pipeline.report.decision import Decision
     from pipeline.report.page import ReportRecord
     from pipeline.selection.outcome import Outcome
     from pipeline.storage.job import Job
-    from pipeline.storage.workspace import Stage, StageRun
+    from pipeline.storage.workspace import StageRun
 
 SCHEMA_VERSION = 1
 
@@ -38,8 +42,12 @@ class RunSummary(CheckSummary):
     results: list[Result]
     validation: list[Result]
     cold_users: list[Result]
+    chance: list[Result]
     comparisons: list[dict[str, Any]]
+    floors: list[dict[str, Any]]
+    trades: list[dict[str, Any]]
     verdict: list[str]
+    decision: Decision
     champion: Champion
     report: str
 
@@ -52,6 +60,14 @@ class RefreshSummary(TypedDict):
     stages: list[StageRun]
     trained_version: int
     champion: Champion
+
+
+class Registered(NamedTuple):
+    """What the last step of a run made, and how long it took."""
+
+    champion: Champion
+    report: Path
+    seconds: float
 
 
 def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) -> CheckSummary:
@@ -71,13 +87,11 @@ def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) ->
     }
 
 
-def run_summary(
-    job: Job, outcome: Outcome, report: Stage[ReportRecord], champion: Champion, register_seconds: float
-) -> RunSummary:
-    from pipeline.report.page import FILE_NAME
-    from pipeline.report.verdict import headline_metrics
+def run_summary(job: Job, outcome: Outcome, report: ReportRecord, registered: Registered) -> RunSummary:
+    from pipeline.evaluation.untrained import CHANCE
 
     summary = check_summary(job.study, outcome.dataset, outcome.leaderboard.statuses)
+    summary["warnings"] += report.doubts
     summary["tables"]["per_user"] = str(outcome.per_user)
     for name, stage in outcome.dataset.log_features.stages.items():
         summary["tables"] |= {f"{table}:{name}": str(stage.table(table)) for table in ("vectors", "gaps")}
@@ -85,16 +99,20 @@ def run_summary(
         **summary,
         "stages": [
             *job.workspace.stages_run(),
-            {"name": "register", "reused": False, "seconds": round(register_seconds, 3)},
+            {"name": "register", "reused": False, "seconds": round(registered.seconds, 3)},
         ],
-        "headlines": headline_metrics(job, outcome),
+        "headlines": outcome.headlines,
         "results": [row for each in outcome.test.values() for row in each.results],
         "validation": [row for each in outcome.leaderboard.validation.values() for row in each.results],
         "cold_users": outcome.cold,
-        "comparisons": [asdict(each) for each in outcome.comparisons],
-        "verdict": report.record.verdict,
-        "champion": champion,
-        "report": str(report.folder / FILE_NAME),
+        "chance": outcome.floors[CHANCE].results,
+        "comparisons": [asdict(each) for each in outcome.comparisons.methods],
+        "floors": [asdict(each) for each in outcome.comparisons.floors],
+        "trades": [asdict(each) for each in outcome.comparisons.trades],
+        "verdict": report.verdict,
+        "decision": report.decision,
+        "champion": registered.champion,
+        "report": str(registered.report),
     }
 
 
@@ -111,13 +129,13 @@ def refresh_summary(job: Job, tables: Tables, trained_version: int, champion: Ch
 
 
 def leaderboard(summary: RunSummary) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row per method with its headline metric on each view, best on the objective first."""
-    headlines = list(summary["headlines"].items())
-    values = {(row["method"], row["view"], row["metric"]): row["value"] for row in summary["results"]}
-    methods = sorted(
-        dict.fromkeys(row["method"] for row in summary["results"]), key=lambda name: -values[name, *headlines[0]]
-    )
-    rows = [[name, *(f"{values[name, *headline]:.4f}" for headline in headlines)] for name in methods]
+    """A header, and a row for chance and each method with its metric on each view, best on the objective first."""
+    headlines, results = list(summary["headlines"].items()), summary["results"]
+    chance = [{**row, "method": f"{row['method']} (chance)"} for row in summary["chance"]]
+    shown: list[Any] = [*(row for row in results if row not in summary["chance"]), *chance]
+    values = {(row["method"], row["view"], row["metric"]): row["value"] for row in shown}
+    methods = sorted(dict.fromkeys(row["method"] for row in shown), key=lambda name: -values[name, *headlines[0]])
+    rows = [[name, *(figure(values[name, *headline]) for headline in headlines)] for name in methods]
     return ["method", *(" ".join(headline) for headline in headlines)], rows
 
 
@@ -126,11 +144,18 @@ def registration_sentence(name: str, champion: Champion) -> str:
     return f"{champion['method']} is version {champion['version']} of '{name}'; {state} ({champion['reason']})."
 
 
+def decision_sentence(decision: Decision) -> str:
+    from pipeline.report.decision import HEADINGS
+
+    return f"Decision: {HEADINGS[decision['advice']].lower()}. {decision['reason']}"
+
+
 def as_markdown(summary: RunSummary) -> str:
     header, rows = leaderboard(summary)
     table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
     return "\n\n".join(
         [
+            f"**{decision_sentence(summary['decision'])}**",
             *summary["verdict"],
             table,
             registration_sentence(summary["name"], summary["champion"]),

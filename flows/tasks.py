@@ -7,11 +7,13 @@ from collections.abc import Collection, Sequence
 from flows.mlflow import registration
 from flows.mlflow.registry import Registry
 from flows.mlflow.tracking import Tracker
-from flows.summary import RunSummary, registration_sentence, run_summary
+from flows.summary import Registered, RunSummary, decision_sentence, registration_sentence, run_summary
 from flows.task_graph import FailedAlone, StageTask, executor
+from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.updates import with_updates
 from pipeline.features.stage import Features, build_features
+from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.plan import BlendSettings, Plan
 from pipeline.fitting.recipe import Incumbent, Recipe
 from pipeline.fitting.spec import MethodSpec
@@ -19,9 +21,10 @@ from pipeline.fitting.tuning import Tuning, tune_methods
 from pipeline.graph.stage import Graph, training_graph
 from pipeline.ingest.tables import Tables, build_tables
 from pipeline.report.page import FILE_NAME as REPORT
-from pipeline.report.page import ReportRecord, write_report
+from pipeline.report.page import ReportRecord, write_final_page, write_report
 from pipeline.selection import leaderboard
 from pipeline.selection.leaderboard import MethodRun
+from pipeline.selection.looks import Looks
 from pipeline.selection.outcome import Outcome, Results, choose_champion, measure_on_test
 from pipeline.selection.refit import ModelRecord, refit_winner
 from pipeline.splits.split import Split
@@ -85,9 +88,10 @@ def replay_refreshes(job: Job, dataset: Dataset, features: Features) -> Dataset:
 @StageTask
 def tune(job: Job, dataset: Dataset, specs: Sequence[MethodSpec]) -> Tuning:
     tuning = tune_methods(job, dataset, specs, executor)
+    criteria = {spec.label: criterion_of(dataset, spec) for spec in specs}
     for label, trials in tuning.trials.items():
-        best = max(trial.value or 0.0 for trial in trials)
-        log.info(f"The best of {len(trials)} trials of {label} has {dataset.objective} {best:.4f}.")
+        best = max((trial.value for trial in trials if trial.value is not None), default=0.0)
+        log.info(f"The best of {len(trials)} trials of {label} has {criteria[label]} {figure(best)}.")
     return tuning
 
 
@@ -112,13 +116,13 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
 def evaluate(job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None) -> Results:
     results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, incumbent), executor)
     scores = sorted(((each.objective(dataset), name) for name, each in results.test.items()), reverse=True)
-    log.info(f"On test, by {dataset.objective}: {', '.join(f'{name} {value:.4f}' for value, name in scores)}.")
+    log.info(f"On test, by {dataset.objective}: {', '.join(f'{name} {figure(value)}' for value, name in scores)}.")
     return results
 
 
 @StageTask
-def select_champion(job: Job, results: Results, incumbent: Incumbent | None) -> Outcome:
-    outcome = choose_champion(job, results, incumbent)
+def select_champion(job: Job, results: Results, incumbent: Incumbent | None, looks: Looks) -> Outcome:
+    outcome = choose_champion(job, results, incumbent, looks)
     log.info(f"The winner is {outcome.choice.winner}: {outcome.choice.reason}.")
     return outcome
 
@@ -141,13 +145,18 @@ def report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
 def register(
     job: Job, outcome: Outcome, model: Stage[ModelRecord], page: Stage[ReportRecord], tracker: Tracker
 ) -> RunSummary:
-    started = time.perf_counter()
+    started, registry = time.perf_counter(), Registry(tracker.client, job.study.name)
+    registry.note_looks(outcome.choice.looks)
     tracker.log_outcome(job, outcome, page.folder / REPORT)
-    champion = registration.register(
-        Registry(tracker.client, job.study.name), tracker, registration.winner_of(job, outcome, model, tracker)
-    )
-    log.getChild("results").info(registration_sentence(job.study.name, champion))
-    return run_summary(job, outcome, page, champion, time.perf_counter() - started)
+    candidate, previous = registration.winner_of(outcome, model, tracker), registry.last_trained()
+    champion = registration.register(registry, tracker, candidate)
+    assert job.workspace.run is not None
+    final = write_final_page(page, registration.standing_of(registry, candidate, champion, previous), job.workspace.run)
+    tracker.log_decision(page.record.decision["advice"], final)
+    results = log.getChild("results")
+    results.info(registration_sentence(job.study.name, champion))
+    results.info(decision_sentence(page.record.decision))
+    return run_summary(job, outcome, page.record, Registered(champion, final, time.perf_counter() - started))
 
 
 def _logged(dataset: Dataset, run: MethodRun) -> MethodRun:
@@ -157,5 +166,5 @@ def _logged(dataset: Dataset, run: MethodRun) -> MethodRun:
         model = each.model
         epochs = model.components[0].fits[0].record.chosen.get("epochs")
         detail = f" ({model.formula()})" if model.role == "blend" else f", keeping epoch {epochs}" if epochs else ""
-        log.info(f"{model.name} has {dataset.objective} {each.objective(dataset):.4f} on validation{detail}.")
+        log.info(f"{model.name} has {dataset.objective} {figure(each.objective(dataset))} on validation{detail}.")
     return run

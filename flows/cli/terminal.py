@@ -8,7 +8,14 @@ from rich.console import Console
 from rich.table import Table
 
 from data_contracts.names import Col
-from flows.summary import CheckSummary, RefreshSummary, RunSummary, leaderboard, registration_sentence
+from flows.summary import (
+    CheckSummary,
+    RefreshSummary,
+    RunSummary,
+    decision_sentence,
+    leaderboard,
+    registration_sentence,
+)
 
 
 def _console() -> Console:
@@ -73,6 +80,7 @@ def show_run(summary: RunSummary) -> None:
         *summary["verdict"],
         "",
         registration_sentence(summary["name"], summary["champion"]),
+        decision_sentence(summary["decision"]),
         f"Report: {summary['report']}",
     )
 

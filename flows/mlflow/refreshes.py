@@ -6,7 +6,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, Candidate
-from flows.mlflow.registry import Registry
+from flows.mlflow.registry import REFRESH_TAG, Registry
 from flows.mlflow.retries import retried
 from pipeline.config.errors import InputError
 from pipeline.dataset.snapshot import Snapshot
@@ -16,8 +16,6 @@ from pipeline.selection.refresh import RefreshRecord
 from pipeline.storage.digests import digest_of
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
-
-_TRAINED_TAG = "recause.refresh_of"
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ def lineage_of(registry: Registry) -> Lineage:
             f"The champion of '{registry.name}' was stored by an earlier recause, "
             "and needs a new run before it can be refreshed."
         )
-    number = champion.tags.get(_TRAINED_TAG, str(champion.version))
+    number = champion.tags.get(REFRESH_TAG, str(champion.version))
     trained = next((each for each in registry.versions() if str(each.version) == number), None)
     if trained is None:
         raise InputError(
@@ -62,7 +60,7 @@ def refreshed_candidate(job: Job, lineage: Lineage, today: Snapshot, model: Stag
         model,
         digest_of([trained.tags[FINGERPRINT_TAG], model.digest()]),
         lineage.record.but(clicks=data.clicks),
-        inherited | {_TRAINED_TAG: str(trained.version)},
+        inherited | {REFRESH_TAG: str(trained.version)},
         description,
         f"a refresh of version {trained.version}",
         shrinkage(job.study, data.clicks, lineage.record),
@@ -74,7 +72,7 @@ def delete_old_refreshes(registry: Registry, keep: int) -> list[int]:
     """Delete all but the newest `keep` refresh versions, with their files and runs. Any with an alias stays."""
     client, model = registry.client, registry.model()
     aliased = set(map(str, model.aliases.values())) if model else set()
-    refreshes = [each for each in registry.versions() if _TRAINED_TAG in each.tags]
+    refreshes = [each for each in registry.versions() if REFRESH_TAG in each.tags]
     doomed = [each for each in refreshes[keep:] if str(each.version) not in aliased]
     for version in doomed:
         run = client.get_run(str(version.run_id)).info

@@ -8,22 +8,21 @@ from typing import TypedDict
 from mlflow.entities.model_registry import ModelVersion
 
 from flows.mlflow.model_files import save_model, verify_model
-from flows.mlflow.registry import ALIAS, RECIPE_TAG, Registry
+from flows.mlflow.registry import ALIAS, BROKEN_TAG, RECIPE_TAG, Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.tracking import Tracker, metric_key
+from pipeline.config.wording import figure
 from pipeline.fitting.recipe import Incumbent
 from pipeline.report.page import FILE_NAME as REPORT
-from pipeline.report.verdict import headline_metrics
+from pipeline.report.standing import Standing, Version
 from pipeline.selection.outcome import Outcome
 from pipeline.selection.refit import ModelRecord
 from pipeline.storage.digests import digest_of
-from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
 
 FINGERPRINT_TAG = "recause.fingerprint"
 DATA_TAG = "recause.data"
 UNCHANGED = "nothing has changed since this version was registered"
-_BROKEN_TAG = "recause.broken"
 
 
 class Champion(TypedDict):
@@ -58,14 +57,14 @@ def register(registry: Registry, tracker: Tracker, candidate: Candidate) -> Cham
     same = (
         each
         for each in registry.versions()
-        if each.tags.get(FINGERPRINT_TAG) == candidate.fingerprint and _BROKEN_TAG not in each.tags
+        if each.tags.get(FINGERPRINT_TAG) == candidate.fingerprint and BROKEN_TAG not in each.tags
     )
     version = next(same, None) or _create_version(registry, tracker, candidate)
     with registry.files(version) as folder:
         try:
             verify_model(folder, candidate.model.folder)
         except Exception as error:
-            client.set_model_version_tag(registry.name, version.version, _BROKEN_TAG, str(error)[:500])
+            client.set_model_version_tag(registry.name, version.version, BROKEN_TAG, str(error)[:500])
             raise
 
     pinned = champion and registry.is_pinned() and f"the alias is pinned to version {champion.version}"
@@ -77,15 +76,15 @@ def register(registry: Registry, tracker: Tracker, candidate: Candidate) -> Cham
     return Champion(method=method, version=int(version.version), promoted=not hold, reason=hold or candidate.reason)
 
 
-def winner_of(job: Job, outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> Candidate:
+def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> Candidate:
     """The candidate of a run: its winner, refitted."""
     dataset, winner, data = outcome.dataset, outcome.winner, outcome.dataset.log.record.data
     fingerprint = digest_of([dataset.fingerprint, winner.recipe.substance, model.digest(), str(dataset.objective)])
     value = outcome.leaderboard.validation[winner.name].objective(dataset)
     record = Incumbent(recipe=winner.recipe, clicks=data.clicks, objective=str(dataset.objective), value=value)
     tested = outcome.test[winner.name]
-    results = [row for headline in headline_metrics(job, outcome).items() if (row := tested.find(*headline))]
-    metrics = ", ".join("{view} {metric} {value:.4f}".format(**row) for row in results)
+    results = [row for headline in outcome.headlines.items() if (row := tested.find(*headline))]
+    metrics = ", ".join(f"{row['view']} {row['metric']} {figure(row['value'])}" for row in results)
     formula = "" if winner.formula() == winner.name else f" ({winner.formula()})"
     description = (
         f"**{winner.name}**{formula}, refitted on {data.clicks:,} clicks of {data.users:,} users. "
@@ -98,6 +97,14 @@ def winner_of(job: Job, outcome: Outcome, model: Stage[ModelRecord], tracker: Tr
         **{metric_key("before_refit", row): f"{row['value']:.6f}" for row in results},
     }
     return Candidate(model, fingerprint, record, tags, description, outcome.choice.reason, outcome.choice.hold)
+
+
+@retried
+def standing_of(registry: Registry, candidate: Candidate, champion: Champion, previous: Version | None) -> Standing:
+    """Where a candidate stands now that it has been registered as `champion`."""
+    live = registry.champion()
+    new = Version(champion["version"], candidate.record)
+    return Standing(new, previous, int(live.version) if live else None, champion["reason"])
 
 
 def _create_version(registry: Registry, tracker: Tracker, candidate: Candidate) -> ModelVersion:

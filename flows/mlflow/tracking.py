@@ -130,6 +130,12 @@ class Tracker:
             self._log(self.children[name], _Values(metrics=_metrics(Parts.TEST, tested.results)), now)
 
     @retried
+    def log_decision(self, advice: str, report: Path) -> None:
+        """Tag the parent with the advice, and replace its report with the final one."""
+        self.client.set_tag(self.run, "decision", advice)
+        self.client.log_artifact(self.run, str(report))
+
+    @retried
     def log_counts(self, counts: Mapping[str, float]) -> None:
         self._log(self.run, _Values(metrics=counts), time.time())
 

@@ -17,6 +17,7 @@ Format = Literal["movielens", "kuairand", "coat", "recbole", "mind", "ebnerd"]
 Layout = Literal["matrix", "vectors", "recbole", "mind-slates", "mind-history", "ebnerd-slates", "ebnerd-history"]
 Holdout = Literal["random", "time", "intervened", "given", "backtest"]
 Part = Literal["train", "validation", "test"]
+Signal = Literal["like", "engaged"]
 
 
 def safe_name(text: str) -> str:
@@ -161,7 +162,9 @@ class Evaluation(Settings):
     exclude: Literal["clicked", "liked", "none"] = "clicked"
     mask_validation: bool = True
     k: Annotated[tuple[Annotated[int, Field(ge=1, le=1000)], ...], Field(min_length=1)] = (5, 10, 20)
+    post_click: Signal | None = None
     min_natural_share: Share = 0.9
+    min_liked_share: Share = 0.5
     seeds: Annotated[int, Field(ge=1, le=100)] = 1
 
 

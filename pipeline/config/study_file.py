@@ -10,7 +10,7 @@ from pipeline.config.formats import with_format_defaults
 from pipeline.config.study import Study
 
 DEFAULT_METHODS = (
-    *("popularity", "trending", "ease", "ease-rescaled", "mf", "mf-penalised"),
+    *("random", "popularity", "trending", "ease", "ease-rescaled", "mf", "mf-penalised"),
     *("mf-pnsm", "dice", "vbpr", "causalrec", "mmgcn-frozen", "cr", "mmgcn", "hcr", "multi-interest", "cwmi"),
     "blend",
 )

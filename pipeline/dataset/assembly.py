@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from data_contracts.names import Views
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
+from pipeline.dataset.objectives import Guard, choose_objective, guard_of
 from pipeline.dataset.snapshot import Snapshot, UpdateRecord
 from pipeline.dataset.warnings import data_warnings
 from pipeline.features.sources import check_features
 from pipeline.features.stage import Features
 from pipeline.graph.stage import Graph, training_graph, whole_graph
 from pipeline.ingest.tables import Tables, build_tables
-from pipeline.metrics.objective import Objective, resolve_objective
+from pipeline.metrics.objective import Objective
 from pipeline.splits.split import Split
 from pipeline.splits.stage import split_events
 from pipeline.storage.job import Job
@@ -29,6 +30,7 @@ class Dataset(Snapshot):
     split: Split
     profile: Profile
     objective: Objective
+    guard: Guard | None
     warnings: tuple[str, ...]
     log_features: Features = field(default_factory=Features)
     updates: dict[str, Stage[UpdateRecord]] = field(default_factory=dict)
@@ -55,20 +57,18 @@ class Dataset(Snapshot):
         return replace(self, features=features, log_features=features, warnings=tuple(warnings))
 
 
-def assemble(study: Study, split: Split, graph: Graph) -> Dataset:
+def assemble(study: Study, split: Split, graph: Graph, champions_objective: str = "") -> Dataset:
     """The dataset, with no feature extracted yet. Raises if the data cannot give the objective or a feature."""
-    tables = split.tables
-    views = split.record.validation.views.keys() & split.record.test.views.keys()
-    objective = resolve_objective(study.evaluation.objective, views, backtest=split.is_backtest)
-    profile = _profile(study, tables, graph)
-    warnings = [*data_warnings(study, split, profile, views), *check_features(study, split.log)]
-    return Dataset(tables, graph, Features(), split, profile, objective, tuple(dict.fromkeys(warnings)))
+    objective, notes = choose_objective(study, split.record, champions_objective)
+    guard, profile = guard_of(study, split.record, objective), _profile(study, split.tables, graph)
+    warnings = [*data_warnings(study, split, profile), *check_features(study, split.log), *notes]
+    return Dataset(split.tables, graph, Features(), split, profile, objective, guard, tuple(dict.fromkeys(warnings)))
 
 
-def prepare_data(job: Job) -> Dataset:
+def prepare_data(job: Job, champions_objective: str = "") -> Dataset:
     """Ingest, split and build the graph in one call, outside any flow."""
     split = split_events(job, build_tables(job))
-    return assemble(job.study, split, training_graph(job, split))
+    return assemble(job.study, split, training_graph(job, split), champions_objective)
 
 
 def with_whole_log(job: Job, dataset: Dataset) -> Dataset:

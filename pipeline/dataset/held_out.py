@@ -13,6 +13,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.snapshot import UPDATE_FILE
 from pipeline.dataset.tensors import lists, tensor
 from pipeline.metrics.objective import Objective
+from pipeline.metrics.ranking import CATALOGUE_RECALL
 from pipeline.metrics.validator import Validator
 from pipeline.metrics.views import View
 from pipeline.scoring.query import Update
@@ -21,6 +22,17 @@ from pipeline.splits.split import Period
 
 def view_inputs(dataset: Dataset, part: str) -> object:
     """Digests of all that `load_views` reads for a part."""
+    is_randomised = Views.RANDOMISED in dataset.views(part)
+    return [_rows_inputs(dataset, part), is_randomised and dataset.split.periods[part][-1].tables.digest("items")]
+
+
+def validator_inputs(dataset: Dataset, objective: Objective) -> object:
+    """All that a validator depends on. Only one metric reads which items are available, which changes often."""
+    reads_items = objective.metric.startswith(CATALOGUE_RECALL)
+    return [(view_inputs if reads_items else _rows_inputs)(dataset, Parts.VALIDATION), str(objective)]
+
+
+def _rows_inputs(dataset: Dataset, part: str) -> object:
     periods = dataset.split.periods[part]
     if not dataset.split.is_backtest:
         return periods[0].digest()
@@ -31,7 +43,8 @@ def load_views(dataset: Dataset, period: Period, device: str) -> dict[str, View]
     """The views of a period that have any rows. Those of a backtest list what serving would, and nothing else."""
     table, sizes = store.read(schemas.VIEW_ROWS, period.views), period.tables.record.sizes
     users = max(sizes.user, int(table[Col.USER].to_numpy().max(initial=0)) + 1)
-    past = lists(store.read(schemas.PAST, period.past), users, device)
+    past_pairs = store.read(schemas.PAST, period.past)
+    past = lists(past_pairs, users, device)
     update = hidden = None
     if dataset.split.is_backtest:
         update = Update.load(dataset.updates[period.name].folder, UPDATE_FILE, device)
@@ -44,11 +57,22 @@ def load_views(dataset: Dataset, period: Period, device: str) -> dict[str, View]
             owner = tensor(rows.unique("query", maintain_order=True)[Col.USER], device)
         relevant = lists(rows.filter(Col.RELEVANT), len(owner), device, "query")
         candidates = lists(rows, len(owner), device, "query") if name in Views.WITH_CANDIDATES else None
-        as_served = name not in (Views.TRUTH, Views.RANDOMISED) and (name != Views.SLATE or dataset.split.is_backtest)
+        as_served = name not in (Views.TRUTH, Views.RANDOMISED) and (candidates is None or dataset.split.is_backtest)
         queries = tensor(rows["query"].unique().sort(), device)
         view = View(sizes.item, queries, owner, relevant, candidates, update=update)
+        if name == Views.RANDOMISED:
+            unlisted = _unavailable(period, device) if hidden is None else hidden | _unavailable(period, device)
+            servable = rows.filter(pl.col(Col.RELEVANT) & ~pl.Series(unlisted.cpu().numpy()).gather(rows[Col.ITEM]))
+            relevant = lists(servable.join(past_pairs, Col.PAIR, "anti", maintain_order="left"), users, device)
+            view = replace(
+                view, catalogue=replace(view, relevant=relevant, candidates=None, seen=past, hidden=unlisted)
+            )
         views[str(name)] = replace(view, seen=past, hidden=hidden) if as_served else view
     return views
+
+
+def _unavailable(period: Period, device: str) -> Tensor:
+    return ~tensor(store.read(schemas.ITEMS, period.tables.table("items"))[Col.AVAILABLE], device)
 
 
 def true_probabilities(period: Period, device: str) -> Tensor:

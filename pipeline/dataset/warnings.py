@@ -8,7 +8,7 @@ from pipeline.config.study import Study
 from pipeline.splits.split import Split
 
 
-def data_warnings(study: Study, split: Split, profile: Profile, views: set[str]) -> list[str]:
+def data_warnings(study: Study, split: Split, profile: Profile) -> list[str]:
     tables, test = split.log, split.record.part(Parts.TEST)
     warnings = list(tables.record.warnings)
     if 2 * test.cold_users > test.users:
@@ -20,9 +20,13 @@ def data_warnings(study: Study, split: Split, profile: Profile, views: set[str])
     for key, count in (("engaged", profile.engaged), ("like", profile.likes)):
         if not count and any(getattr(source, key) for source in sources):
             warnings.append(f"No training row meets the `{key}` condition.")
-    asked = {Views.SLATE: any(source.slate for source in sources), Views.RANDOMISED: study.randomised_log}
+    asked = {
+        Views.SLATE: any(source.slate for source in sources),
+        Views.RANDOMISED: study.randomised_log,
+        Views.POST_CLICK: study.evaluation.post_click,
+    }
     for view in asked:
-        if asked[view] and view not in views:
+        if asked[view] and view not in split.record.views:
             warnings.append(f"The `{view}` view is empty in validation or in test, so it cannot be the objective.")
     return [*warnings, *_of_time(study, split)]
 

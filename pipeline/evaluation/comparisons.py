@@ -4,18 +4,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from data_contracts.names import Parts, Views
-from pipeline.dataset.assembly import Dataset
-from pipeline.evaluation.stage import Evaluation
-from pipeline.metrics.statistics import ALPHA, holm, paired_difference
+from data_contracts.names import Views
+from pipeline.evaluation.results import TestResults
+from pipeline.evaluation.stage import Evaluation, Measurement
+from pipeline.evaluation.untrained import POPULARITY
+from pipeline.metrics.statistics import ALPHA, Estimate, joint_differences, paired_difference
 
-Kind = Literal["control", "baseline", "uncorrected"]
+Kind = Literal["control", "baseline", "uncorrected", "floor", "trade"]
 Outcome = Literal["better", "worse", "no clear difference", "cannot be judged"]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`method` less `against`, with its 95% interval. `p` is adjusted by Holm's rule over all that can be judged."""
+    """`method` less `against`, which has `against_value`. `p` and the interval allow for the other comparisons."""
 
     method: str
     against: str
@@ -27,49 +28,56 @@ class Comparison:
     high: float | None
     p: float | None
     outcome: Outcome
+    against_value: float
+    users: int
+
+
+class Comparisons(NamedTuple):
+    """`methods` has each correction against its rivals, and the winner against the best baseline on validation.
+
+    `floors` has the winner against chance and popularity, and `trades` against the best baseline of each view.
+    """
+
+    methods: list[Comparison]
+    floors: list[Comparison]
+    trades: list[Comparison]
 
 
 class _Pair(NamedTuple):
     method: str
     against: str
     kind: Kind
+    view: str
+    fair: bool = True
 
 
-def best_baseline(dataset: Dataset, validation: Mapping[str, Evaluation]) -> str | None:
-    plain = [name for name, each in validation.items() if each.model.role == "baseline"]
-    return max(plain, key=lambda name: validation[name].objective(dataset), default=None)
+def best_baseline(models: Mapping[str, Evaluation], view: str, metric: str, besides: str = "") -> str | None:
+    plain = [name for name, each in models.items() if each.model.role == "baseline" and name != besides]
+    return max(plain, key=lambda name: models[name].value(view, metric), default=None)
 
 
-def compare(dataset: Dataset, test: Mapping[str, Evaluation], baseline: str | None, winner: str) -> list[Comparison]:
-    """Compare causal methods with their controls and the best baseline, and the winner with that baseline.
+def compare(results: TestResults, validation: Mapping[str, Evaluation], winner: str) -> Comparisons:
+    """All that can be judged share one Holm correction. `truth` stands apart, so that it can change no finding."""
+    objective = results.dataset.objective.view
+    groups = (
+        list(dict.fromkeys(_of_methods(results, validation, winner))),
+        [_Pair(winner, name, "floor", objective) for name in results.floors],
+        list(_trades(results, winner)),
+    )
 
-    A correction is tested against its uncorrected variant only on a randomised log, since logged views prefer the bias.
-    """
-    pairs = list(dict.fromkeys(_pairs(test, baseline, winner)))
-    randomised = Views.RANDOMISED in dataset.views(Parts.TEST)
-    views = [
-        Views.RANDOMISED if pair.kind == "uncorrected" and randomised else dataset.objective.view for pair in pairs
-    ]
-    metric = dataset.objective.metric
-    gaps = [
-        paired_difference(test[pair.method].sample(view, metric), test[pair.against].sample(view, metric))
-        for pair, view in zip(pairs, views, strict=True)
-    ]
-    judged = [place for place, pair in enumerate(pairs) if randomised or pair.kind != "uncorrected"]
-    adjusted = dict(zip(judged, holm([gaps[place].p for place in judged]), strict=True))
-    return [
-        Comparison(
-            *pair,
-            view,
-            metric,
-            gap.mean,
-            gap.low,
-            gap.high,
-            adjusted.get(place),
-            outcome_of(gap.mean, adjusted.get(place)),
-        )
-        for place, (pair, view, gap) in enumerate(zip(pairs, views, gaps, strict=True))
-    ]
+    def key(pair: _Pair) -> tuple[str, str, str]:
+        return pair.method, _rival(results, pair).stage.digest(), pair.view
+
+    distinct = {key(pair): pair for group in groups for pair in group}
+    samples = {
+        name: (results.test[pair.method].sample(*headline), _rival(results, pair).sample(*headline))
+        for name, pair in distinct.items()
+        for headline in [(pair.view, results.headlines[pair.view])]
+    }
+    family = dict.fromkeys(key(pair) for group in groups for pair in group if pair.fair and pair.view != Views.TRUTH)
+    gaps = dict(zip(family, joint_differences([samples[name] for name in family]), strict=True))
+    gaps |= {name: paired_difference(*both) for name, both in samples.items() if name not in family}
+    return Comparisons(*([_comparison(results, pair, gaps[key(pair)]) for pair in group] for group in groups))
 
 
 def outcome_of(difference: float, p: float | None) -> Outcome:
@@ -78,10 +86,38 @@ def outcome_of(difference: float, p: float | None) -> Outcome:
     return "no clear difference" if p >= ALPHA else "better" if difference > 0 else "worse"
 
 
-def _pairs(test: Mapping[str, Evaluation], baseline: str | None, winner: str) -> Iterator[_Pair]:
-    singles = {name: each.model for name, each in test.items() if each.model.role != "blend"}
+def _rival(results: TestResults, pair: _Pair) -> Measurement:
+    is_floor = pair.kind == "floor" or pair.against not in results.test
+    return results.floors[pair.against] if is_floor else results.test[pair.against]
+
+
+def _comparison(results: TestResults, pair: _Pair, gap: Estimate) -> Comparison:
+    metric, p = results.headlines[pair.view], gap.p if pair.fair else None
+    rival = _rival(results, pair).find(pair.view, metric)
+    assert rival is not None
+    return Comparison(
+        *pair[:4], metric, gap.mean, gap.low, gap.high, p, outcome_of(gap.mean, p), rival["value"], rival["users"]
+    )
+
+
+def _of_methods(results: TestResults, validation: Mapping[str, Evaluation], winner: str) -> Iterator[_Pair]:
+    """Each causal method against its controls and the best baseline, and each correction against its absence."""
+    objective = results.dataset.objective.view
+    singles = {name: each.model for name, each in results.test.items() if each.model.role != "blend"}
+
+    def pair(method: str, against: str, kind: Kind, fair_views: tuple[str, ...]) -> _Pair:
+        fair = [view for view in (objective, *fair_views) if view in fair_views and view in results.headlines]
+        return _Pair(method, against, kind, fair[0] if fair else objective, bool(fair))
+
+    def against_baseline(method: str, fair_views: tuple[str, ...]) -> Iterator[_Pair]:
+        judged = pair(method, "", "baseline", fair_views)
+        baseline = best_baseline(validation, judged.view, results.headlines[judged.view])
+        if baseline and baseline != method:
+            yield judged._replace(against=baseline)
+
     for name, model in singles.items():
         spec = model.components[0].spec
+        fair_views = tuple(spec.method.fair_views)
         if model.role == "causal":
             for control in spec.method.controls(spec.settings):
                 found = [
@@ -90,12 +126,20 @@ def _pairs(test: Mapping[str, Evaluation], baseline: str | None, winner: str) ->
                     if (each.components[0].spec.method.name, each.components[0].variant) == (control, "")
                 ]
                 if found:
-                    yield _Pair(name, control if control in found else found[0], "control")
-            if baseline:
-                yield _Pair(name, baseline, "baseline")
+                    yield pair(name, control if control in found else found[0], "control", fair_views or (objective,))
+            if name != winner:
+                yield from against_baseline(name, fair_views or (objective,))
         elif model.role == "uncorrected":
-            yield _Pair(spec.label, name, "uncorrected")
+            yield pair(spec.label, name, "uncorrected", fair_views or (Views.RANDOMISED,))
         elif model.role == "corrected" and name == model.components[0].name and spec.label in singles:
-            yield _Pair(name, spec.label, "uncorrected")
-    if baseline and winner != baseline:
-        yield _Pair(winner, baseline, "baseline")
+            yield pair(name, spec.label, "uncorrected", fair_views or (Views.RANDOMISED,))
+    yield from against_baseline(winner, (objective,))
+
+
+def _trades(results: TestResults, winner: str) -> Iterator[_Pair]:
+    """Each view's baseline is the best on test, so that no loss hides behind a weak one. Nothing is chosen by it."""
+    for view, metric in results.headlines.items():
+        listed = best_baseline(results.test, view, metric, besides=winner)
+        rivals = [_Pair(winner, name, "trade", view) for name in (listed, POPULARITY) if name and name != winner]
+        if rivals:
+            yield max(rivals, key=lambda pair: _rival(results, pair).value(view, metric))

@@ -13,7 +13,6 @@ from data_contracts import schemas, store
 from data_contracts.names import Col, Parts, Views
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
-from pipeline.fitting.fallback import fallback_half_life, fallback_scorer
 from pipeline.fitting.trained import TrainedModel
 from pipeline.metrics.evaluator import Evaluator
 from pipeline.metrics.statistics import Sample, estimate
@@ -22,8 +21,6 @@ from pipeline.scoring.scorer import Scorer
 from pipeline.splits.split import Period
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
-
-FALLBACK = "fallback"
 
 
 class Result(TypedDict):
@@ -46,10 +43,9 @@ class EvaluationRecord(Record):
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """A trained model with its metrics on one held-out part."""
+class Measurement:
+    """A scorer's metrics on one held-out part."""
 
-    model: TrainedModel
     stage: Stage[EvaluationRecord]
 
     @property
@@ -74,6 +70,13 @@ class Evaluation:
         return Sample(values.to_numpy(), np.array(self.stage.record.seeds[f"{view}/{metric}"]))
 
 
+@dataclass(frozen=True)
+class Evaluation(Measurement):
+    """A trained model with its metrics on one held-out part."""
+
+    model: TrainedModel
+
+
 def cutoffs(job: Job, dataset: Dataset) -> tuple[list[int], int]:
     """Every k that is measured, and the one that headline metrics use."""
     main = dataset.objective.k or max(job.study.evaluation.k)
@@ -88,23 +91,20 @@ def measure(job: Job, dataset: Dataset, model: TrainedModel, part: str) -> Evalu
         return _store(folder, model.name, [_metrics(job, dataset, part, each, dataset.views(part)) for each in scorers])
 
     inputs = [model.name, model.inputs(dataset), _inputs(job, dataset, part)]
-    return Evaluation(
-        model, job.workspace.stage(f"{part}:{model.name}", EvaluationRecord, build, version=1, inputs=inputs)
-    )
+    stage = job.workspace.stage(f"{part}:{model.name}", EvaluationRecord, build, version=2, inputs=inputs)
+    return Evaluation(stage, model)
 
 
-def measure_fallback(job: Job, dataset: Dataset) -> list[Result]:
-    """Test metrics of the users with no earlier clicks, who get the fallback whatever the method."""
-    if Views.COLD not in dataset.split.record.test.views:
-        return []
-    half_life = fallback_half_life(job, dataset)
+def measure_untrained(
+    job: Job, dataset: Dataset, name: str, scorer: Scorer, views: Sequence[str], settings: object = None
+) -> Measurement:
+    """Test metrics of a scorer that depends on the training graph and on its `settings` alone."""
 
     def build(folder: Path) -> EvaluationRecord:
-        scorer = fallback_scorer(dataset, half_life, job.device)
-        return _store(folder, FALLBACK, [_metrics(job, dataset, Parts.TEST, scorer, [Views.COLD])])
+        return _store(folder, name, [_metrics(job, dataset, Parts.TEST, scorer, views)])
 
-    inputs = [dataset.graph.stage.digest(), half_life, _inputs(job, dataset, Parts.TEST)]
-    return job.workspace.stage(f"test:{FALLBACK}", EvaluationRecord, build, version=2, inputs=inputs).record.results
+    inputs = [name, settings, views, dataset.graph.stage.digest(), _inputs(job, dataset, Parts.TEST)]
+    return Measurement(job.workspace.stage(f"untrained:{name}", EvaluationRecord, build, version=1, inputs=inputs))
 
 
 def _inputs(job: Job, dataset: Dataset, part: str) -> object:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from data_contracts.names import Parts, Views
+from data_contracts.names import Views
 from pipeline.config.errors import FitError
-from pipeline.dataset import held_out, tensors
+from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
+from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.spec import MethodSpec
 from pipeline.scoring.scorer import Scorer
 from pipeline.scoring.variants import Readings
@@ -31,11 +32,7 @@ class FitRecord(Record):
 def fit_inputs(dataset: Dataset, spec: MethodSpec, seed: int) -> object:
     """All that a fit depends on. The label and the penalty are not in it, so `mf` and `mf-penalised` share one."""
     method = spec.method
-    validation = (
-        None
-        if dataset.whole
-        else [held_out.view_inputs(dataset, Parts.VALIDATION), str(dataset.objective), dataset.split.record.holdout]
-    )
+    validation = None if dataset.whole else [criterion_of(dataset, spec).inputs(dataset), dataset.split.record.holdout]
     return [
         [method.fit.__module__, method.fit.__qualname__, method.version],
         spec.settings.model_dump(exclude={"popularity_penalty"}),
@@ -55,12 +52,19 @@ def run_fit(
     prune: Callable[[int, float], bool] | None = None,
 ) -> Fit:
     """Fit a method, with its checkpoints in `folder`, and check what it returns."""
-    validator = None if dataset.whole else held_out.validator(dataset, job.device)
-    by_time = job.study.holdout in ("time", "backtest")
-    randomised = dataset.objective.view == Views.RANDOMISED
-    fit = spec.method.fit(
-        data, spec.settings, FitContext(seed, validator, randomised, spec.label, folder / CHECKPOINTS, prune, by_time)
+    criterion = criterion_of(dataset, spec)
+    context = FitContext(
+        seed=seed,
+        validator=None if dataset.whole else criterion.validator(dataset, job.device),
+        randomised=criterion.objective.view == Views.RANDOMISED,
+        label=spec.label,
+        checkpoints=folder / CHECKPOINTS,
+        prune=prune,
+        by_time=job.study.holdout in ("time", "backtest"),
+        fair=criterion.fair,
+        stop_on=criterion.variant,
     )
+    fit = spec.method.fit(data, spec.settings, context)
     if missing := {MAIN, *(variant.suffix for variant in spec.variants(dataset.profile))} - fit.readings.keys():
         raise FitError(f"its fit gave no scorer under '{min(missing)}'")
     if not all(scorer.is_finite() for scorer in fit.readings.values()):

@@ -39,12 +39,16 @@ class MethodChoice:
 
 @dataclass(frozen=True)
 class Plan:
-    """`statuses` has a row for everything that was asked for, and `specs` the methods that can run."""
+    """`statuses` has a row for everything that was asked for, and `specs` the methods that can run.
+
+    `biases` says what each causal method among them removes, by label, whether or not it can run.
+    """
 
     specs: tuple[MethodSpec, ...]
     blends: dict[str, BlendSettings]
     statuses: tuple[Status, ...]
     known: Methods
+    biases: dict[str, str]
 
 
 def plan_methods(study: Study, profile: Profile, choice: MethodChoice) -> Plan:
@@ -66,7 +70,8 @@ def plan_methods(study: Study, profile: Profile, choice: MethodChoice) -> Plan:
         for label in asked
     )
     blends = {label: each for label, each in asked.items() if isinstance(each, BlendSettings)}
-    return Plan(specs, blends, tuple(statuses), choice.known)
+    biases = {spec.label: spec.method.bias for spec in candidates if spec.method.role == "causal"}
+    return Plan(specs, blends, tuple(statuses), choice.known, biases)
 
 
 def _spec(label: str, keys: Mapping[str, Any], known: Methods) -> MethodSpec | BlendSettings:

@@ -17,7 +17,7 @@ from pipeline.ingest.catalogue import catalogue
 from pipeline.ingest.log_file import read_source
 from pipeline.ingest.sample import sampled
 from pipeline.ingest.tables import build_tables, read_truth
-from pipeline.metrics.objective import resolve_objective
+from pipeline.metrics.objective import parse_objective
 from pipeline.splits.holdout import read_cuts
 from pipeline.storage.job import Job
 
@@ -64,12 +64,12 @@ def _try_on_sample(study: Study, choice: MethodChoice | None, scratch: Path) -> 
         Views.NATURAL: study.holdout != "intervened",
         Views.BALANCED: True,
         Views.LIKED: likes,
+        Views.POST_CLICK: 0 < likes < len(clicks) or 0 < engaged < len(clicks),
         Views.SLATE: rows[Col.SLATE_ID].count() and len(clicks) < len(rows),
         Views.RANDOMISED: panel,
     }
-    resolve_objective(
-        study.evaluation.objective, [view for view in possible if possible[view]], backtest=study.holdout == "backtest"
-    )
+    if study.evaluation.objective:
+        parse_objective(study.evaluation.objective, [view for view in possible if possible[view]])
     categories, timed = bool(study.items and study.items.category), bool(rows[Col.TIME].count())
     users = rows[Col.USER_ID].n_unique()
     plan_methods(

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from data_contracts.names import Parts
-from pipeline.dataset import held_out, tensors
+from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
+from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.fits import FitRecord, load_variant, train_stage
 from pipeline.fitting.penalty import best_penalty
 from pipeline.fitting.recipe import Ingredient, Recipe
@@ -17,7 +17,7 @@ from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 from pipeline.training.context import MAIN
 
-Role = Literal["baseline", "causal", "other", "ablation", "uncorrected", "corrected", "variant", "blend"]
+Role = Literal["baseline", "causal", "other", "chance", "ablation", "uncorrected", "corrected", "variant", "blend"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class Component:
     @property
     def name(self) -> str:
         return f"{self.spec.label}-{self.variant}" if self.variant else self.spec.label
+
+    @property
+    def kept_first_epoch(self) -> bool:
+        return any(fit.record.chosen.get("epochs") == 1 for fit in self.fits)
 
     def scorer(self, seed_number: int, device: str) -> Scorer:
         return load_variant(self.fits[seed_number], self.variant, device)
@@ -49,7 +53,12 @@ class TrainedModel:
     @property
     def eligible(self) -> bool:
         """Whether it may be champion or join a blend."""
-        return self.role not in ("ablation", "uncorrected")
+        return self.role not in ("chance", "ablation", "uncorrected")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is made of plain baselines alone."""
+        return all(each.spec.method.role == "baseline" for each in self.components)
 
     @property
     def seeds(self) -> int:
@@ -109,9 +118,14 @@ def single_model(job: Job, dataset: Dataset, component: Component) -> TrainedMod
     if settings.popularity_penalty != "auto":
         return replace(plain, penalty=settings.popularity_penalty)
 
-    def build(_: Path) -> PenaltyRecord:
-        return PenaltyRecord(penalty=best_penalty(dataset, component.scorer(0, job.device), settings, job.device)[0])
+    criterion = criterion_of(dataset, component.spec)
+    watched = replace(component, variant=component.variant or criterion.variant)
 
-    inputs = [plain.inputs(dataset), held_out.view_inputs(dataset, Parts.VALIDATION), str(dataset.objective)]
+    def build(_: Path) -> PenaltyRecord:
+        return PenaltyRecord(
+            penalty=best_penalty(dataset, watched.scorer(0, job.device), component.spec, job.device)[0]
+        )
+
+    inputs = [plain.inputs(dataset), watched.variant, criterion.inputs(dataset)]
     stage = job.workspace.stage(f"penalty:{component.name}", PenaltyRecord, build, version=1, inputs=inputs)
     return replace(plain, penalty=stage.record.penalty)

@@ -18,6 +18,7 @@ from pydantic import Field
 
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
+from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.failures import Failure, isolate_failure
 from pipeline.fitting.fits import fit_inputs, run_fit
 from pipeline.fitting.penalty import best_penalty
@@ -25,7 +26,6 @@ from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.method import LogRange
 from pipeline.storage.job import Executor, Job, in_turn
 from pipeline.storage.workspace import Record
-from pipeline.training.context import MAIN
 from pipeline.training.loop import Pruned
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -124,7 +124,7 @@ def _trial(job: Job, dataset: Dataset, spec: MethodSpec, params: dict[str, Any],
                 fit = run_fit(job, dataset, data, spec, job.study.seed, folder, prune)
             except Pruned as pruned:
                 return Trial(params=params, state="pruned", value=max(pruned.values), curve=pruned.values)
-            value = best_penalty(dataset, fit.readings[MAIN], spec.settings, job.device)[1]
+            value = best_penalty(dataset, fit.readings[criterion_of(dataset, spec).variant], spec, job.device)[1]
             return Trial(params=params, state="complete", value=value, curve=fit.curves.get("validation", []))
 
         outcome = isolate_failure(f"A trial of {spec.label}", attempt)

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from pipeline.methods.backbones.visual_projection import AN_IMAGE, ImageSettings, VisualProjection, image_feature
-from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Variant
+from pipeline.methods.method import FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, LogRange, Method, Variant
 from pipeline.scoring.counterfactual import VisualEffect
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
@@ -31,7 +31,7 @@ STRENGTHS = (0.8, 0.0, 0.2, 0.4, 0.6, 1.0, 1.2)
 
 
 class CausalRecSettings(ImageSettings):
-    """`strength` is λ2: when None it is 0.8, or chosen on validation if the objective is randomised.
+    """`strength` is λ2: when None it is 0.8, or chosen on validation if there is a view that is fair to it.
 
     BPR on products of probabilities is bounded; `loss = "log"` takes it on their logarithms.
     """
@@ -71,7 +71,7 @@ def fit(data: TrainingData, settings: CausalRecSettings, context: FitContext) ->
     fitted = train(CausalRec, data, settings, context)
     scorer = fitted.readings[MAIN]
     assert isinstance(scorer, VisualEffect)
-    strengths = STRENGTHS if settings.strength is None and context.randomised else [scorer.strength]
+    strengths = STRENGTHS if settings.strength is None and context.fair else [scorer.strength]
     strength, best = context.best((value, replace(scorer, strength=value)) for value in strengths)
     return replace(fitted, readings=fitted.readings | {MAIN: best}, chosen=fitted.chosen | {"strength": strength})
 
@@ -87,5 +87,7 @@ METHODS = [
         readings=[Variant("te", "uncorrected")],
         features=image_feature,
         space={**GRADIENT_SPACE, "row_penalty": LogRange(1e-4, 1e-1), "loss": ["paper", "log"]},
+        bias="clicks drawn by a pretty picture",
+        fair_views=FAIR_TO_CLICK_BIAS,
     )
 ]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, every_feature, graph_bytes
-from pipeline.methods.method import CONTENT, EXPOSURE, GRADIENT_SPACE, Method, Variant
+from pipeline.methods.method import CONTENT, EXPOSURE, FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, Method, Variant
 from pipeline.scoring.counterfactual import ExposureEffect, Fusion, fuse
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.ragged import PADDING
@@ -105,5 +105,7 @@ METHODS = [
         features=every_feature,
         space=GRADIENT_SPACE,
         memory=graph_bytes,
+        bias="clicks won by a baiting title or cover",
+        fair_views=FAIR_TO_CLICK_BIAS,
     )
 ]

@@ -176,6 +176,7 @@ def _preset(name: str, space: Space, **preset: object) -> Method[CwmiSettings]:
         fit,
         preset,
         role="other" if preset else "causal",
+        bias="" if preset else "past clicks that no longer show an interest",
         needs=[Need("a text, tags or vector feature", _features)],
         controls=lambda _: ["multi-interest"],
         features=_features,

@@ -142,6 +142,7 @@ METHODS = [
         DiceSettings,
         fit,
         role="causal",
+        bias="clicks that follow the crowd",
         controls=lambda settings: (settings.backbone, "mf-pnsm"),
         readings=[Variant("interest", "ablation")],
         space={**GRADIENT_SPACE, "alpha": LogRange(0.01, 1), "beta": LogRange(1e-3, 0.1)},

@@ -143,5 +143,6 @@ METHODS = [
         features=every_feature,
         space={**GRADIENT_SPACE, "beta": [1.0, 2.0, 3.0, 5.0]},
         memory=lambda profile, settings: graph_bytes(profile, settings) * (1 if settings.shared else 2),
+        bias="hidden causes of likes, such as a campaign",
     )
 ]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from data_contracts.names import Views
 from pipeline.config.profile import Profile
 from pipeline.training.context import Fit, FitContext
 from pipeline.training.data import TrainingData
@@ -29,6 +30,10 @@ TIMES = Need("`time` under [log]", lambda profile, _: profile.timed)
 A_FEATURE = Need("an item feature", lambda profile, _: profile.features)
 EXPOSURE = Need("an exposure feature", lambda profile, _: profile.named(role="exposure"))
 CONTENT = Need("a content feature", lambda profile, _: profile.named(role="content"))
+
+
+# `post_click` is fair to a bias that acts on likes only through the click.
+FAIR_TO_CLICK_BIAS = (Views.RANDOMISED, Views.POST_CLICK)
 
 
 class Variant(NamedTuple):
@@ -69,7 +74,8 @@ class Method(Generic[S]):
         settings: The class of its settings.
         fit: Called as `fit(data, settings, context)` to train it.
         preset: The settings in which it differs from their class's defaults.
-        role: A `causal` method is compared with the best `baseline`, and with its `controls`.
+        role: A `causal` method is compared with the best `baseline`, and with its `controls`. `chance` is the level
+            that any method should clear, and is champion only if it runs alone.
         needs: What the data must offer. Without it the method is skipped.
         controls: Given the settings, the names of the methods that are the same model without its causal part.
         readings: Its variants, which are other ways to score the same fit.
@@ -79,13 +85,16 @@ class Method(Generic[S]):
         memory: Given the profile and the settings, about how many bytes a fit takes.
         seeded: False if the seed changes nothing.
         version: Raise it when the same settings come to give another result, so that stored fits are not reused.
+        bias: The bias that it removes, in a few words, for the report.
+        fair_views: The views that can credit its correction, best first, if the others prefer the bias. A `causal`
+            method is stopped, tuned and compared on these alone.
     """
 
     name: str
     settings: type[S]
     fit: Callable[[TrainingData, S, FitContext], Fit]
     preset: Mapping[str, Any] = field(default_factory=dict)
-    role: Literal["baseline", "causal", "other"] = "other"
+    role: Literal["baseline", "causal", "other", "chance"] = "other"
     needs: Sequence[Need] = ()
     controls: Callable[[S], Sequence[str]] = lambda _: ()
     readings: Sequence[Variant] = ()
@@ -94,3 +103,5 @@ class Method(Generic[S]):
     memory: Callable[[Profile, S], int] = embedding_bytes
     seeded: bool = True
     version: int = 1
+    bias: str = ""
+    fair_views: Sequence[str] = ()

@@ -8,14 +8,14 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from pipeline.config.errors import InputError, suggest
-from pipeline.methods import causalrec, cr, cwmi, dice, ease, hcr, mf, mmgcn, popularity, trending, visual
+from pipeline.methods import causalrec, chance, cr, cwmi, dice, ease, hcr, mf, mmgcn, popularity, trending, visual
 from pipeline.methods.method import Method
 
 ENTRY_POINT_GROUP = "recause.methods"
 
 BUILT_IN: dict[str, Method[Any]] = {
     method.name: method
-    for module in (popularity, trending, ease, mf, dice, visual, causalrec, mmgcn, cr, hcr, cwmi)
+    for module in (chance, popularity, trending, ease, mf, dice, visual, causalrec, mmgcn, cr, hcr, cwmi)
     for method in module.METHODS
 }
 

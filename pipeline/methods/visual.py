@@ -18,7 +18,7 @@ from torch.nn.functional import embedding, normalize
 
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.visual_projection import AN_IMAGE, ImageSettings, VisualProjection, image_feature
-from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Need, Space, Variant
+from pipeline.methods.method import FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, LogRange, Method, Need, Space, Variant
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
@@ -151,6 +151,7 @@ def _preset(form: str, space: Space) -> Method[VisualSettings]:
         readings=[] if form == "dvbpr" else [Variant("debiased", "corrected", [AN_ID_TERM])],
         features=_features,
         space={**GRADIENT_SPACE, "image_penalty": LogRange(1e-6, 1e-2), **space},
+        fair_views=FAIR_TO_CLICK_BIAS,
     )
 
 

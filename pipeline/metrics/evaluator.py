@@ -61,6 +61,8 @@ class Evaluator:
                 (shared[torch.searchsorted(everyone, view.queries)], {}) if name in masked else self._rank(scorer, view)
             )
             columns = self._accuracy(view, lists) | aucs | self._list_means(view, lists, name == Views.TRUTH)
+            if view.catalogue:
+                columns |= self._catalogue_recall(scorer, view.catalogue)
             users, means = view.per_user(torch.stack(list(columns.values()), 1))
             found[name] = ViewMetrics(users, dict(zip(columns, means.T, strict=True)), self._coverage(view, lists))
         return found
@@ -86,6 +88,14 @@ class Evaluator:
             count = query[within[item]].bincount(minlength=len(lists))
             columns[f"{name}_recall@{self.main_k}"] = ranking.at_k("recall", self.main_k, hits & within[lists], count)
         return columns
+
+    def _catalogue_recall(self, scorer: Scorer, view: View) -> dict[str, Tensor]:
+        """Random items are a fair sample of the catalogue, so recall on them estimates recall on all of it."""
+        hits, relevant = (
+            view.relevant.holds(view.queries, self._rank(scorer, view)[0]),
+            view.relevant.lengths(view.queries),
+        )
+        return {f"{ranking.CATALOGUE_RECALL}@{k}": ranking.at_k("recall", k, hits, relevant) for k in self.ks}
 
     def _list_means(self, view: View, lists: Tensor, with_truth: bool) -> dict[str, Tensor]:
         """The mean popularity of a list's items, and their mean true like probability."""

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from data_contracts.names import Views
 from pipeline.config.errors import InputError, suggest
-from pipeline.metrics.ranking import AT_K
+from pipeline.metrics.ranking import AT_K, CATALOGUE_RECALL
 
-_DEFAULTS: dict[str, str] = {Views.RANDOMISED: "ndcg@5", Views.SLATE: "ndcg@10"}
+_METRICS = (*AT_K, "auc", CATALOGUE_RECALL)
 _NEEDS: dict[str, str] = {
     Views.NATURAL: "held-out clicks of users who clicked in training, under a hold-out other than `intervened`",
     Views.BALANCED: "held-out clicks of users who clicked in training",
     Views.LIKED: "`like` under [log], and held-out likes",
+    Views.POST_CLICK: "`like` or `engaged` under [log], and users who have held-out clicks both with and without it",
     Views.SLATE: "`slate` under [log], and held-out slates with both a click and a non-click",
     Views.RANDOMISED: "a [randomised_log] with relevant items for users who clicked in training",
 }
@@ -31,11 +32,8 @@ class Objective:
         return int(self.metric.partition("@")[2] or 0) or None
 
 
-def resolve_objective(text: str, views: Collection[str], *, backtest: bool = False) -> Objective:
-    """The study's objective, or the default for the `views` that both held-out parts have."""
-    if not text:
-        logged = Views.NATURAL if backtest else Views.BALANCED
-        text = next((f"{view}/{metric}" for view, metric in _DEFAULTS.items() if view in views), f"{logged}/ndcg@20")
+def parse_objective(text: str, views: Collection[str]) -> Objective:
+    """The objective that a study names. `views` are those that both held-out parts have."""
     view, _, metric = text.strip().lower().partition("/")
     name = metric.partition("@")[0]
     problem = ""
@@ -43,10 +41,12 @@ def resolve_objective(text: str, views: Collection[str], *, backtest: bool = Fal
         problem = "`truth` is for checking a choice, and can never make one."
     elif view not in _NEEDS:
         problem = f'It must be a view and a metric, such as "balanced/ndcg@20". {suggest(view, _NEEDS)}'
-    elif name not in (*AT_K, "auc"):
-        problem = f"There is no metric '{name}'. {suggest(name, [*AT_K, 'auc'])}"
+    elif name not in _METRICS:
+        problem = f"There is no metric '{name}'. {suggest(name, _METRICS)}"
     elif name == "auc" and (metric != name or view not in Views.WITH_CANDIDATES):
-        problem = "`auc` takes no k, and exists only in the `slate` and `randomised` views."
+        problem = "`auc` takes no k, and exists only in the `post_click`, `slate` and `randomised` views."
+    elif name == CATALOGUE_RECALL and view != Views.RANDOMISED:
+        problem = f"`{name}` exists only in the `randomised` view."
     elif name != "auc" and not re.fullmatch(r"\w+@([1-9]\d{0,2}|1000)", metric):
         problem = f"It needs a k from 1 to 1000, as in {name}@20."
     elif view not in views:

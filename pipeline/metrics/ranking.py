@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 AT_K = ("recall", "precision", "hit", "ndcg", "mrr")
+CATALOGUE_RECALL = "catalogue_recall"
 
 
 def at_k(name: str, k: int, hits: Tensor, relevant: Tensor) -> Tensor:

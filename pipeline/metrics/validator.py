@@ -23,9 +23,11 @@ class Validator:
 
     def __init__(self, views: View | Sequence[View], metric: str) -> None:
         periods = [views] if isinstance(views, View) else views
-        self._views = [view.sample(max(_FEWEST_USERS, _MOST_SCORES // view.items) // len(periods)) for view in periods]
         self._name, _, k = metric.partition("@")
         self._k = int(k or 0)
+        if self._name == ranking.CATALOGUE_RECALL:
+            self._name, periods = "recall", [view.catalogue for view in periods if view.catalogue]
+        self._views = [view.sample(max(_FEWEST_USERS, _MOST_SCORES // view.items) // len(periods)) for view in periods]
 
     def __call__(self, scorer: Scorer) -> float:
         def values(view: View) -> Iterator[Tensor]:
@@ -33,10 +35,10 @@ class Validator:
             for chunk in view.chunks():
                 yield self._values(view, chunk, current.score(chunk.users, chunk.candidates))[:, None]
 
-        return self._means(values)[0]
+        return means(self._per_user(values))[0]
 
-    def blends(self, components: Sequence[Scorer], seen: Ragged, weights: Sequence[Sequence[float]]) -> list[float]:
-        """The metric of the blend for each row of `weights`, with every component scored only once."""
+    def blends(self, components: Sequence[Scorer], seen: Ragged, weights: Sequence[Sequence[float]]) -> Tensor:
+        """Each user's metric under the blend of each row of `weights`, with every component scored only once."""
 
         def values(view: View) -> Iterator[Tensor]:
             current, past = [view.current(each) for each in components], view.update.seen if view.update else seen
@@ -44,7 +46,7 @@ class Validator:
                 terms = [standardised(each, past, chunk.users, chunk.candidates) for each in current]
                 yield torch.stack([self._values(view, chunk, _weighted_sum(terms, row)) for row in weights], 1)
 
-        return self._means(values)
+        return self._per_user(values)
 
     def _values(self, view: View, chunk: Chunk, scores: Tensor) -> Tensor:
         if self._name == "auc":
@@ -52,9 +54,14 @@ class Validator:
         hits = view.relevant.holds(chunk.queries, view.lists(chunk, scores, self._k))
         return ranking.at_k(self._name, self._k, hits, view.relevant.lengths(chunk.queries))
 
-    def _means(self, values: Callable[[View], Iterator[Tensor]]) -> list[float]:
-        per_user = [view.per_user(torch.cat(list(values(view))))[1] for view in self._views]
-        return torch.cat(per_user).nanmean(0).nan_to_num().tolist()
+    def _per_user(self, values: Callable[[View], Iterator[Tensor]]) -> Tensor:
+        per_user = torch.cat([view.per_user(torch.cat(list(values(view))))[1] for view in self._views])
+        return per_user[~per_user.isnan().any(1)]
+
+
+def means(per_user: Tensor) -> list[float]:
+    """The mean of each column, or 0 if there are no users."""
+    return per_user.mean(0).nan_to_num().tolist()
 
 
 def _weighted_sum(terms: Sequence[Tensor], weights: Sequence[float]) -> Tensor:

@@ -32,6 +32,8 @@ class View:
 
     In a period of a backtest, the scorer first gets the `update`. The catalogue that it then knows has `items` items.
     Higher numbers are items that came later: they cannot be listed, except last among candidates, as in serving.
+
+    The `randomised` view has a twin, `catalogue`, which looks for the same users' relevant items in the catalogue.
     """
 
     items: int
@@ -42,6 +44,7 @@ class View:
     seen: Ragged | None = None
     hidden: Tensor | None = None
     update: Update | None = None
+    catalogue: "View | None" = None
 
     def current(self, scorer: Scorer) -> Scorer:
         """The trained scorer as it would be served to this view's users."""

@@ -12,7 +12,7 @@ from pipeline.ingest.numbering import rows_of
 from pipeline.report import charts
 from pipeline.splits.split import Period
 
-_FEWEST_CLICKS = 5
+_FEWEST_USERS = 5
 _SUSPECTS = 8
 
 
@@ -33,20 +33,21 @@ def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
         "curves": charts.concentration({name: each[order].cumsum() / each.sum() for name, each in counts.items()})
     }
 
-    per_item = (
-        pairs.group_by(Col.ITEM).agg(shown=pl.len(), clicks=pl.sum(Col.CLICK), likes=pl.sum(Col.LIKE)).sort(Col.ITEM)
+    click = pl.col(Col.CLICK)
+    events = store.read(schemas.EVENTS, dataset.log.table("events"))
+    per_item = events.group_by(Col.ITEM).agg(
+        shown=pl.len(), clicks=click.sum(), likes=pl.sum(Col.LIKE), users=pl.col(Col.USER).filter(click).n_unique()
     )
     overall = float(per_item["likes"].sum()) / float(per_item["clicks"].sum())
-    per_item = per_item.filter(pl.col("clicks") >= _FEWEST_CLICKS)
+    per_item = per_item.filter(pl.col("users") >= _FEWEST_USERS).sort(Col.ITEM)
     if not 0 < overall < 1 or per_item.is_empty():
         return section
-    rates = not pairs[Col.CLICK].all()
+    rates, like_rate = not events[Col.CLICK].all(), pl.col("likes") / pl.col("clicks")
     per_item = per_item.with_columns(
         draw=pl.col("clicks") / (pl.col("shown") if rates else 1),
-        like_rate=pl.col("likes") / pl.col("clicks"),
-        # In standard errors, so that an item with few clicks needs a larger gap to stand out.
-        missing_likes=(overall * pl.col("clicks") - pl.col("likes"))
-        / (overall * (1 - overall) * pl.col("clicks")).sqrt(),
+        like_rate=like_rate,
+        # In standard errors over users, so that an item that few have clicked needs a larger gap to stand out.
+        missing_likes=(overall - like_rate) * (pl.col("users") / (overall * (1 - overall))).sqrt(),
     )
     suspects = per_item.filter(pl.col("draw") >= pl.median("draw"), pl.col("missing_likes") > 2)
     suspects = suspects.sort("missing_likes", descending=True, maintain_order=True).head(_SUSPECTS)

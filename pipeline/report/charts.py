@@ -11,11 +11,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 from numpy.typing import ArrayLike
 
-_INK, _ACCENT, _WARNING, _FAINT = "#39424e", "#1766b5", "#c2410c", "#9aa5b1"
+_INK, _ACCENT, _WARNING, _GOOD, _FAINT, _RULE = "#000000", "#1766b5", "#c2410c", "#15703c", "#9aa5b1", "#dde2e7"
+# Each colour gives way to a variable of the style sheet, so that the charts follow dark mode.
+_VARIABLES = {_INK: "ink", _ACCENT: "accent", _WARNING: "warning", _GOOD: "good", _FAINT: "faint", _RULE: "rule"}
 _MOST_POINTS = 1500
 
 
-def _axes(x: str, y: str, size: tuple[float, float] = (5.2, 3.8)) -> Axes:
+def _axes(x: str, y: str, size: tuple[float, float] = (4.4, 3.3)) -> Axes:
+    """Narrow enough for the text to stay legible on a phone."""
     axes = Figure(figsize=size, layout="constrained").subplots()
     axes.set(xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
@@ -26,18 +29,23 @@ def _svg(axes: Axes) -> Markup:
     figure, text = axes.get_figure(root=True), io.StringIO()
     assert figure is not None
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "recause"}):
-        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+        figure.savefig(
+            text, format="svg", transparent=True, metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        )
+    svg = text.getvalue()[text.getvalue().index("<svg") :]
+    for colour, variable in _VARIABLES.items():
+        svg = svg.replace(colour, f"var(--{variable})")
     # matplotlib escapes the text that it draws.
-    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+    return Markup(svg)
 
 
 def accuracy_against_popularity(points: Mapping[str, tuple[float, float]], champion: str, accuracy: str) -> Markup:
     """Labels stand in a column at the right, in the order of accuracy, so that close points stay readable."""
-    axes = _axes("Mean training clicks of the items listed", accuracy, (7.5, max(3.5, 0.2 * len(points) + 0.8)))
+    axes = _axes("Training clicks of the items listed", accuracy, (4.6, max(3.3, 0.17 * len(points) + 0.8)))
     for place, (name, (x, y)) in enumerate(sorted(points.items(), key=lambda point: point[1][1])):
         colour = _WARNING if name == champion else _INK
         axes.scatter(x, y, color=colour if name == champion else _ACCENT, zorder=3)
-        line = {"arrowstyle": "-", "color": "#dde2e7", "relpos": (0, 0.5)}
+        line = {"arrowstyle": "-", "color": _RULE, "relpos": (0, 0.5)}
         axes.annotate(
             name,
             (x, y),
@@ -54,10 +62,10 @@ def accuracy_against_popularity(points: Mapping[str, tuple[float, float]], champ
 def concentration(shares: Mapping[str, ArrayLike]) -> Markup:
     """Each curve is the running share of clicks over the items, from the most popular in training down."""
     axes = _axes("Items, most popular in training first", "Share of clicks")
-    for name, curve in shares.items():
+    for (name, curve), colour in zip(shares.items(), (_INK, _GOOD, _ACCENT, _WARNING), strict=False):
         running = np.concatenate([[0], np.asarray(curve)])
         at = np.unique(np.linspace(0, len(running) - 1, 200).astype(int))
-        axes.plot(at / at[-1], running[at], label=name)
+        axes.plot(at / at[-1], running[at], label=name, color=colour)
     axes.plot([0, 1], [0, 1], ":", color=_FAINT, label="even")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))

@@ -23,9 +23,7 @@ def sample_lists(job: Job, outcome: Outcome) -> list[dict[str, Any]]:
     """The users are drawn at random, and the lists come from the fits that were measured."""
     dataset = outcome.dataset
     winner = outcome.choice.winner
-    plain = best_baseline(
-        dataset, {name: each for name, each in outcome.leaderboard.validation.items() if name != winner}
-    )
+    plain = best_baseline(outcome.leaderboard.validation, dataset.objective.view, dataset.objective.metric, winner)
     models = {name: recommender_of(dataset, outcome.test[name].model) for name in (winner, plain) if name is not None}
     champion = models[winner]
     users = np.random.default_rng(job.study.seed).permutation(champion.modelled.nonzero()[:, 0].numpy())[:_USERS]

@@ -1,16 +1,18 @@
 """Choosing the champion: on validation, with one look at test to confirm that a challenger beats the incumbent."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from data_contracts.names import Views
 from pipeline.config.study import Study
+from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
+from pipeline.evaluation.results import TestResults
 from pipeline.evaluation.stage import Evaluation
 from pipeline.fitting.recipe import Incumbent
-from pipeline.metrics.statistics import ALPHA, paired_difference
-from pipeline.selection.guard import guard_metric, natural_floor
+from pipeline.metrics.statistics import paired_difference
+from pipeline.selection.guard import keeps_guard
 from pipeline.selection.leaderboard import Leaderboard
+from pipeline.selection.looks import Looks, sampled_rows
+from pipeline.storage.digests import digest_of
 
 
 @dataclass(frozen=True)
@@ -24,52 +26,57 @@ class Pick:
 
 @dataclass(frozen=True)
 class Choice:
-    """`winner` is refitted and registered. With a `hold`, which says why, the alias does not move to it."""
+    """`winner` is refitted and registered. With a `hold`, which says why, the alias does not move to it.
+
+    `looks` counts the looks at the test rows, with this run's if it took one.
+    """
 
     pick: Pick
     winner: str
     reason: str
     hold: str | None
+    looks: Looks
 
 
-def pick_on_validation(study: Study, dataset: Dataset, leaderboard: Leaderboard) -> Pick:
+def pick_on_validation(dataset: Dataset, leaderboard: Leaderboard) -> Pick:
     """The best model on validation. Ties go to the incumbent, and then to the method listed first."""
-    eligible = [each for each in leaderboard.validation.values() if each.model.eligible]
-    floor, metric = natural_floor(study, dataset, eligible), guard_metric(dataset)
+    everyone = list(leaderboard.validation.values())
+    eligible = [each for each in everyone if each.model.eligible] or everyone
     ordered = sorted(eligible, key=lambda each: (-each.objective(dataset), each.model.name != leaderboard.incumbent))
-    guarded = [each.model.name for each in ordered if not metric or each.value(Views.NATURAL, metric) >= floor]
-    leader = ordered[0].model.name
-    return Pick(guarded[0], None if leader == guarded[0] else leader, leaderboard.incumbent in guarded)
+    guarded = {each.model.name for each in everyone if keeps_guard(dataset, each, eligible)}
+    leader, best = ordered[0].model.name, next(each.model.name for each in ordered if each.model.name in guarded)
+    return Pick(best, None if leader == best else leader, leaderboard.incumbent in guarded)
 
 
 def decide(
-    study: Study,
-    dataset: Dataset,
-    leaderboard: Leaderboard,
-    pick: Pick,
-    test: Mapping[str, Evaluation],
-    incumbent: Incumbent | None,
+    study: Study, results: TestResults, leaderboard: Leaderboard, incumbent: Incumbent | None, looks: Looks
 ) -> Choice:
+    """The pick on validation wins, unless it fails to beat the incumbent on test."""
+    dataset, pick = results.dataset, pick_on_validation(results.dataset, leaderboard)
     if incumbent is None:
-        return Choice(pick, pick.best, "first version", None)
+        return Choice(pick, pick.best, "first version", None, looks)
     winner, objective = pick.best, dataset.objective
     if leaderboard.incumbent is None:
         reason = f"the champion's recipe ({incumbent.recipe.name}) cannot be trained any more"
     elif pick.best == leaderboard.incumbent:
         reason = "the champion's recipe is still the best on validation"
-    elif not pick.incumbent_keeps_guard:
-        reason = f"the champion's recipe ({leaderboard.incumbent}) no longer keeps the natural guard"
+    elif dataset.guard and not pick.incumbent_keeps_guard:
+        reason = f"the champion's recipe ({leaderboard.incumbent}) no longer keeps the {dataset.guard.on.view} guard"
     else:
+        both = results.test[pick.best], results.test[leaderboard.incumbent]
+        looks = looks.after(digest_of([[each.stage.digest() for each in both], str(objective)]), sampled_rows(dataset))
         gap = paired_difference(
-            *(test[name].sample(objective.view, objective.metric) for name in (pick.best, leaderboard.incumbent))
+            both[0].sample(objective.view, objective.metric), both[1].sample(objective.view, objective.metric)
         )
-        clearly = gap.mean > 0 and gap.p < ALPHA
+        clearly = gap.mean > 0 and gap.p < looks.alpha
         winner = pick.best if clearly else leaderboard.incumbent
         reason = (
             f"the challenger {pick.best} is {'' if clearly else 'not '}clearly better than the champion's recipe "
-            f"({leaderboard.incumbent}) on test: {gap.mean:+.4f} in {objective}, p = {gap.p:.2g}"
+            f"({leaderboard.incumbent}) on test: {figure(gap.mean, sign='+')} in {objective}, p = {gap.p:.2g}"
         )
-    return Choice(pick, winner, reason, _hold(study, dataset, leaderboard.validation[winner], incumbent))
+        if looks.number > 1:
+            reason += f", where look {looks.number} at these test rows needs p under {looks.alpha:.2g}"
+    return Choice(pick, winner, reason, _hold(study, dataset, leaderboard.validation[winner], incumbent), looks)
 
 
 def shrinkage(study: Study, clicks: int, incumbent: Incumbent) -> str | None:
@@ -86,7 +93,7 @@ def _hold(study: Study, dataset: Dataset, winner: Evaluation, incumbent: Incumbe
         return reason
     if incumbent.objective == str(dataset.objective) and value < (1 - limits.max_drop) * incumbent.value:
         return (
-            f"{dataset.objective} on validation dropped from {incumbent.value:.4f} to {value:.4f}, "
+            f"{dataset.objective} on validation dropped from {figure(incumbent.value)} to {figure(value)}, "
             f"by more than max_drop = {limits.max_drop}"
         )
     return None

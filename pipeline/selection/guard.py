@@ -1,24 +1,16 @@
-"""The `natural` guard. Popular items are often simply better, so `balanced` alone can over-correct."""
+"""The guard: a floor on a second view, for an objective that is blind to something that matters."""
 
 from collections.abc import Sequence
 
-from data_contracts.names import Parts, Views
-from pipeline.config.study import Study
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation
 
 
-def guard_metric(dataset: Dataset) -> str | None:
-    """The metric that is guarded, if the objective calls for the guard."""
-    applies = dataset.objective.view == Views.BALANCED and Views.NATURAL in dataset.views(Parts.VALIDATION)
-    return dataset.objective.metric if applies else None
+def guarded_value(dataset: Dataset, evaluation: Evaluation) -> float:
+    """A model's value on the guard's view, or 0 if there is no guard."""
+    return evaluation.value(dataset.guard.on.view, dataset.guard.on.metric) if dataset.guard else 0.0
 
 
-def natural_floor(study: Study, dataset: Dataset, eligible: Sequence[Evaluation]) -> float:
-    """The least that a champion must reach on `natural` in validation."""
-    metric = guard_metric(dataset)
-    return (
-        study.evaluation.min_natural_share * max(each.value(Views.NATURAL, metric) for each in eligible)
-        if metric
-        else 0.0
-    )
+def keeps_guard(dataset: Dataset, evaluation: Evaluation, rivals: Sequence[Evaluation]) -> bool:
+    share = dataset.guard.share if dataset.guard else 0.0
+    return guarded_value(dataset, evaluation) >= share * max(guarded_value(dataset, each) for each in rivals)

@@ -33,10 +33,14 @@ class MethodRun:
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """`validation` has every trained model, by name. `incumbent` names the one that follows the champion's recipe."""
+    """`validation` has every trained model, by name. `incumbent` names the one that follows the champion's recipe.
+
+    `biases` is the plan's.
+    """
 
     validation: dict[str, Evaluation]
     statuses: tuple[Status, ...]
+    biases: dict[str, str]
     incumbent: str | None = None
 
 
@@ -100,18 +104,20 @@ def leaderboard_of(plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun |
     failed = {run.label: Status(method=run.label, status="failed", reason=run.failure) for run in runs if run.failure}
     validation, statuses = _evaluations(runs), [failed.get(row["method"], row) for row in plan.statuses]
     if incumbent is None:
-        return Leaderboard(validation, tuple(statuses))
+        return Leaderboard(validation, tuple(statuses), plan.biases)
     if incumbent.failure:
         statuses.append(Status(method=incumbent.label, status="failed", reason=incumbent.failure))
-        return Leaderboard(validation, tuple(statuses))
+        return Leaderboard(validation, tuple(statuses), plan.biases)
     if incumbent.evaluations:
         statuses.append(Status(method=incumbent.label, status="ok", reason="the incumbent champion's recipe"))
-    return Leaderboard(_evaluations([*runs, incumbent]), tuple(statuses), incumbent.label)
+    return Leaderboard(_evaluations([*runs, incumbent]), tuple(statuses), plan.biases, incumbent.label)
 
 
 def require_a_model(runs: Sequence[MethodRun]) -> None:
-    if all(run.failure for run in runs):
-        raise FitError(f"Every method failed. {'; '.join(f'{run.label}: {run.failure}' for run in runs)}.")
+    """Raise if methods failed, and left nothing better than chance."""
+    failed = [f"{run.label}: {run.failure}" for run in runs if run.failure]
+    if failed and not any(each.model.eligible for each in _evaluations(runs).values()):
+        raise FitError(f"Every method failed. {'; '.join(failed)}.")
 
 
 def _evaluations(runs: Sequence[MethodRun]) -> dict[str, Evaluation]:

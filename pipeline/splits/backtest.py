@@ -14,13 +14,14 @@ from data_contracts import schemas, store
 from data_contracts.names import Col, Parts
 from data_contracts.store import Sizes
 from pipeline.config.errors import InputError
-from pipeline.config.study import Study
+from pipeline.config.study import Signal, Study
 from pipeline.ingest.log_files import Log, ingest_log
 from pipeline.ingest.numbering import number_slates, rows_of
 from pipeline.ingest.periods import boundaries
 from pipeline.ingest.tables import Tables, read_optional, tables_of
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
 from pipeline.splits.pairs import collapse, past_items
+from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import PartRecord, SlateCounts, SplitRecord, describe_part
 from pipeline.splits.split import Period, Split
 from pipeline.splits.views import ViewBuilder
@@ -52,8 +53,10 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
     def build(folder: Path) -> SplitRecord:
         cuts = [spans[0].start, spans[study.split.periods // 2].start]
         _write_pairs(folder, tables, cuts)
+        signal = choose_signal(study, collapse(store.read(schemas.EVENTS, spans[0].known.table("events"))))
         validation, test = (
-            _write_part(folder, study, log, [span for span in spans if span.part == part]) for part in Parts.HELD_OUT
+            _write_part(folder, study, log, [span for span in spans if span.part == part], signal)
+            for part in Parts.HELD_OUT
         )
         return SplitRecord(
             cuts=cuts,
@@ -62,11 +65,13 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
             validation=validation,
             test=test,
             holdout=study.holdout,
+            post_click=signal,
         )
 
     known = [tables.digest(), *(span.known.digest() for span in spans)]
-    inputs = [log.main.inputs, known, bounds, study.split.balanced_share, study.seed, study.evaluation.exclude]
-    stage = job.workspace.stage("split", SplitRecord, build, version=2, inputs=inputs)
+    inputs = [log.main.inputs, known, bounds, study.split.balanced_share, study.seed]
+    inputs += [study.evaluation.exclude, study.evaluation.post_click]
+    stage = job.workspace.stage("split", SplitRecord, build, version=3, inputs=inputs)
     periods = {
         part: tuple(Period(stage, span.name, span.known) for span in spans if span.part == part)
         for part in Parts.HELD_OUT
@@ -102,16 +107,16 @@ def _write_pairs(folder: Path, tables: Tables, cuts: Sequence[datetime]) -> None
     store.write(schemas.PAIRS, collapse(events, Col.PART), folder / "pairs.parquet", tables.record.sizes)
 
 
-def _write_part(folder: Path, study: Study, log: Log, spans: Sequence[_Span]) -> PartRecord:
+def _write_part(folder: Path, study: Study, log: Log, spans: Sequence[_Span], signal: Signal) -> PartRecord:
     rows = log.main.rows().filter(pl.col(Col.TIME) >= spans[0].start)
-    periods = [_write_period(folder, study, span, rows, is_last=span is spans[-1]) for span in spans]
+    periods = [_write_period(folder, study, span, rows, signal, is_last=span is spans[-1]) for span in spans]
     counts = [slates.model_dump() for _, slates in periods if slates]
     slates = SlateCounts(**{key: sum(each[key] for each in counts) for key in counts[0]}) if counts else None
     return describe_part(pl.concat(views for views, _ in periods), slates)
 
 
 def _write_period(
-    folder: Path, study: Study, span: _Span, rows: pl.DataFrame, *, is_last: bool
+    folder: Path, study: Study, span: _Span, rows: pl.DataFrame, signal: Signal, *, is_last: bool
 ) -> tuple[pl.DataFrame, SlateCounts | None]:
     """Write a period's tables. Returns its views' rows, by id and with popularity, and its counts of slates."""
     rows = rows.filter(pl.col(Col.TIME).is_between(span.start, span.end, "left"))
@@ -132,7 +137,7 @@ def _write_period(
     randomised, truth = (
         read_optional(span.known, schema) if is_last else None for schema in (schemas.RANDOMISED, schemas.TRUTH)
     )
-    builder = ViewBuilder(study, known, sizes, sampler, randomised, truth)
+    builder = ViewBuilder(study, known, sizes, sampler, randomised, truth, signal)
     past = past_items(known.filter(pl.col(Col.USER).is_in(events[Col.USER].implode())), study.evaluation.exclude)
     views, slates = builder.build(span.part, events, past)
     written = {
@@ -144,7 +149,11 @@ def _write_period(
     for suffix, (schema, table) in written.items():
         store.write(schema, table, folder / f"{span.name}{suffix}.parquet", sizes)
     user_ids, item_ids = users[Col.USER_ID].gather(views[Col.USER]), items[Col.ITEM_ID].gather(views[Col.ITEM])
-    return builder.with_popularity(views).with_columns(user_ids.alias(Col.USER), item_ids.alias(Col.ITEM)), slates
+    # Each period numbers its slates from 0.
+    slate = pl.format(f"{span.name} {{}}", Col.SLATE).alias(Col.SLATE)
+    return builder.with_popularity(views).with_columns(
+        slate, user_ids.alias(Col.USER), item_ids.alias(Col.ITEM)
+    ), slates
 
 
 def _extended(table: pl.DataFrame, rows: pl.DataFrame, number: str, ids: str) -> pl.DataFrame:

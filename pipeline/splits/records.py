@@ -2,10 +2,11 @@
 
 from datetime import datetime
 
+import numpy as np
 import polars as pl
 
 from data_contracts.names import Col, Parts, Views
-from pipeline.config.study import Holdout
+from pipeline.config.study import Holdout, Signal
 from pipeline.storage.workspace import Record
 
 POPULARITY = "popularity"
@@ -29,7 +30,10 @@ class SlateCounts(Record):
 
 
 class PartRecord(Record):
-    """New items had no training clicks, or in a backtest none before the period. `views` counts each view's users."""
+    """New items had no training clicks, or in a backtest none before the period. `views` counts each view's users.
+
+    `candidates` is the median number of items in a query, for the views that rank given items among themselves.
+    """
 
     users: int
     cold_users: int
@@ -40,10 +44,14 @@ class PartRecord(Record):
     balance: Balance
     slates: SlateCounts | None = None
     views: dict[str, int]
+    candidates: dict[str, float]
 
 
 class SplitRecord(Record):
-    """`cuts` are where validation and test begin. A backtest also has the `boundaries` of all its periods."""
+    """`cuts` are where validation and test begin. A backtest also has the `boundaries` of all its periods.
+
+    `post_click` is the signal that marks the relevant clicks of that view.
+    """
 
     cuts: list[datetime] | None = None
     boundaries: list[datetime] | None = None
@@ -51,6 +59,12 @@ class SplitRecord(Record):
     validation: PartRecord
     test: PartRecord
     holdout: Holdout
+    post_click: Signal
+
+    @property
+    def views(self) -> set[str]:
+        """The views that both held-out parts have."""
+        return self.validation.views.keys() & self.test.views.keys()
 
     def part(self, name: str) -> PartRecord:
         return self.test if name == Parts.TEST else self.validation
@@ -71,6 +85,9 @@ def describe_part(rows: pl.DataFrame, slates: SlateCounts | None, train: pl.Data
     def mean_popularity(some: pl.DataFrame) -> float:
         return float(some[POPULARITY].to_numpy().mean()) if len(some) else 0.0
 
+    def median_size(some: pl.DataFrame) -> float:
+        return float(np.median(some.group_by(Col.USER, Col.SLATE).len()["len"].to_numpy()))
+
     clicks = view(Views.NATURAL if train is None else Views.BALANCED, Views.COLD)
     before, balanced = view(Views.NATURAL) if train is None else train, view(Views.BALANCED)
     on_new = clicks.filter(pl.col(POPULARITY) == 0)
@@ -89,4 +106,5 @@ def describe_part(rows: pl.DataFrame, slates: SlateCounts | None, train: pl.Data
         ),
         slates=slates,
         views={name: count for name in Views.ALL if (count := users(view(name)))},
+        candidates={name: median_size(some) for name in Views.WITH_CANDIDATES if len(some := view(name))},
     )

@@ -13,6 +13,7 @@ from pipeline.splits.backtest import split_by_periods
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
 from pipeline.splits.holdout import assign_parts
 from pipeline.splits.pairs import collapse, past_items
+from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import SplitRecord, describe_part
 from pipeline.splits.split import Period, Split
 from pipeline.splits.views import ViewBuilder
@@ -30,9 +31,10 @@ def split_events(job: Job, tables: Tables) -> Split:
         study.seed,
         study.evaluation.exclude,
         study.evaluation.mask_validation,
+        study.evaluation.post_click,
     ]
     stage = job.workspace.stage(
-        "split", SplitRecord, lambda folder: _build(folder, study, tables), version=2, inputs=inputs
+        "split", SplitRecord, lambda folder: _build(folder, study, tables), version=3, inputs=inputs
     )
     return Split(tables, tables, stage, {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT})
 
@@ -59,7 +61,7 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
             f"The {study.holdout} hold-out leaves no clicks to train on. Check [split], or bring more rows."
         )
     randomised, truth = (read_optional(tables, schema) for schema in (schemas.RANDOMISED, schemas.TRUTH))
-    builder = ViewBuilder(study, train, sizes, sampler, randomised, truth)
+    builder = ViewBuilder(study, train, sizes, sampler, randomised, truth, choose_signal(study, train))
     unbalanced = builder.with_popularity(clicks) if study.holdout == "intervened" else None
     records = []
     for part in Parts.HELD_OUT:
@@ -69,4 +71,6 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
         records.append(describe_part(builder.with_popularity(views), slates, unbalanced))
         store.write(schemas.VIEW_ROWS, views, folder / f"{part}.parquet", sizes)
         store.write(schemas.PAST, past, folder / f"{part}_past.parquet", sizes)
-    return SplitRecord(cuts=cuts, validation=records[0], test=records[1], holdout=study.holdout)
+    return SplitRecord(
+        cuts=cuts, validation=records[0], test=records[1], holdout=study.holdout, post_click=builder.signal
+    )

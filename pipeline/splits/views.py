@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from data_contracts import schemas
 from data_contracts.names import Col, Parts, Views
 from data_contracts.store import Sizes
-from pipeline.config.study import Study
+from pipeline.config.study import Signal, Study
 from pipeline.splits.balance import draw_balanced
 from pipeline.splits.hash_sampler import HashSampler
 from pipeline.splits.pairs import collapse
+from pipeline.splits.post_click import with_both_kinds
 from pipeline.splits.records import POPULARITY, SlateCounts
 
 TRULY_LIKED_SHARE = 0.05
@@ -22,7 +23,10 @@ _ALL_RELEVANT = pl.lit(True).alias(Col.RELEVANT)
 
 @dataclass(frozen=True)
 class ViewBuilder:
-    """`train` has the pairs that a model knows, and `sizes` says how many users and items there are."""
+    """`train` has the pairs that a model knows, and `sizes` says how many users and items there are.
+
+    `signal` marks the relevant clicks of the `post_click` view.
+    """
 
     study: Study
     train: pl.DataFrame
@@ -30,6 +34,7 @@ class ViewBuilder:
     sampler: HashSampler
     randomised: pl.DataFrame | None
     truth: pl.DataFrame | None
+    signal: Signal
 
     @cached_property
     def popularity(self) -> NDArray[np.int64]:
@@ -59,6 +64,7 @@ class ViewBuilder:
                 draw_balanced(self._popularity(clicks), uniform, self.study.split.balanced_share)
             )
         views = {name: rows.with_columns(_ALL_RELEVANT) for name, rows in views.items()}
+        views[Views.POST_CLICK] = with_both_kinds(clicks, self.signal)
         slates = None
         if events[Col.SLATE].count() and not intervened:
             views[Views.SLATE], slates = self._slates(events, past)

@@ -19,13 +19,14 @@ class FitContext:
 
     Attributes:
         seed: For every random choice.
-        validator: Gives a scorer's objective on validation. The refit has none, since nothing is left to choose.
-        randomised: Whether the objective comes from a randomised log, the only kind on which the strength of a
-            correction may be tuned.
+        validator: Says how good a scorer is on validation. The refit has none, since nothing is left to choose.
+        randomised: Whether the validator reads a randomised log.
         label: The method's name in progress messages.
         checkpoints: A folder that survives a crash.
         prune: Called with the epoch and the best value so far. If it returns true, tuning ends this fit.
         by_time: Whether validation comes after training in time. Only then can it say how much recency matters.
+        fair: Whether the validator's view can credit this method's correction. Only then may its strength be tuned.
+        stop_on: The variant that early stopping watches. Without a fair view that is the uncorrected one.
     """
 
     seed: int = 0
@@ -35,6 +36,8 @@ class FitContext:
     checkpoints: Path | None = None
     prune: Callable[[int, float], bool] | None = None
     by_time: bool = False
+    fair: bool = False
+    stop_on: str = MAIN
 
     @property
     def judge(self) -> Callable[[Scorer], float] | None:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from pipeline.config.errors import FitError
 from pipeline.training.checkpoint import Progress
-from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.context import Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.model import Model, S
 from pipeline.training.optimiser import RowAdam
@@ -115,7 +115,7 @@ def _review(model: Model[Any, Any], progress: Progress, context: FitContext) -> 
     if context.validator is None:
         progress.best_epoch = epoch
         return
-    value = context.validator(model.freeze()[MAIN])
+    value = context.validator(model.freeze()[context.stop_on])
     if value > max(progress.values, default=-math.inf):
         progress.best_epoch = epoch
         progress.best = {name: array.clone() for name, array in model.state_dict().items()}

@@ -74,8 +74,8 @@ def test_the_command_line_python_and_mlflow_give_the_same_answers(cli, tmp_path)
         recause.load_model("shop"),
         [cli("recommend", "shop", *words, "-k", "3", "--json") for words in REQUESTS],
     )
-    by_history, _, similar, filtered = map(numbers, expected)
-    without = numbers(model.recommend(["stranger"], 3))
+    _, _, similar, filtered = map(numbers, expected)
+    by_history, without = (numbers(model.recommend(["stranger"], 6, history=ids)) for ids in (["a62", "a66"], []))
     assert sum(item % 4 == 2 for item in by_history) > sum(item % 4 == 2 for item in without)
     assert similar[0] % 4 == 2
     assert all(item % 4 == 3 and 0 < item % 7 < 5 for item in filtered)

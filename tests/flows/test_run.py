@@ -11,6 +11,7 @@ import httpx
 import polars as pl
 import pytest
 from mlflow import MlflowClient
+from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 
 import recause
@@ -60,6 +61,8 @@ def test_the_summary(summary):
     assert not any(stage["reused"] for stage in summary["stages"])
     for part in ("results", "validation"):
         assert list(summary[part][0]) == ["method", "view", "metric", "users", "value", "low", "high"]
+    assert (summary["decision"]["advice"], summary["chance"][0]["method"]) == ("ship", "random")
+    assert "It is live now as version 1" in Path(summary["report"]).read_text(encoding="utf-8")
     assert all(Path(path).is_file() for path in [summary["report"], *summary["tables"].values()])
 
 
@@ -159,7 +162,24 @@ def test_a_second_run_reuses_every_stage_and_registers_nothing(summary, cli):
     again = cli("run", "study.toml", "--json")
     assert [stage["name"] for stage in again["stages"] if not stage["reused"]] == ["register"]
     assert (again["champion"]["version"], again["champion"]["promoted"]) == (1, False)
-    assert "The champion is ease" in cli("run", "study.toml")
+    assert "Nothing has changed since the last run" in Path(again["report"]).read_text(encoding="utf-8")
+    assert re.search(r"random \(chance\).*The champion is ease.*Decision: ship it", cli("run", "study.toml"), re.S)
+
+
+def test_check_gives_the_objective_that_a_run_would_keep(summary, cli):
+    add_a_day(Path())
+    cli("run", "study.toml", "--methods", "ease", "--set", "evaluation.objective=natural/recall@5")
+    assert cli("check", "study.toml", "--json")["objective"] == "natural/recall@5"
+
+
+def test_the_registry_counts_each_new_look_at_the_test_rows(cli, tmp_path):
+    cli("run", shop_in(tmp_path, evaluation={"objective": "natural/ndcg@20"}), "--methods", "popularity")
+    cli("promote", "shop", "--version", "1")
+    numbers = []
+    for ridge in (10, 1000, 1000):
+        cli("run", "study.toml", "--methods", "ease", "--set", f"methods.ease.ridge={ridge}")
+        numbers.append(open_registry("shop", "workspace").looks().number)
+    assert numbers == [1, 2, 2]
 
 
 def test_recommend_needs_neither_the_data_nor_the_stages(summary, cli, tmp_path):
@@ -241,6 +261,8 @@ def test_shrunken_data_leaves_the_alias_and_says_why(summary, cli, tmp_path):
     latest = open_registry("shop", "workspace").versions()[0]
     assert (int(latest.version), latest.tags["promoted"], champion()) == (2, "false", 1)
     assert "the data shrank" in latest.tags["reason"]
+    report = Path(download_artifacts(latest.tags["report"])).read_text(encoding="utf-8")
+    assert re.search(r"Decision: Hold.*version 1 is still served.*Since the last run \(version 1\)", report, re.S)
 
 
 def test_the_alias_never_moves_to_a_model_that_does_not_load(summary, cli, tmp_path, monkeypatch):

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import mlflow.pyfunc
 import pandas as pd
+import polars as pl
 import pytest
 
 import recause
+from data_contracts import schemas, store
 from tests.released.store import RULES
 
 pytestmark = pytest.mark.xdist_group("released")
@@ -78,6 +80,12 @@ def test_the_study_files_of_its_manual_load(expected):
     assert names == ["kuairand", "movielens", "shop", "shop", "shop", "shop"]
 
 
+def test_its_tables_of_views_open(expected):
+    for schema, pattern in ((schemas.VIEW_ROWS, "split/*/test.parquet"), (schemas.PER_USER, "*/*/per_user.parquet")):
+        path = next(Path("workspace/stages").glob(pattern))
+        assert store.read(schema, path).rows() == pl.read_parquet(path).rows()
+
+
 @pytest.mark.usefixtures("with_prefect")
 @pytest.mark.parametrize("rule", ["Blend", "ItemToItem", "Reranked", "Interests"])
 def test_the_next_run_carries_on_from_its_champion(rule, expected):
@@ -96,8 +104,11 @@ def test_the_next_run_carries_on_from_its_champion(rule, expected):
 @pytest.mark.usefixtures("with_prefect")
 def test_its_stage_folders_open_and_its_own_study_still_holds_its_recipe(expected):
     summary = recause.run("Blend.toml")
-    assert [row["method"] for row in summary["methods"]] == list(RULES["Blend"][1])
-    assert (summary["champion"]["method"], summary["data"]["users"]) == ("blend", 40)
+    assert [row["method"] for row in summary["methods"]][:4] == list(RULES["Blend"][1])
+    assert (summary["champion"]["reason"], summary["data"]["users"]) == (
+        "the champion's recipe is still the best on validation",
+        40,
+    )
 
 
 @pytest.mark.usefixtures("with_prefect")

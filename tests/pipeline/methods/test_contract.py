@@ -28,8 +28,8 @@ def brief(name):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_recovers_the_planted_pattern(name):
     recall = Validator(VIEW, "recall@8")(fitted(name, DATA, VIEW, epochs=25).readings[MAIN])
-    # Chance is about 0.2, and these two know nothing of the blocks.
-    assert recall < 0.4 if name in ("popularity", "trending") else recall > 0.85
+    # Chance is about 0.2, and these three know nothing of the blocks.
+    assert recall < 0.4 if name in ("random", "popularity", "trending") else recall > 0.85
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

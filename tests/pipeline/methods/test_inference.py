@@ -94,19 +94,19 @@ def test_causalrec(reading, strength):
     assert_scores(readings[reading], formula)
 
 
-def test_causalrec_tunes_its_correction_only_on_a_randomised_objective():
-    def tried(randomised):
+def test_causalrec_tunes_its_correction_only_on_a_fair_view():
+    def tried(fair):
         strengths = set()
 
         def validator(scorer):
             strengths.add(scorer.strength)
             return 0.0
 
-        fit(DATA, CausalRecSettings(epochs=1), FitContext(validator=validator, randomised=randomised))
+        fit(DATA, CausalRecSettings(epochs=1), FitContext(validator=validator, fair=fair))
         return strengths
 
-    assert tried(randomised=False) == {0.8}
-    assert len(tried(randomised=True)) > 3
+    assert tried(fair=False) == {0.8}
+    assert len(tried(fair=True)) > 3
 
 
 def test_mmgcn():

@@ -22,7 +22,7 @@ from tests.planted import BLOCKS, ITEMS, USERS, checkerboard, fitted
 DATA, VIEW = checkerboard()
 EVERYONE = torch.arange(USERS)
 HISTORY = ClickHistory.of(DATA.user, DATA.item, DATA.time, USERS, True, None)
-PERSONAL = [*(name for name in BUILT_IN if name not in ("popularity", "trending")), "blend"]
+PERSONAL = [*(name for name in BUILT_IN if name not in ("random", "popularity", "trending")), "blend"]
 
 
 @cache

@@ -5,7 +5,7 @@ from scipy import stats
 
 from pipeline.evaluation.comparisons import outcome_of
 from pipeline.metrics.evaluator import Evaluator
-from pipeline.metrics.statistics import Sample, estimate, holm, paired_difference
+from pipeline.metrics.statistics import Sample, estimate, holm, joint_differences, paired_difference
 from pipeline.metrics.views import View
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.ragged import Ragged
@@ -30,7 +30,7 @@ def verdicts(pairs, noises):
 
 
 def test_few_of_200_pairs_of_equally_good_scorers_are_called_different():
-    assert verdicts(200, (2, 2)).count("no clear difference") >= 180
+    assert verdicts(200, (2, 2)).count("no clear difference") >= 186
 
 
 def test_a_planted_gap_is_found():
@@ -55,6 +55,17 @@ def test_a_gap_that_changes_with_the_seed_is_not_clear():
 def test_one_user_gives_no_interval_and_identical_scorers_no_difference():
     assert estimate(Sample(np.array([0.5]), np.array([0.5]))) == (0.5, None, None, 1.0)
     assert estimate(Sample(np.zeros(50), np.zeros(1))).p == 1
+
+
+def test_an_interval_leaves_out_zero_exactly_when_the_corrected_test_finds_a_difference():
+    rng, changed = np.random.default_rng(0), 0
+    for _ in range(100):
+        gaps = [rng.normal(rng.uniform(-0.6, 0.6), 1, 40) for _ in range(6)] + [np.full(rng.integers(2, 12), 0.5)]
+        pairs = [(Sample(gap, gap.mean(keepdims=True)), Sample(0 * gap, np.zeros(1))) for gap in gaps]
+        for pair, joint in zip(pairs, joint_differences(pairs), strict=True):
+            assert (joint.low is not None and not joint.low <= 0 <= joint.high) == (joint.p < 0.05)
+            changed += paired_difference(*pair).p < 0.05 <= joint.p
+    assert changed > 50
 
 
 def test_holm():

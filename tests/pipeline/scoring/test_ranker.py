@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from pipeline.metrics.evaluator import Evaluator
-from pipeline.metrics.validator import Validator
+from pipeline.metrics.validator import Validator, means
 from pipeline.metrics.views import View
 from pipeline.scoring import ranker
 from pipeline.scoring.linear import Dot, ItemScores
@@ -82,7 +82,7 @@ def test_a_blend_standardises_each_member_over_the_unseen_catalogue():
     assert_close(blend.score(user, torch.tensor([[5, 1]])), blend.score(user)[:, [5, 1]])
     assert_close(sum(blend.explain(user).values()), blend.score(user))
     validator = Validator(view, "ndcg@10")
-    assert validator.blends(members, data.seen, [(2.0, -0.5)]) == [pytest.approx(validator(blend))]
+    assert means(validator.blends(members, data.seen, [(2.0, -0.5)])) == [pytest.approx(validator(blend))]
 
 
 def test_a_member_with_equal_scores_adds_nothing_to_a_blend():

@@ -15,7 +15,7 @@ def night(tmp_path_factory):
     job = job_in(folder, TIMED, methods=METHODS, evaluation={"objective": "natural/ndcg@10"})
     shop_log().write_csv(folder / "log.csv")
 
-    def run(methods, champion=None, **record):
+    def run(methods, champion=None, looks=None, **record):
         incumbent = None
         if champion:
             first = run(champion)
@@ -23,7 +23,7 @@ def night(tmp_path_factory):
             record = {"clicks": len(shop_log()), "objective": "natural/ndcg@10", "value": value} | record
             stored = Incumbent(recipe=first.test[champion[-1]].model.recipe, **record).model_dump_json()
             incumbent = Incumbent.model_validate_json(stored)
-        return outcome_of(job, methods, incumbent)
+        return outcome_of(job, methods, incumbent, looks)
 
     return run
 
@@ -55,3 +55,12 @@ def test_a_blend_is_entered_again_with_its_weights(night):
 @pytest.mark.parametrize(("record", "why"), [({"clicks": 10_000}, "the data shrank"), ({"value": 5.0}, "dropped from")])
 def test_a_sharp_fall_holds_the_alias(night, record, why):
     assert why in night(["ease"], champion=["ease"], **record).choice.hold
+
+
+def test_a_lead_that_would_pass_a_first_look_fails_a_late_one(night):
+    first = night(["ease"], champion=["popularity"]).choice
+    assert (first.winner, first.looks.number) == ("ease", 1)
+    worn = first.looks.but(last="another", reads=dict.fromkeys(first.looks.reads, 10**60))
+    late = night(["ease"], champion=["popularity"], looks=worn).choice
+    assert (late.winner, "at these test rows needs p under" in late.reason) == ("popularity", True)
+    assert night(["ease"], champion=["ease"], looks=worn).choice.looks == worn

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -10,10 +11,12 @@ from data_contracts import schemas, store
 from data_contracts.names import Parts
 from pipeline.config.errors import FitError
 from pipeline.config.study_file import load_study
+from pipeline.dataset.assembly import prepare_data
 from pipeline.fitting import tuning
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from pipeline.report.verdict import verdict
 from pipeline.scoring.recommender import FILE_NAME, Recommender
+from pipeline.selection import blend
 from pipeline.selection.champion import pick_on_validation
 from pipeline.selection.refit import refit_winner
 from pipeline.storage.job import Job
@@ -61,10 +64,12 @@ def test_the_per_user_table_averages_to_every_headline_figure(compared):
 
 def test_a_causal_method_is_compared_with_its_controls_and_the_best_baseline(compared):
     _, outcome = compared
-    assert [(each.against, each.kind) for each in outcome.comparisons if each.method == "dice"] == [
+    validation = outcome.leaderboard.validation
+    baseline = max(["popularity", "ease", "mf"], key=lambda name: validation[name].objective(outcome.dataset))
+    assert [(each.against, each.kind) for each in outcome.comparisons.methods if each.method == "dice"] == [
         ("mf", "control"),
         ("mf-pnsm", "control"),
-        (outcome.baseline, "baseline"),
+        (baseline, "baseline"),
     ]
 
 
@@ -92,8 +97,8 @@ def test_the_guard_bars_an_over_corrected_leader_and_no_ablation_wins(compared, 
         validation[name] = replace(
             each, stage=replace(each.stage, record=each.stage.record.model_copy(update={"results": results}))
         )
-    guarded = load_study(study, [f"evaluation.min_natural_share={share}"])
-    pick = pick_on_validation(guarded, outcome.dataset, replace(outcome.leaderboard, validation=validation))
+    guarded = prepare_data(replace(job_of(study), study=load_study(study, [f"evaluation.min_natural_share={share}"])))
+    pick = pick_on_validation(guarded, replace(outcome.leaderboard, validation=validation))
     assert (pick.best, pick.barred) == (best, barred)
 
 
@@ -192,7 +197,21 @@ def test_tuning_gives_equal_budgets_prunes_and_resumes(tmp_path, monkeypatch):
 def test_on_movielens_personal_methods_double_popularity_and_rescaling_helps_ease(real_data, tmp_path):
     log = {"format": "movielens", "path": str(real_data / "ml-latest-small"), "user": None, "item": None}
     study = write_study(tmp_path, log | {"min_user_clicks": 10, "min_item_clicks": 10})
-    outcome, _ = compare(study, ["popularity", "ease", "ease-rescaled", "mf", "dice"])
+    methods = ["popularity", "ease", "ease-rescaled", "mf", "dice"]
+    outcome, _ = compare(study, methods, ["evaluation.objective=balanced/ndcg@20"])
     value = {name: each.objective(outcome.dataset) for name, each in outcome.test.items()}
     assert min(value["dice"], value["mf"]) > 2 * value["popularity"]
     assert value["ease-rescaled"] > value["ease"]
+
+
+def test_a_blend_of_noise_falls_back_to_its_best_component(tmp_path, monkeypatch):
+    untrained = {f"mf{dim}": {"method": "mf", "dim": dim, "epochs": 1, "learning_rate": 1e-9} for dim in (4, 5, 6)}
+    rng = np.random.default_rng(0)
+    noise = pl.DataFrame({"user": rng.integers(100, size=2000), "item": rng.integers(80, size=2000)})
+
+    def formula(folder):
+        return compare(study_in(folder, noise, {}, methods=untrained | {"blend": {}}))[0].test["blend"].model.formula()
+
+    assert formula(tmp_path / "gated") in untrained
+    monkeypatch.setattr(blend, "CLEAR_GAIN", 0.0)
+    assert formula(tmp_path / "ungated") not in untrained

@@ -145,7 +145,7 @@ def test_what_counts_as_past_on_test(evaluation, hidden, tmp_path):
 def test_no_slate_is_cut_in_two_and_only_mixed_ones_count(timed, holdout, tmp_path):
     rows = shop_log(150).with_columns(page=pl.int_range(pl.len()).over("user") // 3)
     dataset = prepared(tmp_path, rows, {"slate": "page", "click": "rating >= 3"} | ({"time": "time"} if timed else {}))
-    assert (dataset.split.record.holdout, str(dataset.objective)) == (holdout, "slate/ndcg@10")
+    assert (dataset.split.record.holdout, str(dataset.objective)) == (holdout, "slate/auc")
     parts = rows.join(pairs_of(dataset), ["user", "item"]).group_by("user", "page").agg(pl.col("part").unique())
     assert parts["part"].list.len().max() == 1
     slates = view_of(dataset, "test", "slate").group_by("slate").agg(pl.mean("relevant"))["relevant"]
@@ -186,7 +186,9 @@ def test_cold_users_and_new_items_are_counted_apart_with_a_warning(tmp_path):
         ("balansed/ndcg@20", "Did you mean 'balanced'"),
         ("natural/ndgc@20", "Did you mean 'ndcg'"),
         ("natural/ndcg", "needs a k"),
-        ("natural/auc", "only in the `slate` and `randomised`"),
+        ("natural/catalogue_recall@20", "only in the `randomised`"),
+        ("post_click/auc", "needs `like` or `engaged`"),
+        ("natural/auc", "only in the `post_click`, `slate` and `randomised`"),
     ],
 )
 def test_an_objective_that_the_data_cannot_give(objective, message, tmp_path):

@@ -1,0 +1,116 @@
+"""Studies of logged rows alone, each with a truth that the study never sees: Coat, KuaiRec and simulated worlds."""
+
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+
+from benchmarks.common import write_study
+from pipeline.dataset import held_out, tensors
+from pipeline.dataset.assembly import Dataset
+from pipeline.ingest.numbering import rows_of
+from pipeline.metrics.evaluator import Evaluator
+from pipeline.metrics.validator import Validator
+from pipeline.metrics.views import View
+from pipeline.scoring.scorer import Scorer
+from pipeline.simulator.files import write_world
+from pipeline.simulator.world import World
+
+
+@dataclass(frozen=True)
+class Case:
+    """Given the study's dataset, `truth` returns what says how good a scorer really is."""
+
+    study: Path
+    truth: Callable[[Dataset], Callable[[Scorer], float]]
+
+
+def numbered(dataset: Dataset, pairs: pl.DataFrame) -> pl.DataFrame:
+    """Pairs of ids as row numbers, less those of users who have no training clicks."""
+    users, items = tensors.ids(dataset.tables)
+    pairs = pairs.with_columns(
+        user=rows_of(pairs["user"].cast(pl.String), users), item=rows_of(pairs["item"].cast(pl.String), items)
+    ).drop_nulls()
+    return pairs.filter(tensors.click_counts(dataset, "cpu")[0].numpy()[pairs["user"]] > 0).sort("user", "item")
+
+
+def among_themselves(dataset: Dataset, shown: pl.DataFrame) -> View:
+    """Each user's `shown` items ranked among themselves, for the users who have a `relevant` one."""
+    shown, (users, items) = shown.filter(pl.col("relevant").any().over("user")), dataset.tables.record.sizes
+    relevant, candidates = (tensors.lists(rows, users, "cpu") for rows in (shown.filter("relevant"), shown))
+    return View(items, tensors.tensor(shown["user"].unique().sort(), "cpu"), torch.arange(users), relevant, candidates)
+
+
+def coat(source: Path, folder: Path, seed: int) -> Case:
+    """A rating is a click, and 4 or more a like. The truth is NDCG@5 among the coats that were rated at random."""
+    log = {"path": str(source / "train.ascii"), "layout": "matrix", "user": "user", "item": "item"}
+    study = {
+        "name": "coat",
+        "seed": seed,
+        "log": log | {"like": "rating >= 4"},
+        "items": {"path": str(source / "user_item_features/item_features.ascii"), "layout": "vectors", "id": "item"},
+        "features": {"attributes": {"kind": "vector", "column": "vector"}},
+    }
+    chosen, at_random = (np.loadtxt(source / name) for name in ("train.ascii", "test.ascii"))
+    user, item = ((at_random > 0) & (chosen == 0)).nonzero()
+    shown = pl.DataFrame({"user": user, "item": item, "relevant": at_random[user, item] >= 4})
+    return Case(
+        write_study(folder, study),
+        lambda dataset: Validator(among_themselves(dataset, numbered(dataset, shown)), "ndcg@5"),
+    )
+
+
+@dataclass(frozen=True)
+class Grid:
+    """KuaiRec's users and videos of which every pair is known. Its makers took these pairs out of the log."""
+
+    source: Path
+
+    def cells(self, dataset: Dataset) -> pl.DataFrame:
+        users, items, liked = (
+            pl.read_csv(self.source / name).rename({"user_id": "user", "video_id": "item"}, strict=False)
+            for name in ("small_users.csv", "small_items.csv", "small_positives.csv.gz")
+        )
+        cells = users.join(items, how="cross").join(liked.with_columns(relevant=True), ["user", "item"], "left")
+        return numbered(dataset, cells.fill_null(False))
+
+    @staticmethod
+    def ranking_all(dataset: Dataset, cells: pl.DataFrame, known: pl.DataFrame) -> View:
+        """The whole grid is ranked, and the relevant items are those of `known`."""
+        hidden = torch.ones(dataset.profile.items, dtype=torch.bool)
+        hidden[tensors.tensor(cells["item"].unique(), "cpu")] = False
+        return replace(among_themselves(dataset, known.filter("relevant")), candidates=None, hidden=hidden)
+
+    def truth(self, dataset: Dataset) -> Validator:
+        cells = self.cells(dataset)
+        return Validator(self.ranking_all(dataset, cells, cells), "recall@20")
+
+
+def kuairec(source: Path, folder: Path) -> Case:
+    """The log is long watches, with no likes. The truth is Recall@20 within the grid."""
+    study = {
+        "name": "kuairec",
+        "log": {"path": str(source / "big_positives.csv.gz"), "user": "user_id", "item": "video_id"},
+        "items": {"path": str(source / "item_tags.csv"), "id": "video_id"},
+        "features": {"tags": {"kind": "tags", "column": "tags", "separator": "|"}},
+    }
+    return Case(write_study(folder, study), Grid(source).truth)
+
+
+def simulated(world: World, folder: Path, *, real_media: bool = False) -> Case:
+    """The world's study without its randomised log. The truth is `true_like@20`."""
+    keys = tomllib.loads(write_world(world, folder, real_media=real_media).read_text(encoding="utf-8"))
+    del keys["randomised_log"]
+
+    def truth(dataset: Dataset) -> Callable[[Scorer], float]:
+        (period,) = dataset.split.periods["test"]
+        views = {"truth": held_out.load_views(dataset, period, "cpu")["truth"]}
+        clicks, likes = tensors.click_counts(dataset, "cpu")[1], held_out.true_probabilities(period, "cpu")
+        evaluator = Evaluator([20], 20, clicks, likes)
+        return lambda scorer: float(evaluator.measure(scorer, views)["truth"].per_user["true_like@20"].mean())
+
+    return Case(write_study(folder, keys), truth)

@@ -1,0 +1,62 @@
+"""Which objective a study gets, and the guard that goes with it."""
+
+from typing import NamedTuple
+
+from data_contracts.names import Col, Views
+from pipeline.config.study import Study
+from pipeline.metrics.objective import Objective, parse_objective
+from pipeline.splits.records import SplitRecord
+
+# One user's AUC has a deviation of about 0.35, so the mean of this many has a standard error of about 0.05.
+FEWEST_POST_CLICK_USERS = 50
+_LIST_LENGTHS: dict[str, int] = {Views.RANDOMISED: 5, Views.SLATE: 10}
+
+
+class Guard(NamedTuple):
+    """A champion must keep this `share` of the best model's value `on` a second view."""
+
+    on: Objective
+    share: float
+
+
+def usual_objective(split: SplitRecord, view: str) -> Objective:
+    """A view with its default metric. A list that holds all the candidates scores well in any order, hence AUC."""
+    k = _LIST_LENGTHS.get(view, 20)
+    is_short = view in _LIST_LENGTHS and split.validation.candidates.get(view, k + 1) <= k
+    return Objective(view, "auc" if is_short or view == Views.POST_CLICK else f"ndcg@{k}")
+
+
+def can_choose(split: SplitRecord, view: str) -> bool:
+    """Whether both held-out parts have the view, and it is large enough to choose on by default."""
+    return view in split.views and (view != Views.POST_CLICK or split.validation.views[view] >= FEWEST_POST_CLICK_USERS)
+
+
+def choose_objective(study: Study, split: SplitRecord, champions: str) -> tuple[Objective, list[str]]:
+    """The study's objective, else that of its champion, else the default for the data; and any warning about that."""
+    if study.evaluation.objective:
+        return parse_objective(study.evaluation.objective, split.views), []
+    preferred = (view for view in (Views.RANDOMISED, Views.POST_CLICK, Views.SLATE) if can_choose(split, view))
+    default = usual_objective(split, next(preferred, Views.NATURAL if split.holdout == "backtest" else Views.BALANCED))
+    default = parse_objective(str(default), split.views)
+    if champions in ("", str(default)):
+        return default, []
+    if champions.partition("/")[0] not in split.views:
+        return default, [
+            f"The data no longer gives the champion's objective, {champions}, so {default} takes its place."
+        ]
+    return parse_objective(champions, split.views), [
+        f"The study keeps its champion's objective, {champions}, though the default for this data is {default}. "
+        "Set `objective` under [evaluation] to change it, or to keep it without this warning."
+    ]
+
+
+def guard_of(study: Study, split: SplitRecord, objective: Objective) -> Guard | None:
+    """`balanced` can over-correct, and `post_click` is blind to whether an item would be clicked at all."""
+    settings, views = study.evaluation, split.validation.views
+    if objective.view == Views.BALANCED and Views.NATURAL in views:
+        return Guard(Objective(Views.NATURAL, objective.metric), settings.min_natural_share)
+    if objective.view == Views.POST_CLICK:
+        clicks = Views.NATURAL if Views.NATURAL in views else Views.BALANCED
+        view = Views.LIKED if split.post_click == Col.LIKE else clicks
+        return Guard(Objective(view, f"ndcg@{max(settings.k)}"), settings.min_liked_share)
+    return None

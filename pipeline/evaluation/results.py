@@ -1,0 +1,61 @@
+"""Every model of a leaderboard on the test part, and the one metric by which each view is shown."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from data_contracts import schemas, store
+from data_contracts.names import Parts, Views
+from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.objectives import usual_objective
+from pipeline.evaluation.stage import Evaluation, Measurement, Result, cutoffs, measure
+from pipeline.evaluation.untrained import measure_fallback, measure_floors
+from pipeline.fitting.trained import TrainedModel
+from pipeline.storage.job import Executor, Job, in_turn
+from pipeline.storage.workspace import Record
+
+
+@dataclass(frozen=True)
+class TestResults:
+    """`test` has every model by name, and `floors` chance and popularity. `headlines` has each view's metric.
+
+    `cold` has the fallback's metrics for the users whom it has to serve.
+    """
+
+    dataset: Dataset
+    test: dict[str, Evaluation]
+    floors: dict[str, Measurement]
+    headlines: dict[str, str]
+    cold: list[Result]
+    per_user: Path
+
+
+def measure_all(job: Job, dataset: Dataset, models: list[TrainedModel], executor: Executor = in_turn) -> TestResults:
+    tested = executor({f"test {model.name}": partial(measure, job, dataset, model, Parts.TEST) for model in models})
+    test = {each.model.name: each for each in tested.values()}
+
+    def join_tables(folder: Path) -> Record:
+        store.write_pieces(schemas.PER_USER, (each.per_user() for each in test.values()), folder / "per_user.parquet")
+        return Record()
+
+    inputs = [each.stage.digest() for each in test.values()]
+    joined = job.workspace.stage("per_user", Record, join_tables, version=1, inputs=inputs)
+    floors, headlines = measure_floors(job, dataset, test.values()), _headlines(job, dataset)
+    return TestResults(dataset, test, floors, headlines, measure_fallback(job, dataset), joined.table("per_user"))
+
+
+def _headlines(job: Job, dataset: Dataset) -> dict[str, str]:
+    """The objective's view comes first."""
+    objective, (ks, main_k) = dataset.objective, cutoffs(job, dataset)
+
+    def metric(view: str) -> str:
+        if view == Views.TRUTH:
+            return f"true_like@{max(ks)}"
+        if view in Views.WITH_CANDIDATES:
+            usual = usual_objective(dataset.split.record, view)
+            return usual.metric if usual.k in (None, *ks) else f"ndcg@{main_k}"
+        return f"ndcg@{max(job.study.evaluation.k)}" if objective.view in Views.WITH_CANDIDATES else objective.metric
+
+    return {objective.view: objective.metric} | {
+        view: metric(view) for view in dataset.views(Parts.TEST) if view != objective.view
+    }

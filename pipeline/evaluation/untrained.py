@@ -1,0 +1,42 @@
+"""The lists that need no training, measured in every run: chance, the most clicked items, and the fallback."""
+
+from collections.abc import Iterable
+
+from data_contracts.names import Parts, Views
+from pipeline.dataset import tensors
+from pipeline.dataset.assembly import Dataset
+from pipeline.evaluation.stage import Evaluation, Measurement, Result, measure_untrained
+from pipeline.fitting.fallback import fallback_half_life, fallback_scorer
+from pipeline.methods.chance import chance_scorer
+from pipeline.scoring.counts import Popularity
+from pipeline.storage.job import Job
+
+CHANCE = "random"
+POPULARITY = "popularity"
+FALLBACK = "fallback"
+
+
+def measure_floors(job: Job, dataset: Dataset, tested: Iterable[Evaluation]) -> dict[str, Measurement]:
+    """Test metrics of chance and of popularity, which a champion should beat, whether or not the study lists them."""
+    listed = {
+        each.model.name: each
+        for each in tested
+        if each.model.formula() == each.model.name == each.model.components[0].spec.method.name
+    }
+    scorers = {
+        CHANCE: chance_scorer(dataset.profile.items, job.device),
+        POPULARITY: Popularity.of(tensors.click_counts(dataset, job.device)[1]),
+    }
+    return {
+        name: listed.get(name) or measure_untrained(job, dataset, name, scorer, dataset.views(Parts.TEST))
+        for name, scorer in scorers.items()
+    }
+
+
+def measure_fallback(job: Job, dataset: Dataset) -> list[Result]:
+    """Test metrics of the users with no earlier clicks, who get the fallback whatever the method."""
+    if Views.COLD not in dataset.split.record.test.views:
+        return []
+    half_life = fallback_half_life(job, dataset)
+    scorer = fallback_scorer(dataset, half_life, job.device)
+    return measure_untrained(job, dataset, FALLBACK, scorer, [Views.COLD], half_life).results

@@ -1,0 +1,66 @@
+"""What a fit is stopped and tuned on. That is the objective, unless it would lead this fit astray."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from data_contracts.names import Views
+from pipeline.dataset import held_out
+from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.objectives import can_choose, usual_objective
+from pipeline.fitting.spec import MethodSpec
+from pipeline.metrics.objective import Objective
+from pipeline.metrics.validator import Validator
+from pipeline.scoring.scorer import Scorer
+from pipeline.training.context import MAIN
+
+# So a tenth less on the guard's view costs as much as 0.01 of AUC.
+GUARD_WEIGHT = 0.1
+_LEAST = 1e-4
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """The `variant` of the fit is measured by the `objective`. `fair` says whether that can credit a correction.
+
+    `post_click` alone often prefers a model that has learnt nothing, so the logarithm of its `guard` is added.
+    """
+
+    objective: Objective
+    variant: str = MAIN
+    fair: bool = False
+    guard: Objective | None = None
+
+    def __str__(self) -> str:
+        return f"{self.objective} + {GUARD_WEIGHT} ln {self.guard}" if self.guard else str(self.objective)
+
+    def inputs(self, dataset: Dataset) -> object:
+        """All that its values depend on, besides the scorer."""
+        return [held_out.validator_inputs(dataset, self.objective), str(self), self.variant, self.fair]
+
+    def validators(self, dataset: Dataset, device: str) -> list[Validator]:
+        return [held_out.validator(dataset, device, each) for each in (self.objective, self.guard) if each]
+
+    def validator(self, dataset: Dataset, device: str) -> Callable[[Scorer], float]:
+        validators = self.validators(dataset, device)
+        return lambda scorer: combined([each(scorer) for each in validators])
+
+
+def combined(values: Sequence[float]) -> float:
+    """A criterion's value, from those of its `validators`."""
+    return values[0] + sum(GUARD_WEIGHT * math.log(guard + _LEAST) for guard in values[1:])
+
+
+def criterion_of(dataset: Dataset, spec: MethodSpec) -> Criterion:
+    objective, split = dataset.objective, dataset.split.record
+    fair_views = spec.method.fair_views if spec.method.role == "causal" else ()
+    if not fair_views:
+        guard = dataset.guard.on if dataset.guard and objective.view == Views.POST_CLICK else None
+        return Criterion(objective, fair=objective.view == Views.RANDOMISED, guard=guard)
+    if objective.view in fair_views:
+        return Criterion(objective, fair=True)
+    if usable := [view for view in fair_views if can_choose(split, view)]:
+        return Criterion(usual_objective(split, usable[0]), fair=True)
+    # Logged clicks can still say how well the model of those clicks fits.
+    uncorrected = (each.suffix for each in spec.variants(dataset.profile) if each.role == "uncorrected")
+    return Criterion(objective, next(uncorrected, MAIN))

@@ -1,0 +1,21 @@
+"""Items in random order: the chance level of every view."""
+
+import torch
+
+from pipeline.methods.method import Method
+from pipeline.scoring.linear import ItemScores
+from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.settings import MethodSettings
+
+
+def chance_scorer(items: int, device: torch.device | str) -> ItemScores:
+    """Equal scores. The ranker orders ties by a hash of user and item, and AUC counts a tie as half."""
+    return ItemScores(torch.zeros(items, device=device))
+
+
+def fit(data: TrainingData, settings: MethodSettings, context: FitContext) -> Fit:
+    return Fit({MAIN: chance_scorer(data.items, data.device)})
+
+
+METHODS = [Method("random", MethodSettings, fit, role="chance", seeded=False)]

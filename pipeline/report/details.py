@@ -1,0 +1,112 @@
+"""All that the report shows below its first screen."""
+
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from scipy.stats import kendalltau
+
+from data_contracts import schemas, store
+from data_contracts.names import Views
+from pipeline.evaluation.stage import Measurement, cutoffs
+from pipeline.evaluation.untrained import CHANCE
+from pipeline.fitting.criterion import criterion_of
+from pipeline.metrics.evaluator import SEGMENTS
+from pipeline.metrics.ranking import CATALOGUE_RECALL
+from pipeline.report import charts
+from pipeline.report.bias import describe_bias
+from pipeline.report.glossary import metric_note, view_words
+from pipeline.report.samples import sample_lists
+from pipeline.selection.outcome import Outcome
+from pipeline.storage.job import Job
+
+
+def details(job: Job, outcome: Outcome) -> dict[str, Any]:
+    """The variables of details.html.jinja."""
+    dataset, headlines = outcome.dataset, outcome.headlines
+    items = store.read(schemas.ITEMS, dataset.log.table("items"))
+    k = cutoffs(job, dataset)[1]
+    view = next((view for view in (Views.NATURAL, Views.BALANCED) if view in headlines), dataset.objective.view)
+    objective = dataset.objective
+    points = {
+        name: (each.value(view, f"popularity@{k}"), each.objective(dataset)) for name, each in outcome.test.items()
+    }
+    return {
+        "objective": objective,
+        "champion": outcome.choice.winner,
+        "comparisons": outcome.comparisons,
+        "measures": {view: view_words(dataset, view).short for view in headlines},
+        "boards": [_board(outcome, *figure) for figure in _figures(outcome, max(job.study.evaluation.k))],
+        "against_popularity": charts.accuracy_against_popularity(points, outcome.choice.winner, str(objective)),
+        "segment_view": view,
+        "k": k,
+        "segments": {
+            name: [
+                each.find(view, metric)
+                for metric in (*(f"{part}_recall@{k}" for part in SEGMENTS), f"coverage@{k}", f"gini@{k}")
+            ]
+            for name, each in outcome.test.items()
+        },
+        "bias": describe_bias(dataset, items),
+        "agreement": _agreement(outcome),
+        "curves": _curves(outcome),
+        "samples": sample_lists(job, outcome),
+        "data": dataset.log.record.data,
+        "rejections": dataset.log.record.rejections,
+        "split": dataset.split.record,
+        Views.COLD: next((row for row in outcome.cold if row["metric"] == f"ndcg@{k}"), None),
+        "warnings": dataset.warnings,
+        "absent": [row for row in outcome.leaderboard.statuses if row["status"] != "ok"],
+    }
+
+
+def _figures(outcome: Outcome, k: int) -> list[tuple[str, str]]:
+    """The view and metric of each leaderboard."""
+    recall = Views.RANDOMISED, f"{CATALOGUE_RECALL}@{k}"
+    figures = dict.fromkeys([*outcome.headlines.items(), recall])
+    return [figure for figure in figures if outcome.floors[CHANCE].find(*figure)]
+
+
+def _board(outcome: Outcome, view: str, metric: str) -> dict[str, Any]:
+    models: list[tuple[Measurement, str]] = [(each, each.model.role) for each in outcome.test.values()]
+    if all(role != "chance" for _, role in models):
+        models.append((outcome.floors[CHANCE], "chance"))
+    rows: list[dict[str, Any]] = [
+        {**result, "role": role, "auc": each.find(view, "auc") if metric.startswith(("ndcg", "mrr")) else None}
+        for each, role in models
+        if (result := each.find(view, metric))
+    ]
+    rows.sort(key=lambda row: -row["value"])
+    scale = max(row["high"] or row["value"] for row in rows) or 1.0
+    about = "Items shown at random." if metric.startswith(CATALOGUE_RECALL) else view_words(outcome.dataset, view).note
+    note = " ".join([about, metric_note(metric), metric_note("auc") if rows[0]["auc"] else ""])
+    return {"view": view, "metric": metric, "note": note, "rows": rows, "scale": scale}
+
+
+def _agreement(outcome: Outcome) -> dict[str, list[float | None]]:
+    """Kendall's τ between each two views' orders of the methods."""
+    models = [each for each in outcome.test.values() if each.model.role != "chance"]
+    values = {view: [each.value(view, metric) for each in models] for view, metric in outcome.headlines.items()}
+    table: dict[str, list[float | None]] = {view: [] for view in values}
+    for first, second in product(values, repeat=2):
+        ordered = min(len(set(values[first])), len(set(values[second]))) > 1
+        table[first].append(float(kendalltau(values[first], values[second]).statistic) if ordered else None)
+    return table if len(values) > 1 and len(models) > 2 else {}
+
+
+def _curves(outcome: Outcome) -> list[dict[str, Any]]:
+    curves: dict[Path, dict[str, Any]] = {}
+    for each in outcome.test.values():
+        for component in each.model.components:
+            fit = component.fits[0]
+            if {"loss", "validation"} <= fit.record.curves.keys() and fit.folder not in curves:
+                chart = charts.training_curve(
+                    fit.record.curves["loss"], fit.record.curves["validation"], fit.record.chosen["epochs"]
+                )
+                curves[fit.folder] = {
+                    "name": component.spec.label,
+                    "chart": chart,
+                    "criterion": criterion_of(outcome.dataset, component.spec),
+                    "diagnostics": fit.record.diagnostics,
+                }
+    return list(curves.values())

@@ -1,0 +1,52 @@
+"""Where the champion stands once it is registered: whether it is live, and what changed since the last run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pipeline.config.wording import listed, per_cent
+from pipeline.fitting.recipe import Incumbent
+
+
+class Version(NamedTuple):
+    number: int
+    record: Incumbent
+
+
+@dataclass(frozen=True)
+class Standing:
+    """`new` holds this run's winner, and `previous` the last run's. `live` is the number that the alias points to.
+
+    `reason` says why the alias moved or stayed.
+    """
+
+    new: Version
+    previous: Version | None
+    live: int | None
+    reason: str
+
+    def live_sentence(self, advice: str) -> str:
+        if self.live != self.new.number:
+            stays = f"version {self.live} is still served" if self.live else "nothing is served"
+            return f"It is not live: it is stored as version {self.new.number}, but {stays}, because {self.reason}."
+        remark = "" if advice == "ship" else ", since this is only advice and does not change what is served"
+        return f"It is live now as version {self.live}{remark}."
+
+    def change_sentence(self) -> str:
+        if self.previous is None:
+            return "This is the first run, so there is no earlier one to compare with."
+        if self.previous.number == self.new.number:
+            return "Nothing has changed since the last run."
+        before, now = self.previous.record, self.new.record
+        changes = [
+            f"the log has the same {now.clicks:,} clicks"
+            if now.clicks == before.clicks
+            else f"the log went from {before.clicks:,} clicks to {now.clicks:,}",
+            f"the best model is still {now.recipe.name}"
+            if now.recipe.name == before.recipe.name
+            else f"the best model changed from {before.recipe.name} to {now.recipe.name}",
+        ]
+        if now.objective != before.objective:
+            changes.append(f"it is now chosen by {now.objective} in place of {before.objective}")
+        elif before.value:
+            changes.append(f"the score that chose it moved by {per_cent(now.value / before.value - 1, '+')}")
+        return f"Since the last run (version {self.previous.number}), {listed(changes)}."

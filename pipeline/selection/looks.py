@@ -1,0 +1,60 @@
+"""Counting how often the test rows have been read to confirm a challenger, so that each look asks for more.
+
+A challenger that is no better passes one look in 40 by luck, so a nightly look at the same rows would let one in within
+weeks. The n-th look has a one-sided level of 0.05 / (n(n + 1)), and those levels add up to 0.05 however many follow.
+"""
+
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+import polars as pl
+from pydantic import Field
+
+from data_contracts import schemas, store
+from data_contracts.names import Col, Parts
+from pipeline.config.settings import Settings
+from pipeline.dataset.assembly import Dataset
+from pipeline.metrics.statistics import ALPHA
+from pipeline.splits.hash_sampler import HashSampler, hash_ids
+
+_SAMPLE = 128
+_HASHES = 2**40
+
+
+class Looks(Settings):
+    """`reads` counts the looks at a sample of the last look's rows: those with the lowest hashes, by hash.
+
+    `last` identifies that look, and `number` is its place in the series.
+    """
+
+    format: Literal[1] = 1
+    reads: dict[int, int] = Field(default_factory=dict)
+    last: str = ""
+    number: int = 0
+
+    @property
+    def alpha(self) -> float:
+        """The two-sided level of the last look."""
+        return 2 * ALPHA / (self.number * (self.number + 1))
+
+    def after(self, look: str, rows: list[int]) -> "Looks":
+        """The record after a look at these `sampled_rows`. Rows that no look has read bring the count down again."""
+        if look == self.last:
+            return self
+        covered = max(self.reads) if len(self.reads) == _SAMPLE else _HASHES
+        known = [self.reads.get(row, 0) for row in rows if row <= covered]
+        earlier = round(fmean(known)) if known else 0
+        reads = {row: 1 + (self.reads.get(row, 0) if row <= covered else earlier) for row in rows}
+        return Looks(reads=reads, last=look, number=earlier + 1)
+
+
+def sampled_rows(dataset: Dataset) -> list[int]:
+    """The lowest hashes of the objective's test pairs. They depend on ids alone, so they last as the log grows."""
+    draws = []
+    for period in dataset.split.periods[Parts.TEST]:
+        rows = store.read(schemas.VIEW_ROWS, period.views).filter(pl.col(Col.VIEW) == dataset.objective.view)
+        users, items = (store.read(schema, period.ids(str(schema.name))) for schema in (schemas.USERS, schemas.ITEMS))
+        sampler = HashSampler(0, {Col.USER: hash_ids(users[Col.USER_ID]), Col.ITEM: hash_ids(items[Col.ITEM_ID])})
+        draws.append(sampler.draw("look", rows, *Col.PAIR))
+    return np.unique((np.concatenate(draws) * _HASHES).astype(np.int64))[:_SAMPLE].tolist()

@@ -1,0 +1,88 @@
+"""The advice, and the doubts that go with it."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+
+from benchmarks.common import compare
+from pipeline.config.wording import figure, per_cent
+from pipeline.report.decision import advise, trade_sentence, what_helped
+from pipeline.report.verdict import doubts, verdict
+from tests.studies import TIMED, job_of, shop_log, write_study
+
+
+def outcome_on(folder, rows, methods, **tables):
+    study = write_study(folder, TIMED, methods=methods, **tables)
+    rows.write_csv(folder / "log.csv")
+    return compare(study)[0]
+
+
+@pytest.fixture(scope="module")
+def clear(tmp_path_factory):
+    methods = {"ease": {}, "weak": {"method": "mf", "epochs": 2, "dim": 2}}
+    return outcome_on(tmp_path_factory.mktemp("shop"), shop_log(), methods)
+
+
+def test_a_clear_winner_ships(clear):
+    assert advise(clear)["advice"] == "ship"
+    assert not [doubt for doubt in doubts(clear) if "champion" in doubt]
+
+
+def test_each_view_has_its_own_best_baseline_and_the_gain_is_in_per_cent(clear):
+    for each in clear.comparisons.trades:
+        values = {name: row.value(each.view, each.metric) for name, row in (clear.test | clear.floors).items()}
+        best = max(values["weak"], values["popularity"])
+        assert (each.against_value, each.difference) == pytest.approx((best, values["ease"] - best))
+        assert per_cent(values["ease"] / best - 1, "+") in trade_sentence(clear)
+    assert [each.view for each in clear.comparisons.trades] == list(clear.headlines)
+
+
+@pytest.mark.parametrize(
+    ("view", "changes", "advice", "reason"),
+    [
+        ("natural", {"outcome": "worse", "difference": -0.001}, "test", "but gives up ground on clicks overall."),
+        ("liked", {"outcome": "no clear difference", "difference": -1.0}, "test", "may give up ground on logged likes"),
+        ("liked", {"outcome": "worse", "view": "truth", "difference": -1.0}, "ship", "loses on nothing"),
+    ],
+)
+def test_a_loss_on_any_real_view_calls_for_an_online_test(clear, view, changes, advice, reason):
+    trades = [replace(each, **changes) if each.view == view else each for each in clear.comparisons.trades]
+    decision = advise(replace(clear, comparisons=clear.comparisons._replace(trades=trades)))
+    assert (decision["advice"], reason in decision["reason"]) == (advice, True)
+
+
+def test_on_a_log_of_noise_the_champion_is_called_no_better_than_chance(tmp_path):
+    rng = np.random.default_rng(0)
+    noise = pl.DataFrame(
+        {"user": rng.integers(100, size=2000), "item": rng.integers(80, size=2000), "time": 1, "rating": 1}
+    )
+    outcome = outcome_on(tmp_path, noise, {"ease": {}, "mf": {"epochs": 3}, "blend": {}})
+    (doubt,) = (each for each in doubts(outcome) if "champion" in each)
+    assert "does not clearly beat chance or popularity" in doubt
+    assert doubt in verdict(job_of(tmp_path / "study.toml"), outcome)
+    assert advise(outcome)["advice"] == "hold"
+
+
+def test_a_fit_that_kept_its_first_epoch_is_named(tmp_path):
+    methods = {"stuck": {"method": "dice", "epochs": 3, "learning_rate": 1e-12}, "mf": {"epochs": 8}}
+    outcome = outcome_on(tmp_path, shop_log(), methods)
+    assert [each.partition(":")[0] for each in doubts(outcome)] == ["stuck kept its first epoch"]
+    assert [(row.method, row.answer) for row in what_helped(outcome)] == [("stuck", "No")]
+
+
+def test_random_is_champion_only_when_it_runs_alone(tmp_path):
+    worst = {"method": "mf", "epochs": 1, "learning_rate": 1e-9, "popularity_penalty": 9.0}
+    tables = {"evaluation": {"objective": "natural/ndcg@10"}}
+    rows = shop_log(items=200).filter(pl.col("item").cast(int) < 2 * pl.col("user").str.slice(1).cast(int) + 20)
+    outcome = outcome_on(tmp_path, rows, {"random": {}, "worst": worst}, **tables)
+    validation = outcome.leaderboard.validation
+    assert validation["random"].objective(outcome.dataset) > validation["worst"].objective(outcome.dataset)
+    assert outcome.choice.winner == "worst"
+    assert advise(outcome_on(tmp_path, shop_log(), {"random": {}}, **tables))["advice"] == "hold"
+
+
+def test_small_figures_keep_three_digits():
+    assert [figure(value) for value in (0.61, 0.000214, 0.000198, 0.0)] == ["0.6100", "0.000214", "0.000198", "0.0000"]
+    assert [per_cent(share, "+") for share in (-0.554, 0.012, 0.0004, 85.0)] == ["−55%", "+1.2%", "+0.04%", "+8,500%"]
