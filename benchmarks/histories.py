@@ -98,13 +98,14 @@ def main() -> None:
     parser.add_argument("--matrix", type=Path, help="DICE's coo_record.npz")
     parser.add_argument("--posters", type=Path, nargs=2, metavar=("MOVIELENS", "POSTERS"))
     parser.add_argument("--tenths", type=int, default=3, help="how many tenths of the posters log to leave out in turn")
+    parser.add_argument("--methods", nargs="+", default=["causalrec", "cr", "hcr", "cwmi"], help="on the posters log")
     parser.add_argument("--folder", type=Path, default=Path("workspace/histories"))
     arguments = parser.parse_args()
     if arguments.matrix:
         measure(movielens_study(arguments.matrix, arguments.folder / "ml10m"), ["mf", "dice", "ease", "blend"], 1)
     if arguments.posters:
         study = poster_study(*(path.resolve() for path in arguments.posters), arguments.folder / "posters")
-        measure(study, ["causalrec", "cr", "hcr", "cwmi"], arguments.tenths)
+        measure(study, arguments.methods, arguments.tenths)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
 """Checking, running and refreshing a study now: what the command line and the Python API both call."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from flows.mlflow.location import has_store, store_uri
+from flows.mlflow.location import store_uri
 from flows.summary import CheckSummary, RefreshSummary, RunSummary, check_summary
 from pipeline.config.study import Study
 from pipeline.dataset.assembly import prepare_data
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from pipeline.fitting.preflight import preflight
+from pipeline.storage.cleaning import SUMMARY
 from pipeline.storage.job import Job, open_job
 from pipeline.storage.workspace import Workspace
 from pipeline.training.device import choose_device
@@ -62,14 +64,10 @@ def refresh(study: Study, workspace: Workspace, device: str) -> RefreshSummary:
 
 
 def _champions_objective(study: Study, workspace: Workspace) -> str:
-    """The objective that a run would keep. MLflow is slow to import, so it is asked only if it may know one."""
-    if study.evaluation.objective or not has_store(workspace):
-        return ""
-    from flows.mlflow.registry import Registry
-    from flows.mlflow.store import open_store
-
-    incumbent = Registry(open_store(workspace), study.name).incumbent()
-    return incumbent.objective if incumbent else ""
+    """That of the last run here that promoted its winner. A run asks the registry, which `check` must not need."""
+    paths = sorted((workspace.root / "runs" / study.name).glob(f"run-*/{SUMMARY}"), reverse=True)
+    summaries = (json.loads(path.read_text(encoding="utf-8")) for path in paths)
+    return next((summary["objective"] for summary in summaries if summary["champion"]["promoted"]), "")
 
 
 @contextmanager

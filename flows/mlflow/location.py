@@ -7,7 +7,6 @@ from pipeline.storage.workspace import Workspace
 
 DATABASE = "mlflow.db"
 ARTIFACTS = "mlartifacts"
-PLACE = "mlflow-place.json"
 UI_PORT = 5000
 # Without this, MLflow opens an experiment on its tracing pages.
 _ON_RUNS = "?workflowType=machine_learning"
@@ -21,11 +20,6 @@ def store_uri(workspace: Workspace) -> str:
             f"MLflow cannot keep its store in {workspace.root}, which has a '{odd.pop()}'. Choose another --workspace."
         )
     return f"sqlite:///{(workspace.root / DATABASE).as_posix()}"
-
-
-def has_store(workspace: Workspace) -> bool:
-    """Whether this workspace has used a store, its own or the user's."""
-    return (workspace.root / PLACE).exists()
 
 
 def server_address(store: str) -> str | None:

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
-from flows.mlflow.location import ARTIFACTS, DATABASE, PLACE, store_uri
+from flows.mlflow.location import ARTIFACTS, DATABASE, store_uri
 from pipeline.storage.atomic import write_json
 from pipeline.storage.workspace import Workspace
 
+_PLACE = "mlflow-place.json"
 # The columns in which MLflow keeps absolute locations. It has no call that changes them, so we update its tables,
 # and pyproject.toml holds MLflow to the releases whose tables we have tested.
 _LOCATIONS = {
@@ -51,7 +52,7 @@ def _create_database(root: Path) -> None:
 
 def _follow_move(root: Path) -> None:
     """Point the store's absolute locations at where the workspace is now, so that nothing touches its old place."""
-    marker, here = root / PLACE, (root / ARTIFACTS).as_uri()
+    marker, here = root / _PLACE, (root / ARTIFACTS).as_uri()
     before = json.loads(marker.read_text(encoding="utf-8"))["artifacts"] if marker.exists() else None
     if before == here:
         return

@@ -22,7 +22,8 @@ class Guard(NamedTuple):
 def usual_objective(split: SplitRecord, view: str) -> Objective:
     """A view with its default metric. A list that holds all the candidates scores well in any order, hence AUC."""
     k = _LIST_LENGTHS.get(view, 20)
-    is_short = view in _LIST_LENGTHS and split.validation.candidates.get(view, k + 1) <= k
+    has_auc = view in split.validation.candidates and view in split.test.candidates
+    is_short = has_auc and split.validation.candidates[view] <= k
     return Objective(view, "auc" if is_short or view == Views.POST_CLICK else f"ndcg@{k}")
 
 

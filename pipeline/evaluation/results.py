@@ -6,10 +6,11 @@ from pathlib import Path
 
 from data_contracts import schemas, store
 from data_contracts.names import Parts, Views
+from pipeline.config.errors import InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.objectives import usual_objective
 from pipeline.evaluation.stage import Evaluation, Measurement, Result, cutoffs, measure
-from pipeline.evaluation.untrained import measure_fallback, measure_floors
+from pipeline.evaluation.untrained import CHANCE, measure_fallback, measure_floors
 from pipeline.fitting.trained import TrainedModel
 from pipeline.storage.job import Executor, Job, in_turn
 from pipeline.storage.workspace import Record
@@ -40,7 +41,13 @@ def measure_all(job: Job, dataset: Dataset, models: list[TrainedModel], executor
 
     inputs = [each.stage.digest() for each in test.values()]
     joined = job.workspace.stage("per_user", Record, join_tables, version=1, inputs=inputs)
-    floors, headlines = measure_floors(job, dataset, test.values()), _headlines(job, dataset)
+    floors = measure_floors(job, dataset, test.values())
+    # Past, old and unavailable items are left out of a view, which can leave no user with a value.
+    headlines = {view: metric for view, metric in _headlines(job, dataset).items() if floors[CHANCE].find(view, metric)}
+    if dataset.objective.view not in headlines:
+        raise InputError(
+            f"No test user has a value for {dataset.objective}. Set another `objective` under [evaluation]."
+        )
     return TestResults(dataset, test, floors, headlines, measure_fallback(job, dataset), joined.table("per_user"))
 
 

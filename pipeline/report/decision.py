@@ -101,13 +101,11 @@ def what_helped(outcome: Outcome) -> Iterator[Help]:
             yield Help(label, bias, answer, status["reason"] or "")
             continue
         own = [each for each in outcome.comparisons.methods if each.method == label]
-        rivals = [each for each in own if each.kind == "control"] or [
-            each for each in own if each.kind == "uncorrected"
-        ]
-        answer, detail = _answer(rivals)
+        controls, variants = ([each for each in own if each.kind == kind] for kind in ("control", "uncorrected"))
+        answer, detail = _answer(controls or variants)
         if outcome.test[label].model.components[0].kept_first_epoch:
             # An untrained model has no bias either, so it can beat a control without its correction doing anything.
-            answer, detail = answer if answer == "No" else "Unknown", f"it kept its first epoch; {detail}"
+            answer, detail = (answer if answer == "No" else "Unknown"), f"it kept its first epoch; {detail}"
         yield Help(label, bias, answer, detail)
 
 

@@ -32,7 +32,7 @@ class SlateCounts(Record):
 class PartRecord(Record):
     """New items had no training clicks, or in a backtest none before the period. `views` counts each view's users.
 
-    `candidates` is the median number of items in a query, for the views that rank given items among themselves.
+    `candidates` is the median number of items in a query, for the views that rank relevant items among given others.
     """
 
     users: int
@@ -88,6 +88,7 @@ def describe_part(rows: pl.DataFrame, slates: SlateCounts | None, train: pl.Data
     def median_size(some: pl.DataFrame) -> float:
         return float(np.median(some.group_by(Col.USER, Col.SLATE).len()["len"].to_numpy()))
 
+    mixed = {name: view(name) for name in Views.WITH_CANDIDATES if not view(name)[Col.RELEVANT].all()}
     clicks = view(Views.NATURAL if train is None else Views.BALANCED, Views.COLD)
     before, balanced = view(Views.NATURAL) if train is None else train, view(Views.BALANCED)
     on_new = clicks.filter(pl.col(POPULARITY) == 0)
@@ -106,5 +107,5 @@ def describe_part(rows: pl.DataFrame, slates: SlateCounts | None, train: pl.Data
         ),
         slates=slates,
         views={name: count for name in Views.ALL if (count := users(view(name)))},
-        candidates={name: median_size(some) for name in Views.WITH_CANDIDATES if len(some := view(name))},
+        candidates={name: median_size(some) for name, some in mixed.items()},
     )

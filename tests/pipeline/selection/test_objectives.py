@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.common import compare, outcome_of
+from pipeline.config.errors import InputError
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import prepare_data
 from pipeline.fitting.recipe import Incumbent
@@ -162,3 +163,10 @@ def test_under_post_click_other_methods_are_stopped_on_it_together_with_its_guar
     validated = outcome.leaderboard.validation["mf"]
     expected = validated.value("post_click", "auc") + 0.1 * np.log(validated.value("liked", "ndcg@20"))
     assert max(validated.model.components[0].fits[0].record.curves["validation"]) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_randomised_log_of_likes_alone_has_no_auc(study):
+    keys = {"randomised": True, "panel": {"where": "\"like\" = 1 and item_id < 'i11'"}}
+    assert str(compare(study(LIKES, **keys), ["ease"])[0].dataset.objective) == "randomised/ndcg@5"
+    with pytest.raises(InputError, match="No test user has a value for randomised/auc"):
+        compare(study(LIKES, evaluation={"objective": "randomised/auc"}, **keys), ["ease"])
