@@ -17,7 +17,7 @@ from scipy.stats import kendalltau
 from benchmarks import truths
 from benchmarks.common import compare
 from benchmarks.measuring import print_table
-from benchmarks.planted_bias import DIALS
+from benchmarks.planted_bias import DIALS, world_with
 from data_contracts.names import Parts, Views
 from pipeline.dataset.objectives import usual_objective
 from pipeline.methods.chance import chance_scorer
@@ -25,7 +25,6 @@ from pipeline.metrics.validator import Validator
 from pipeline.scoring.linear import ScoreMatrix
 from pipeline.selection.outcome import Outcome
 from pipeline.simulator.files import DEMO
-from pipeline.simulator.world import World
 
 LOGGED = (Views.NATURAL, Views.BALANCED, Views.LIKED, Views.SLATE, Views.POST_CLICK)
 RANDOM_ITEMS = 10
@@ -86,8 +85,9 @@ def random_samples(source: Path, outcome: Outcome) -> Iterator[tuple[str, float,
     dataset, grid = outcome.dataset, truths.Grid(source)
     cells, truth, views = grid.cells(dataset), grid.truth(dataset), []
     for draw in range(DRAWS):
-        shown = cells.filter(pl.int_range(pl.len()).shuffle(draw).over("user") < RANDOM_ITEMS)
-        shown = shown.sort("user", "item")
+        # One shuffle of all the cells, since a seeded shuffle within each user would give everyone the same items.
+        shuffled = cells.sample(fraction=1, shuffle=True, seed=draw)
+        shown = shuffled.group_by("user").head(RANDOM_ITEMS).sort("user", "item")
         views.append(
             replace(truths.among_themselves(dataset, shown), catalogue=grid.ranking_all(dataset, cells, shown))
         )
@@ -117,7 +117,7 @@ def main() -> None:
         source = arguments.coat.resolve()
         cases["Coat"] = [truths.coat(source, folder / f"coat-{seed}", seed) for seed in range(arguments.splits)]
     for name in arguments.worlds:
-        world = DEMO if name == "demo" else World(**{name: 1})
+        world = DEMO if name == "demo" else world_with(name, 1)
         cases[name.replace("_", " ").capitalize()] = [truths.simulated(world, folder / name, real_media=name == "demo")]
     if arguments.kuairec:
         cases["KuaiRec"] = [truths.kuairec(arguments.kuairec.resolve(), folder / "kuairec")]

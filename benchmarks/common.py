@@ -10,7 +10,7 @@ from pipeline.config.study_file import load_study
 from pipeline.dataset.assembly import prepare_data
 from pipeline.dataset.updates import with_updates
 from pipeline.features.stage import build_features
-from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.recipe import Incumbent
 from pipeline.fitting.tuning import tune_methods
 from pipeline.selection import leaderboard
@@ -19,8 +19,8 @@ from pipeline.selection.outcome import Outcome, choose_champion, measure_on_test
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Workspace
 
-# An override that adds CR under the paper's loss alone.
-PAPERS_CR = 'methods.cr-paper={method = "cr", gate_penalty = 0}'
+# An override that adds CR in the paper's form.
+PAPERS_CR = 'methods.cr-paper={method = "cr", direct_effect = "personal", strength = 1}'
 
 
 def write_study(folder: Path, keys: dict, name: str = "study") -> Path:
@@ -35,13 +35,13 @@ def outcome_of(
 ) -> Outcome:
     """The steps of `flows.study_flow` up to the choice of champion."""
     dataset, recipe = prepare_data(job, incumbent.objective if incumbent else ""), incumbent and incumbent.recipe
-    plan = plan_methods(job.study, dataset.profile, MethodChoice(methods))
+    plan = plan_for(job.study, dataset, MethodChoice(methods))
     features = build_features(job, dataset.log, leaderboard.features_needed(dataset, plan, recipe))
     dataset = with_updates(job, dataset, features) if dataset.split.is_backtest else dataset.with_features(features)
     tuning = tune_methods(job, dataset, plan.specs)
     runs = [leaderboard.train_method(job, dataset, tuning.tuned(spec)) for spec in plan.specs]
     leaderboard.require_a_model(runs)
-    runs += [leaderboard.train_blend(job, dataset, label, settings, runs) for label, settings in plan.blends.items()]
+    runs += [leaderboard.combine(job, dataset, label, settings, runs) for label, settings in plan.combiners.items()]
     rival = recipe and leaderboard.train_incumbent(job, dataset, plan, recipe, runs)
     results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, rival))
     return choose_champion(job, results, incumbent, looks or Looks())

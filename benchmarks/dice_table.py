@@ -10,7 +10,18 @@ from benchmarks.common import compare, write_study
 from benchmarks.measuring import print_table
 
 PAPER = {"mf": 0.1286, "lightgcn": 0.1378, "dice": 0.1634, "dice-lightgcn": 0.1812}
-METHODS = ["popularity", "ease", "ease-rescaled", "mf", "mf-penalised", "lightgcn", "ips", "mf-pnsm", "dice"]
+METHODS = [
+    "popularity",
+    "ease",
+    "ease-rescaled",
+    "mf",
+    "mf-penalised",
+    "lightgcn",
+    "ips",
+    "mf-pnsm",
+    "dice",
+    "two-tower",
+]
 
 
 def movielens_study(matrix: Path, folder: Path) -> Path:

@@ -1,37 +1,72 @@
 """Each correction against its control on `truth`, in a world with its bias off and in one with it on."""
 
 import argparse
+import tomllib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import mean
+from typing import NamedTuple
 
-from benchmarks.common import PAPERS_CR, compare
+from benchmarks.common import PAPERS_CR, compare, write_study
 from benchmarks.measuring import print_table
 from pipeline.simulator.files import write_world
 from pipeline.simulator.world import World
 
 FIGURE = ("truth", "true_like@20")
-# Logged clicks choose the epoch, as they would for a team without a randomised log.
-LOGGED = ['evaluation.objective="natural/ndcg@20"']
-WEIGHT_ABLATIONS = [
-    'methods.cwmi-counterfactual={method = "cwmi", time_weight = false}',
-    'methods.cwmi-time={method = "cwmi", counterfactual_weight = false}',
-]
+PAPERS_FORMS = [PAPERS_CR, 'methods.dice-half={method = "dice", down = "half"}']
+BEST = "best form"
+
+
+class Dial(NamedTuple):
+    """The method that removes a bias, its control, and others to show beside them."""
+
+    method: str
+    control: str
+    others: Sequence[str] = ()
+
+
 DIALS = {
-    "conformity": ["mf", "mf-penalised", "mf-pnsm", "dice", "dice-interest"],
-    "visual_appeal": ["mf", "vbpr", "vbpr-debiased", "causalrec-te", "causalrec"],
-    "clickbait": ["mmgcn-frozen", "cr-paper", "cr-te", "cr"],
-    "confounder": ["mmgcn", "hcr-t", "hcr"],
-    "drifting_interests": ["mean-history", "multi-interest", "cwmi-counterfactual", "cwmi-time", "cwmi"],
+    "conformity": Dial("dice", "mf", ["dice-interest", "dice-half", "mf-pnsm", "mf-penalised"]),
+    "visual_appeal": Dial("causalrec", "vbpr", ["causalrec-nie", "causalrec-te", "vbpr-debiased"]),
+    "clickbait": Dial("cr", "mmgcn-frozen", ["cr-te", "cr-paper"]),
+    "confounder": Dial("hcr", "mmgcn-ct", ["hcr-s2", "hcr-t"]),
+    "drifting_interests": Dial("cwmi", "multi-interest", ["mean-history"]),
 }
 
 
-def figures(folder: Path, dial: str, setting: int, seed: int) -> list[float]:
-    world = World(seed=seed, slates=24, **{dial: setting})
-    study = write_world(world, folder / f"{dial if setting else 'plain'}-{seed}")
-    # Conformity is judged as DICE's paper has it: stopped on the balanced view.
-    objective = ['evaluation.objective="balanced/ndcg@20"'] if dial == "conformity" else LOGGED
-    outcome, _ = compare(study, DIALS[dial], [*objective, *WEIGHT_ABLATIONS, PAPERS_CR])
-    return [outcome.test[name].value(*FIGURE) for name in DIALS[dial]]
+def world_with(dial: str, setting: int, **keys: int) -> World:
+    """Campaigns that go to items at random cost even an oracle next to nothing, so here they go to poor ones."""
+    return World(**{dial: setting}, poor_campaigns=dial == "confounder", **{"slates": 24} | keys)
+
+
+def figures(world: World, dial: Dial, folder: Path, *, logged: bool = False) -> dict[str, float]:
+    """Each model's true value, with the method's best form on validation under `BEST`."""
+    keys = tomllib.loads(write_world(world, folder).read_text(encoding="utf-8"))
+    if logged:
+        del keys["randomised_log"]
+    names = [dial.control, dial.method, *dial.others]
+    outcome, _ = compare(write_study(folder, keys), names, PAPERS_FORMS)
+    found = {name: outcome.test[name].value(*FIGURE) for name in names}
+    return found | {BEST: outcome.test[outcome.comparisons.forms[dial.method]].value(*FIGURE)}
+
+
+def rows(name: str, folder: Path, seeds: int, *, logged: bool) -> Iterator[list[object]]:
+    dial = DIALS[name]
+    off, on = (
+        [
+            figures(world_with(name, setting, seed=seed), dial, folder / f"{name}-{setting}-{seed}", logged=logged)
+            for seed in range(seeds)
+        ]
+        for setting in (0, 1)
+    )
+    for model in on[0]:
+        leads = [each[model] - each[dial.control] for each in on]
+        yield [
+            name.replace("_", " ").capitalize() if model == dial.control else "",
+            "Its best form" if model == BEST else f"`{model}`",
+            *(mean(each[model] for each in worlds) for worlds in (off, on)),
+            "" if model == dial.control else f"{min(leads):+.3f} to {max(leads):+.3f}",
+        ]
 
 
 def main() -> None:
@@ -39,18 +74,14 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("workspace/planted"))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--dials", nargs="+", choices=DIALS, default=list(DIALS))
+    parser.add_argument("--logged", action="store_true", help="leave the randomised log out")
     arguments = parser.parse_args()
-
-    def rows():
-        for dial in arguments.dials:
-            off, on = (
-                zip(*(figures(arguments.folder, dial, setting, seed) for seed in range(arguments.seeds)), strict=True)
-                for setting in (0, 1)
-            )
-            for name, without, with_bias in zip(DIALS[dial], off, on, strict=True):
-                yield dial, f"`{name}`", mean(without), mean(with_bias), f"{min(with_bias):.3f} to {max(with_bias):.3f}"
-
-    print_table(["Dial", "Method", "Off", "On", "On, over the seeds"], rows())
+    table = (
+        row
+        for name in arguments.dials
+        for row in rows(name, arguments.folder, arguments.seeds, logged=arguments.logged)
+    )
+    print_table(["Bias", "Method", "Off", "On", "Lead over the control when on, by seed"], table)
 
 
 if __name__ == "__main__":

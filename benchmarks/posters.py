@@ -12,7 +12,18 @@ TRIAL = {
     **{"popularity": 0.137, "ease": 0.292, "mf": 0.244, "vbpr": 0.245, "causalrec": 0.20},
     **{"mmgcn": 0.23, "mmgcn-frozen": 0.206, "cr": 0.215, "hcr": 0.21},
 }
-OTHERS = ["cr-paper", "deepstyle", "amr", "dvbpr", "mmgcn-cft", "mmgcn-ipw", "mmgcn-ct", "mmgcn-nr"]
+OTHERS = [
+    "content",
+    "two-tower",
+    "cr-paper",
+    "deepstyle",
+    "amr",
+    "dvbpr",
+    "mmgcn-cft",
+    "mmgcn-ipw",
+    "mmgcn-ct",
+    "mmgcn-nr",
+]
 
 
 def poster_study(movielens: Path, posters: Path, folder: Path) -> Path:
@@ -54,6 +65,7 @@ def main() -> None:
         for name, each in outcome.test.items()
     )
     print_table(["Method", "`natural` NDCG@20", "`liked` NDCG@20", "Target"], rows)
+    print("The strength of cr:", outcome.test["cr"].model.components[0].fits[0].record.chosen["strength"])
 
 
 if __name__ == "__main__":

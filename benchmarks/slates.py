@@ -1,4 +1,4 @@
-"""CWMI and its controls on real slates: KuaiRand, where a slate is a user's day, and DKN's Bing News sample."""
+"""The default set on real slates: KuaiRand, where a slate is a user's day, and DKN's Bing News sample."""
 
 import argparse
 from pathlib import Path
@@ -9,8 +9,8 @@ import polars as pl
 from benchmarks.common import compare, write_study
 from benchmarks.measuring import print_table
 
-METHODS = ["popularity", "ease", "mean-history", "multi-interest", "cwmi"]
-OBJECTIVE = "evaluation.objective=slate/ndcg@10"
+SHOWN = ["popularity", "ctr", "ease", "content", "two-tower", "mean-history", "multi-interest", "cwmi"]
+OBJECTIVE = "evaluation.objective=slate/auc"
 BING_SLATE_SIZE = 10
 
 
@@ -50,13 +50,15 @@ def main() -> None:
     arguments = parser.parse_args()
     for name, make in (("kuairand", kuairand_study), ("bing", bing_study)):
         if source := getattr(arguments, name):
-            outcome, _ = compare(make(source.resolve(), arguments.folder / name), METHODS, [OBJECTIVE])
+            outcome, _ = compare(make(source.resolve(), arguments.folder / name), None, [OBJECTIVE])
             print(name, outcome.dataset.split.record.test.slates)
             rows = []
-            for method, each in outcome.test.items():
+            for method in dict.fromkeys([*filter(outcome.test.get, SHOWN), outcome.winner.name]):
+                each = outcome.test[method]
                 auc = "{value:.3f} ({low:.3f} to {high:.3f})".format(**each.find("slate", "auc"))
                 rows.append((f"`{method}`", auc, each.value("slate", "mrr@10"), each.value("slate", "ndcg@10")))
             print_table(["Method", "AUC (95% interval)", "MRR@10", "NDCG@10"], rows)
+            print(f"Champion, on validation: {outcome.winner.name} = {outcome.winner.formula()}")
 
 
 if __name__ == "__main__":

@@ -46,12 +46,16 @@ def epoch_seconds(name: str, data: TrainingData) -> float:
     """The second epoch's. Each ends by reading its loss, which waits for the device."""
     ends = []
 
-    def validator(_: object) -> float:
+    def note_end(_epoch: int, _best: float) -> bool:
         ends.append(time.perf_counter())
-        return 0.0
+        return False
 
     method = BUILT_IN[name]
-    method.fit(data, method.settings(**method.preset, epochs=2), FitContext(validator=validator, label=name))
+    method.fit(
+        data,
+        method.settings(**method.preset, epochs=2),
+        FitContext(validator=lambda _: 0.0, prune=note_end, label=name),
+    )
     return ends[1] - ends[0]
 
 

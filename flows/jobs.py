@@ -11,7 +11,7 @@ from flows.mlflow.location import store_uri
 from flows.summary import CheckSummary, RefreshSummary, RunSummary, check_summary
 from pipeline.config.study import Study
 from pipeline.dataset.assembly import prepare_data
-from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.preflight import preflight
 from pipeline.storage.cleaning import SUMMARY
 from pipeline.storage.job import Job, open_job
@@ -22,7 +22,7 @@ from pipeline.training.device import choose_device
 def check(study: Study, workspace: Workspace, choice: MethodChoice) -> CheckSummary:
     with workspace.recording(study.name, "check") as recorded:
         dataset = prepare_data(Job(study, recorded), _champions_objective(study, workspace))
-    return check_summary(study, dataset, plan_methods(study, dataset.profile, choice).statuses)
+    return check_summary(study, dataset, plan_for(study, dataset, choice).statuses)
 
 
 def run(study: Study, workspace: Workspace, choice: MethodChoice, device: str, dask: str | None) -> RunSummary:

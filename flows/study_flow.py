@@ -15,7 +15,7 @@ from flows.mlflow.tracking import Tracker
 from flows.summary import RunSummary, as_markdown
 from flows.task_graph import task_graph
 from pipeline.dataset.assembly import assemble
-from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.tuning import Tuning
 from pipeline.selection.leaderboard import features_needed, require_a_model
 from pipeline.storage.atomic import write_json
@@ -35,7 +35,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     split = tasks.split_log(job, tables)
     graph = tasks.build_graph(job, split)
     dataset = assemble(job.study, split, graph, incumbent.objective if incumbent else "")
-    plan = plan_methods(job.study, dataset.profile, choice)
+    plan = plan_for(job.study, dataset, choice)
     features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe))
     dataset = tasks.replay_refreshes(job, dataset, features) if split.is_backtest else dataset.with_features(features)
 
@@ -45,11 +45,11 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     by_label = {run.label: tracker.logged(dataset, run) for run in trained}
     runs = [by_label[spec.label] for spec in plan.specs]
     require_a_model(runs)
-    blends = [
-        tracker.logged(dataset, tasks.blend.named(label)(job, dataset, label, settings, runs))
-        for label, settings in plan.blends.items()
+    combined = [
+        tracker.logged(dataset, tasks.combine.named(label)(job, dataset, label, settings, runs))
+        for label, settings in plan.combiners.items()
     ]
-    runs += blends
+    runs += combined
     rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
     results = tasks.evaluate(job, dataset, plan, runs, rival)

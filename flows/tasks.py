@@ -14,7 +14,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.updates import with_updates
 from pipeline.features.stage import Features, build_features
 from pipeline.fitting.criterion import criterion_of
-from pipeline.fitting.plan import BlendSettings, Plan
+from pipeline.fitting.plan import Combiner, Plan
 from pipeline.fitting.recipe import Incumbent, Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.fitting.tuning import Tuning, tune_methods
@@ -101,8 +101,8 @@ def train(job: Job, dataset: Dataset, spec: MethodSpec, tuning: Tuning) -> Metho
 
 
 @StageTask
-def blend(job: Job, dataset: Dataset, label: str, settings: BlendSettings, runs: Sequence[MethodRun]) -> MethodRun:
-    return _logged(dataset, leaderboard.train_blend(job, dataset, label, settings, runs))
+def combine(job: Job, dataset: Dataset, label: str, settings: Combiner, runs: Sequence[MethodRun]) -> MethodRun:
+    return _logged(dataset, leaderboard.combine(job, dataset, label, settings, runs))
 
 
 @StageTask
@@ -165,6 +165,6 @@ def _logged(dataset: Dataset, run: MethodRun) -> MethodRun:
     for each in run.evaluations:
         model = each.model
         epochs = model.components[0].fits[0].record.chosen.get("epochs")
-        detail = f" ({model.formula()})" if model.role == "blend" else f", keeping epoch {epochs}" if epochs else ""
+        detail = f" ({model.formula()})" if model.is_combined else f", keeping epoch {epochs}" if epochs else ""
         log.info(f"{model.name} has {dataset.objective} {figure(each.objective(dataset))} on validation{detail}.")
     return run

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import normalize, one_hot
 
 from pipeline.config.profile import FeatureType, Profile
-from pipeline.methods import causalrec, cr, cwmi, dice, hcr, mf, mmgcn, visual
+from pipeline.methods import causalrec, cr, cwmi, dice, hcr, mf, mmgcn, two_tower, visual
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.validator import Validator
 from pipeline.metrics.views import View
@@ -18,6 +18,7 @@ from pipeline.training.settings import TrainingSettings
 
 USERS, ITEMS, BLOCKS = 60, 48, 4
 FEATURES = {"image": FeatureType("image", "exposure"), "body": FeatureType("text", "content")}
+IMPERSONAL = ("random", "popularity", "trending", "ctr", "ctr-deep")
 BY_GRADIENT = [name for name, method in BUILT_IN.items() if issubclass(method.settings, TrainingSettings)]
 
 _MODELS = {
@@ -28,6 +29,7 @@ _MODELS = {
     cr.fit: cr.Cr,
     hcr.fit: hcr.Hcr,
     cwmi.fit: cwmi.Cwmi,
+    two_tower.fit: two_tower.TwoTower,
 }
 
 

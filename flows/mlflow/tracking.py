@@ -162,7 +162,7 @@ class Tracker:
 def _model_values(dataset: Dataset, evaluation: Evaluation) -> _Values:
     model, metrics = evaluation.model, _metrics(Parts.VALIDATION, evaluation.results)
     params: dict[str, Any] = {"formula": model.formula(), "data_fingerprint": dataset.fingerprint}
-    if model.role == "blend":
+    if model.is_combined:
         return _Values(params, metrics)
     component = model.components[0]
     spec, fit = component.spec, component.fits[0].record

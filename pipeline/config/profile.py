@@ -19,7 +19,7 @@ class FeatureType(NamedTuple):
 class Profile:
     """`users` and `items` are the sizes of their tables, and the other counts are of distinct training pairs.
 
-    `timed` says whether the log has times.
+    `timed` says whether the log has times. `deepest` is the signal that best shows whether a click was worth it.
     """
 
     users: int
@@ -30,6 +30,8 @@ class Profile:
     has_categories: bool = False
     features: Mapping[str, FeatureType] = field(default_factory=dict)
     timed: bool = False
+    non_clicks: int = 0
+    deepest: Literal["engaged", "like"] = "like"
 
     @property
     def large(self) -> bool:

@@ -10,9 +10,10 @@ from pipeline.config.formats import with_format_defaults
 from pipeline.config.study import Study
 
 DEFAULT_METHODS = (
-    *("random", "popularity", "trending", "ease", "ease-rescaled", "mf", "mf-penalised"),
-    *("mf-pnsm", "dice", "vbpr", "causalrec", "mmgcn-frozen", "cr", "mmgcn", "hcr", "multi-interest", "cwmi"),
-    "blend",
+    *("random", "popularity", "trending", "ctr", "ctr-deep", "ease", "ease-rescaled", "ease-deep"),
+    *("content", "content-deep", "mf", "mf-penalised", "two-tower"),
+    *("mf-pnsm", "dice", "vbpr", "causalrec", "mmgcn-frozen", "cr", "mmgcn", "mmgcn-ct", "hcr"),
+    *("multi-interest", "cwmi", "blend", "stack"),
 )
 
 

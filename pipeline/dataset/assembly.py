@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from data_contracts.names import Views
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
-from pipeline.dataset.objectives import Guard, choose_objective, guard_of
+from pipeline.dataset.objectives import Guard, choose_objective, guard_of, labelled_view
 from pipeline.dataset.snapshot import Snapshot, UpdateRecord
 from pipeline.dataset.warnings import data_warnings
 from pipeline.features.sources import check_features
@@ -45,6 +45,11 @@ class Dataset(Snapshot):
     def fingerprint(self) -> str:
         return self.log.digest("events", "users", "items", "item_traits", "randomised")
 
+    @property
+    def labels(self) -> str | None:
+        """The view that a stack learns from, if there is one."""
+        return labelled_view(self.split.record, self.objective)
+
     def views(self, part: str) -> list[str]:
         """The views of a held-out part on which methods are compared."""
         return [view for view in self.split.record.part(part).views if view != Views.COLD]
@@ -60,7 +65,7 @@ class Dataset(Snapshot):
 def assemble(study: Study, split: Split, graph: Graph, champions_objective: str = "") -> Dataset:
     """The dataset, with no feature extracted yet. Raises if the data cannot give the objective or a feature."""
     objective, notes = choose_objective(study, split.record, champions_objective)
-    guard, profile = guard_of(study, split.record, objective), _profile(study, split.tables, graph)
+    guard, profile = guard_of(study, split.record, objective), _profile(study, split, split.tables, graph)
     warnings = [*data_warnings(study, split, profile), *check_features(study, split.log), *notes]
     return Dataset(split.tables, graph, Features(), split, profile, objective, guard, tuple(dict.fromkeys(warnings)))
 
@@ -74,12 +79,20 @@ def prepare_data(job: Job, champions_objective: str = "") -> Dataset:
 def with_whole_log(job: Job, dataset: Dataset) -> Dataset:
     """The dataset of the refit, which trains on every event."""
     tables, graph = dataset.log, whole_graph(job, dataset.log)
-    profile = _profile(job.study, tables, graph)
+    profile = _profile(job.study, dataset.split, tables, graph)
     return replace(dataset, tables=tables, graph=graph, features=dataset.log_features, profile=profile, whole=True)
 
 
-def _profile(study: Study, tables: Tables, graph: Graph) -> Profile:
+def _profile(study: Study, split: Split, tables: Tables, graph: Graph) -> Profile:
     pairs, read = graph.stage.record, tables.record
     return Profile(
-        *read.sizes, pairs.clicks, pairs.engaged, pairs.likes, read.has_categories, study.feature_types, read.timed
+        *read.sizes,
+        pairs.clicks,
+        pairs.engaged,
+        pairs.likes,
+        read.has_categories,
+        study.feature_types,
+        read.timed,
+        pairs.non_clicks,
+        split.record.post_click,
     )

@@ -9,6 +9,7 @@ from pipeline.splits.records import SplitRecord
 
 # One user's AUC has a deviation of about 0.35, so the mean of this many has a standard error of about 0.05.
 FEWEST_POST_CLICK_USERS = 50
+_FEWEST_LABELLED_USERS = 20
 _LIST_LENGTHS: dict[str, int] = {Views.RANDOMISED: 5, Views.SLATE: 10}
 
 
@@ -30,6 +31,13 @@ def usual_objective(split: SplitRecord, view: str) -> Objective:
 def can_choose(split: SplitRecord, view: str) -> bool:
     """Whether both held-out parts have the view, and it is large enough to choose on by default."""
     return view in split.views and (view != Views.POST_CLICK or split.validation.views[view] >= FEWEST_POST_CLICK_USERS)
+
+
+def labelled_view(split: SplitRecord, objective: Objective) -> str | None:
+    """The view whose validation rows a stack learns from: the objective's if it has labels, else the least biased."""
+    views = objective.view, Views.RANDOMISED, Views.POST_CLICK, Views.SLATE
+    usable = (view for view in views if view in Views.WITH_CANDIDATES)
+    return next((view for view in usable if split.validation.views.get(view, 0) >= _FEWEST_LABELLED_USERS), None)
 
 
 def choose_objective(study: Study, split: SplitRecord, champions: str) -> tuple[Objective, list[str]]:
@@ -58,6 +66,6 @@ def guard_of(study: Study, split: SplitRecord, objective: Objective) -> Guard | 
         return Guard(Objective(Views.NATURAL, objective.metric), settings.min_natural_share)
     if objective.view == Views.POST_CLICK:
         clicks = Views.NATURAL if Views.NATURAL in views else Views.BALANCED
-        view = Views.LIKED if split.post_click == Col.LIKE else clicks
+        view = Views.LIKED if split.post_click == Col.LIKE or (split.bought_likes and Views.LIKED in views) else clicks
         return Guard(Objective(view, f"ndcg@{max(settings.k)}"), settings.min_liked_share)
     return None

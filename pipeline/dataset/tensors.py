@@ -14,7 +14,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.features.stage import FeatureRecord
 from pipeline.ingest.tables import Tables, read_optional
-from pipeline.scoring.query import ClickHistory
+from pipeline.scoring.query import MARKS, ClickHistory
 from pipeline.scoring.ragged import Ragged
 from pipeline.storage.workspace import Stage
 from pipeline.training.data import NO_SLATE, Feature, Timeline, TrainingData
@@ -112,10 +112,19 @@ def click_counts(known: Snapshot, device: str) -> tuple[Tensor, Tensor]:
 def click_history(known: Snapshot, device: str) -> tuple[ClickHistory, Tensor]:
     """Each user's clicks in order, and for each of them when the pair was last clicked."""
     clicks, record = store.read(schemas.CLICK_TIMES, known.graph.stage.table("click_times")), known.tables.record
-    clicks = clicks.sort(Col.USER, Col.FIRST_CLICK, Col.ITEM)
-    published = store.read(schemas.ITEM_TRAITS, known.tables.table("item_traits"))[Col.PUBLISHED]
+    # Both tables have the clicked pairs in the same order.
+    edges = store.read(schemas.EDGES, known.graph.stage.table("edges")).filter(Col.CLICK)
+    clicks = clicks.hstack(edges.select(MARKS)).sort(Col.USER, Col.FIRST_CLICK, Col.ITEM)
+    published = times(store.read(schemas.ITEM_TRAITS, known.tables.table("item_traits"))[Col.PUBLISHED], device)
     first, latest = (tensor(clicks[column], device) for column in (Col.FIRST_CLICK, Col.LAST_CLICK))
-    return ClickHistory(lists(clicks, record.sizes.user, device), first, record.timed, times(published, device)), latest
+    marks = torch.stack([tensor(clicks[mark], device) for mark in MARKS], 1)
+    return ClickHistory(lists(clicks, record.sizes.user, device), first, record.timed, published, marks), latest
+
+
+def non_click_counts(known: Snapshot, device: str) -> Tensor:
+    """For each item, the users who were shown it and never clicked."""
+    edges = store.read(schemas.EDGES, known.graph.stage.table("edges")).filter(~pl.col(Col.CLICK))
+    return tensor(edges[Col.ITEM], device).bincount(minlength=known.tables.record.sizes.item)
 
 
 def too_old(tables: Tables, device: str) -> Tensor | None:

@@ -41,7 +41,8 @@ def build_update(job: Job, trained: Trained, today: Snapshot) -> Stage[UpdateRec
         history, latest = tensors.click_history(today, "cpu")
         features = [tensors.feature(stage, "cpu").vectors for stage in today.features.stages.values()]
         placed = stand_ins(items, trained.clicks, history.items, torch.cat(features, 1) if features else None)
-        Update(users, history, latest, tensors.seen_items(today, "cpu"), placed).save(folder, UPDATE_FILE)
+        seen, non_clicks = tensors.seen_items(today, "cpu"), tensors.non_click_counts(today, "cpu")
+        Update(users, history, latest, seen, placed, non_clicks).save(folder, UPDATE_FILE)
         new_users = (users == PADDING) & (history.items.offsets.diff() > 0)
         return UpdateRecord(new_users=int(new_users.sum()), new_items=int((items == PADDING).sum()))
 
@@ -53,7 +54,7 @@ def build_update(job: Job, trained: Trained, today: Snapshot) -> Stage[UpdateRec
         today.graph.stage.digest(),
         features,
     ]
-    return job.workspace.stage("update", UpdateRecord, build, version=1, inputs=inputs)
+    return job.workspace.stage("update", UpdateRecord, build, version=2, inputs=inputs)
 
 
 def with_updates(job: Job, dataset: Dataset, features: Features) -> Dataset:

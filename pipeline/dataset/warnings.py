@@ -28,6 +28,11 @@ def data_warnings(study: Study, split: Split, profile: Profile) -> list[str]:
     for view in asked:
         if asked[view] and view not in split.record.views:
             warnings.append(f"The `{view}` view is empty in validation or in test, so it cannot be the objective.")
+    if split.record.bought_likes:
+        warnings.append(
+            "Certain items get many likes from users who did not engage with them, as a campaign would cause. So the "
+            '`post_click` view judges by engagement. To judge by likes, set post_click = "like" under [evaluation].'
+        )
     return [*warnings, *_of_time(study, split)]
 
 

@@ -1,6 +1,6 @@
 """The paired comparisons on test that the verdict rests on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,9 +8,10 @@ from data_contracts.names import Views
 from pipeline.evaluation.results import TestResults
 from pipeline.evaluation.stage import Evaluation, Measurement
 from pipeline.evaluation.untrained import POPULARITY
+from pipeline.fitting.plan import WITHOUT_CAUSAL
 from pipeline.metrics.statistics import ALPHA, Estimate, joint_differences, paired_difference
 
-Kind = Literal["control", "baseline", "uncorrected", "floor", "trade"]
+Kind = Literal["control", "baseline", "uncorrected", "ablation", "floor", "trade"]
 Outcome = Literal["better", "worse", "no clear difference", "cannot be judged"]
 
 
@@ -36,11 +37,13 @@ class Comparisons(NamedTuple):
     """`methods` has each correction against its rivals, and the winner against the best baseline on validation.
 
     `floors` has the winner against chance and popularity, and `trades` against the best baseline of each view.
+    `forms` names, for each causal method, the best on validation of itself and its variants that may be champion.
     """
 
     methods: list[Comparison]
     floors: list[Comparison]
     trades: list[Comparison]
+    forms: dict[str, str]
 
 
 class _Pair(NamedTuple):
@@ -58,9 +61,9 @@ def best_baseline(models: Mapping[str, Evaluation], view: str, metric: str, besi
 
 def compare(results: TestResults, validation: Mapping[str, Evaluation], winner: str) -> Comparisons:
     """All that can be judged share one Holm correction. `truth` stands apart, so that it can change no finding."""
-    objective = results.dataset.objective.view
+    objective, forms = results.dataset.objective.view, _best_forms(results, validation)
     groups = (
-        list(dict.fromkeys(_of_methods(results, validation, winner))),
+        list(dict.fromkeys(_of_methods(results, validation, winner, forms))),
         [_Pair(winner, name, "floor", objective) for name in results.floors],
         list(_trades(results, winner)),
     )
@@ -77,7 +80,8 @@ def compare(results: TestResults, validation: Mapping[str, Evaluation], winner: 
     family = dict.fromkeys(key(pair) for group in groups for pair in group if pair.fair and pair.view != Views.TRUTH)
     gaps = dict(zip(family, joint_differences([samples[name] for name in family]), strict=True))
     gaps |= {name: paired_difference(*both) for name, both in samples.items() if name not in family}
-    return Comparisons(*([_comparison(results, pair, gaps[key(pair)]) for pair in group] for group in groups))
+    methods, floors, trades = ([_comparison(results, pair, gaps[key(pair)]) for pair in group] for group in groups)
+    return Comparisons(methods, floors, trades, forms)
 
 
 def outcome_of(difference: float, p: float | None) -> Outcome:
@@ -100,14 +104,34 @@ def _comparison(results: TestResults, pair: _Pair, gap: Estimate) -> Comparison:
     )
 
 
-def _of_methods(results: TestResults, validation: Mapping[str, Evaluation], winner: str) -> Iterator[_Pair]:
+def _fair_view(results: TestResults, fair_views: Sequence[str]) -> str | None:
+    views = (results.dataset.objective.view, *fair_views)
+    return next((view for view in views if view in fair_views and view in results.headlines), None)
+
+
+def _best_forms(results: TestResults, validation: Mapping[str, Evaluation]) -> dict[str, str]:
+    def best(name: str) -> str:
+        spec, objective = validation[name].model.components[0].spec, results.dataset.objective.view
+        view = _fair_view(results, spec.method.fair_views or (objective,))
+        if view is None:
+            return name
+        variants = (f"{name}-{each.suffix}" for each in spec.method.readings if each.role == "variant")
+        forms = [name, *(variant for variant in variants if variant in validation)]
+        return max(forms, key=lambda form: validation[form].value(view, results.headlines[view]))
+
+    return {name: best(name) for name, each in validation.items() if each.model.role == "causal"}
+
+
+def _of_methods(
+    results: TestResults, validation: Mapping[str, Evaluation], winner: str, forms: Mapping[str, str]
+) -> Iterator[_Pair]:
     """Each causal method against its controls and the best baseline, and each correction against its absence."""
     objective = results.dataset.objective.view
-    singles = {name: each.model for name, each in results.test.items() if each.model.role != "blend"}
+    singles = {name: each.model for name, each in results.test.items() if not each.model.is_combined}
 
     def pair(method: str, against: str, kind: Kind, fair_views: tuple[str, ...]) -> _Pair:
-        fair = [view for view in (objective, *fair_views) if view in fair_views and view in results.headlines]
-        return _Pair(method, against, kind, fair[0] if fair else objective, bool(fair))
+        fair = _fair_view(results, fair_views)
+        return _Pair(method, against, kind, fair or objective, bool(fair))
 
     def against_baseline(method: str, fair_views: tuple[str, ...]) -> Iterator[_Pair]:
         judged = pair(method, "", "baseline", fair_views)
@@ -118,7 +142,7 @@ def _of_methods(results: TestResults, validation: Mapping[str, Evaluation], winn
     for name, model in singles.items():
         spec = model.components[0].spec
         fair_views = tuple(spec.method.fair_views)
-        if model.role == "causal":
+        if model.role == "causal" or name in forms.values():
             for control in spec.method.controls(spec.settings):
                 found = [
                     other
@@ -133,6 +157,9 @@ def _of_methods(results: TestResults, validation: Mapping[str, Evaluation], winn
             yield pair(spec.label, name, "uncorrected", fair_views or (Views.RANDOMISED,))
         elif model.role == "corrected" and name == model.components[0].name and spec.label in singles:
             yield pair(name, spec.label, "uncorrected", fair_views or (Views.RANDOMISED,))
+    for name, each in results.test.items():
+        if each.model.role == "stack" and (without := f"{name}-{WITHOUT_CAUSAL}") in results.test:
+            yield _Pair(name, without, "ablation", objective)
     yield from against_baseline(winner, (objective,))
 
 

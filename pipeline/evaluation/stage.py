@@ -1,7 +1,8 @@
 """The validation and test stages: one model on every view, as a `per_user` table and metrics with intervals."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,7 +88,7 @@ def measure(job: Job, dataset: Dataset, model: TrainedModel, part: str) -> Evalu
     """Every metric of a model on every view of a held-out part."""
 
     def build(folder: Path) -> EvaluationRecord:
-        scorers = (model.scorer(dataset, job.device, seed) for seed in range(model.seeds))
+        scorers = (model.scorers(dataset, part, job.device, seed) for seed in range(model.seeds))
         return _store(folder, model.name, [_metrics(job, dataset, part, each, dataset.views(part)) for each in scorers])
 
     inputs = [model.name, model.inputs(dataset), _inputs(job, dataset, part)]
@@ -101,7 +102,7 @@ def measure_untrained(
     """Test metrics of a scorer that depends on the training graph and on its `settings` alone."""
 
     def build(folder: Path) -> EvaluationRecord:
-        return _store(folder, name, [_metrics(job, dataset, Parts.TEST, scorer, views)])
+        return _store(folder, name, [_metrics(job, dataset, Parts.TEST, repeat(scorer), views)])
 
     inputs = [name, settings, views, dataset.graph.stage.digest(), _inputs(job, dataset, Parts.TEST)]
     return Measurement(job.workspace.stage(f"untrained:{name}", EvaluationRecord, build, version=1, inputs=inputs))
@@ -122,10 +123,12 @@ class _ViewTable(NamedTuple):
     overall: dict[str, float]
 
 
-def _metrics(job: Job, dataset: Dataset, part: str, scorer: Scorer, names: Sequence[str]) -> dict[str, _ViewTable]:
-    """A scorer's metrics on these views. Over the periods of a backtest, each user's values are averaged."""
+def _metrics(
+    job: Job, dataset: Dataset, part: str, scorers: Iterable[Scorer], names: Sequence[str]
+) -> dict[str, _ViewTable]:
+    """Metrics on these views, from a scorer for each period. Over a backtest's, each user's values are averaged."""
     found: dict[str, list[_ViewTable]] = {name: [] for name in names}
-    for period in dataset.split.periods[part]:
+    for period, scorer in zip(dataset.split.periods[part], scorers, strict=False):
         views = {name: view for name, view in held_out.load_views(dataset, period, job.device).items() if name in names}
         if not views:
             continue

@@ -1,6 +1,7 @@
 """The train stage: one method, one seed, and a frozen scorer for the method and each of its variants."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.spec import MethodSpec
 from pipeline.scoring.scorer import Scorer
+from pipeline.scoring.signal import OnSignal
 from pipeline.scoring.variants import Readings
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import CHECKPOINTS, Record, Stage
@@ -39,7 +41,15 @@ def fit_inputs(dataset: Dataset, spec: MethodSpec, seed: int) -> object:
         seed if method.seeded else None,
         tensors.training_inputs(dataset, spec.features(dataset.profile)),
         validation,
+        # A model on a signal keeps the histories, with their items' dates.
+        spec.settings.signal_in(dataset.profile) and dataset.tables.digest("item_traits"),
     ]
+
+
+def data_for(job: Job, dataset: Dataset, spec: MethodSpec) -> TrainingData:
+    """What the method may know: its features, and the clicks that have its signal."""
+    data = tensors.training_data(dataset, spec.features(dataset.profile), job.device)
+    return data.on(spec.settings.signal_in(dataset.profile))
 
 
 def run_fit(
@@ -52,10 +62,16 @@ def run_fit(
     prune: Callable[[int, float], bool] | None = None,
 ) -> Fit:
     """Fit a method, with its checkpoints in `folder`, and check what it returns."""
-    criterion = criterion_of(dataset, spec)
+    criterion, mark = criterion_of(dataset, spec), spec.settings.signal_in(dataset.profile)
+    history = tensors.click_history(dataset, job.device)[0] if mark else None
+
+    def served(scorer: Scorer) -> Scorer:
+        return OnSignal(scorer, mark, history, data.seen) if mark and history else scorer
+
+    validator = None if dataset.whole else criterion.validator(dataset, job.device)
     context = FitContext(
         seed=seed,
-        validator=None if dataset.whole else criterion.validator(dataset, job.device),
+        validator=(lambda scorer: validator(served(scorer))) if validator else None,
         randomised=criterion.objective.view == Views.RANDOMISED,
         label=spec.label,
         checkpoints=folder / CHECKPOINTS,
@@ -69,12 +85,13 @@ def run_fit(
         raise FitError(f"its fit gave no scorer under '{min(missing)}'")
     if not all(scorer.is_finite() for scorer in fit.readings.values()):
         raise FitError("its weights are not finite; try a lower learning_rate")
-    return fit
+    readings = {suffix: served(scorer) for suffix, scorer in fit.readings.items()}
+    return replace(fit, readings=readings, chosen=fit.chosen | ({"signal": mark} if mark else {}))
 
 
 def train_stage(job: Job, dataset: Dataset, spec: MethodSpec, seed: int) -> Stage[FitRecord]:
     def build(folder: Path) -> FitRecord:
-        data = tensors.training_data(dataset, spec.features(dataset.profile), job.device)
+        data = data_for(job, dataset, spec)
         fit = run_fit(job, dataset, data, spec, seed, folder)
         scorers = with_fold_in(fit.readings, data)
         Readings(tuple(scorers), tuple(scorers.values())).save(folder, _FILE_NAME)

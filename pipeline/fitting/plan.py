@@ -10,11 +10,15 @@ from pipeline.config.errors import InputError, suggest
 from pipeline.config.profile import Profile
 from pipeline.config.settings import Settings
 from pipeline.config.study import Study
+from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.registry import BUILT_IN, Methods
 
-BLEND = "blend"
-_VARIANTS = {f"{name}-{variant.suffix}": name for name, method in BUILT_IN.items() for variant in method.readings}
+BLEND, STACK = "blend", "stack"
+WITHOUT_CAUSAL = "no-causal"
+_VARIANTS = {f"{name}-{variant.suffix}": name for name, method in BUILT_IN.items() for variant in method.readings} | {
+    f"{STACK}-{WITHOUT_CAUSAL}": STACK
+}
 
 
 class Status(TypedDict):
@@ -29,6 +33,17 @@ class BlendSettings(Settings):
     members: Annotated[int, Field(ge=1, le=3)] = 3
 
 
+class StackSettings(Settings):
+    """`members` is the most methods that the stack may hold. The refit trains each, and serving scores each."""
+
+    members: Annotated[int, Field(ge=1, le=16)] = 6
+
+
+Combiner = BlendSettings | StackSettings
+_COMBINERS: dict[str, type[Combiner]] = {BLEND: BlendSettings, STACK: StackSettings}
+_NO_LABELS = "needs labelled validation rows: a randomised log, slates, or clicks with `like` or `engaged`"
+
+
 @dataclass(frozen=True)
 class MethodChoice:
     """`only` has the labels and names to run in place of the study's own, and `known` what a name may refer to."""
@@ -41,65 +56,80 @@ class MethodChoice:
 class Plan:
     """`statuses` has a row for everything that was asked for, and `specs` the methods that can run.
 
+    `combiners` are the blends and stacks, which follow them.
     `biases` says what each causal method among them removes, by label, whether or not it can run.
     """
 
     specs: tuple[MethodSpec, ...]
-    blends: dict[str, BlendSettings]
+    combiners: dict[str, Combiner]
     statuses: tuple[Status, ...]
     known: Methods
     biases: dict[str, str]
 
 
-def plan_methods(study: Study, profile: Profile, choice: MethodChoice) -> Plan:
-    """Check the settings of the chosen methods, and find those that this data and this machine can train."""
+def plan_methods(study: Study, profile: Profile, choice: MethodChoice, *, labelled: bool = True) -> Plan:
+    """Check the settings of the chosen methods, and find those that this data and this machine can train.
+
+    `labelled` says whether validation has rows that a stack can learn from.
+    """
     listed = asked = {label: _spec(label, keys, choice.known) for label, keys in study.methods.items()}
     if choice.only is not None:
         labels = dict.fromkeys(_label_of(name, listed, choice.known) for name in choice.only)
         asked = {label: listed.get(label) or _spec(label, {}, choice.known) for label in labels}
     candidates = [spec for spec in asked.values() if isinstance(spec, MethodSpec)]
     for spec in candidates:
-        _check(spec, asked, profile)
+        _check_features(spec, profile)
+    _check_labels(asked)
     reasons = {spec.label: spec.obstacle(profile) for spec in candidates}
     specs = tuple(spec for spec in candidates if not reasons[spec.label])
     if not specs:
         why = "; ".join(f"{label} {reason}" for label, reason in reasons.items())
-        raise InputError(f"No method can run: {why or 'name at least one besides the blend'}.")
+        raise InputError(f"No method can run: {why or 'name at least one besides the blend and the stack'}.")
+    reasons |= {label: _NO_LABELS for label, each in asked.items() if isinstance(each, StackSettings) and not labelled}
     statuses = (
         Status(method=label, status="skipped" if reasons.get(label) else "ok", reason=reasons.get(label))
         for label in asked
     )
-    blends = {label: each for label, each in asked.items() if isinstance(each, BlendSettings)}
+    combiners = {label: each for label, each in asked.items() if isinstance(each, Combiner) and label not in reasons}
     biases = {spec.label: spec.method.bias for spec in candidates if spec.method.role == "causal"}
-    return Plan(specs, blends, tuple(statuses), choice.known, biases)
+    return Plan(specs, combiners, tuple(statuses), choice.known, biases)
 
 
-def _spec(label: str, keys: Mapping[str, Any], known: Methods) -> MethodSpec | BlendSettings:
+def plan_for(study: Study, dataset: Dataset, choice: MethodChoice) -> Plan:
+    return plan_methods(study, dataset.profile, choice, labelled=dataset.labels is not None)
+
+
+def _spec(label: str, keys: Mapping[str, Any], known: Methods) -> MethodSpec | Combiner:
     settings = dict(keys)
     name = str(settings.pop("method", label))
     if name in _VARIANTS:
         raise InputError(f"'{name}' is a variant of '{_VARIANTS[name]}'. List that method, and both are reported.")
-    if name == BLEND:
-        return BlendSettings.parse(settings, f"[methods.{label}]")
+    if name == BLEND or (name == STACK and name not in known.names()):
+        return _COMBINERS[name].parse(settings, f"[methods.{label}]")
     if name not in BUILT_IN and name not in known.names():
         hint = "" if "method" in keys else ' A label of your own needs a key such as method = "dice".'
-        raise InputError(f"Unknown method '{name}'. {suggest(name, [*known.names(), BLEND])}{hint}")
+        raise InputError(f"Unknown method '{name}'. {suggest(name, [*known.names(), *_COMBINERS])}{hint}")
     return MethodSpec.of(label, known.find(name), settings)
 
 
 def _label_of(name: str, listed: Mapping[str, object], known: Methods) -> str:
     """Naming a variant, such as `vbpr-debiased`, runs the fit that gives it."""
-    if name in listed or name in (*known.names(), BLEND):
+    if name in listed or name in (*known.names(), *_COMBINERS):
         return name
     if name in _VARIANTS:
         return _VARIANTS[name]
-    raise InputError(f"Unknown method '{name}'. {suggest(name, [*listed, *known.names(), BLEND])}")
+    raise InputError(f"Unknown method '{name}'. {suggest(name, [*listed, *known.names(), *_COMBINERS])}")
 
 
-def _check(spec: MethodSpec, labels: Mapping[str, object], profile: Profile) -> None:
-    for variant in spec.method.readings:
-        if (name := f"{spec.label}-{variant.suffix}") in labels:
-            raise InputError(f"The label '{name}' is also the name of a variant of '{spec.label}'. Choose another.")
+def _check_labels(asked: Mapping[str, MethodSpec | Combiner]) -> None:
+    for label, each in asked.items():
+        suffixes = [variant.suffix for variant in each.method.readings] if isinstance(each, MethodSpec) else []
+        for suffix in [WITHOUT_CAUSAL] if isinstance(each, StackSettings) else suffixes:
+            if (name := f"{label}-{suffix}") in asked:
+                raise InputError(f"The label '{name}' is also the name of a variant of '{label}'. Choose another.")
+
+
+def _check_features(spec: MethodSpec, profile: Profile) -> None:
     for feature in spec.features(profile):
         if feature not in profile.features:
             raise InputError(

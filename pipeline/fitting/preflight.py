@@ -71,10 +71,8 @@ def _try_on_sample(study: Study, choice: MethodChoice | None, scratch: Path) -> 
     if study.evaluation.objective:
         parse_objective(study.evaluation.objective, [view for view in possible if possible[view]])
     categories, timed = bool(study.items and study.items.category), bool(rows[Col.TIME].count())
-    users = rows[Col.USER_ID].n_unique()
-    plan_methods(
-        study, Profile(users, len(items), len(clicks), engaged, likes, categories, study.feature_types, timed), choice
-    )
+    counts = rows[Col.USER_ID].n_unique(), len(items), len(clicks), engaged, likes
+    plan_methods(study, Profile(*counts, categories, study.feature_types, timed, len(rows) - len(clicks)), choice)
 
 
 def _rows(study: Study, source: Source) -> pl.DataFrame:

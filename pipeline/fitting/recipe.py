@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import Any, Literal
 
+from pydantic import model_validator
+
 from pipeline.config.errors import InputError
 from pipeline.config.settings import Settings
 from pipeline.methods.registry import Methods
@@ -18,18 +20,49 @@ class Ingredient(Settings):
     weight: float
 
 
-class Recipe(Settings):
-    """`blend_penalty` is None for a single method, whose penalty is among its settings."""
+# Format 2 changed these methods' defaults. The values here give the model that format 1 meant.
+_FORMAT_1: dict[str, dict[str, Any]] = {
+    "cr": {"direct_effect": "personal", "strength": 1.0},
+    **{name: {"ids": False, "item_bias": False} for name in ("cwmi", "multi-interest", "mean-history")},
+}
 
-    format: Literal[1] = 1
+
+class Recipe(Settings):
+    """`blend_penalty` is None for a single method, whose penalty is among its settings.
+
+    The weights of a `stacked` model are learnt again whenever it is trained.
+    """
+
+    format: Literal[2] = 2
     name: str
     ingredients: tuple[Ingredient, ...]
     blend_penalty: float | None
+    stacked: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or stored.get("format") != 1:
+            return stored
+        ingredients = [
+            each | {"settings": _FORMAT_1.get(each["method"], {}) | each["settings"]} for each in stored["ingredients"]
+        ]
+        return stored | {"format": 2, "ingredients": ingredients}
 
     @property
     def substance(self) -> object:
         """The recipe without its names."""
         return [self.blend_penalty, [each.model_dump(mode="json", exclude={"label"}) for each in self.ingredients]]
+
+    def trains_as(self, other: "Recipe") -> bool:
+        """Whether both give the same model from the same rows."""
+        if not (self.stacked and other.stacked):
+            return self.substance == other.substance
+        mine, theirs = (
+            [each.model_dump(mode="json", exclude={"label", "weight"}) for each in recipe.ingredients]
+            for recipe in (self, other)
+        )
+        return len(mine) == len(theirs) and all(each in theirs for each in mine)
 
     def with_defaults(self, known: Methods) -> "Recipe":
         """The recipe with the defaults of any settings that its methods have gained since it was stored."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.config.profile import Profile
-from pipeline.methods.method import Method, Variant
+from pipeline.methods.method import SIGNAL_NEEDS, Method, Variant
 from pipeline.storage.limits import shortfall
 from pipeline.training.settings import MethodSettings
 
@@ -33,7 +33,8 @@ class MethodSpec:
 
     def obstacle(self, profile: Profile) -> str | None:
         """Why this data or this machine cannot train it, or None if it can."""
-        if unmet := [need.what for need in self.method.needs if not need.met(profile, self.settings)]:
+        needs = [*self.method.needs, *SIGNAL_NEEDS]
+        if unmet := dict.fromkeys(need.what for need in needs if not need.met(profile, self.settings)):
             return f"needs {' and '.join(unmet)}"
         if unknown := [name for name in self.features(profile) if name not in profile.features]:
             return f"needs the feature '{unknown[0]}'"

@@ -1,9 +1,12 @@
 """A trained model: one variant of a fit, or a blend of several, less any popularity penalty."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from data_contracts.names import Parts
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.criterion import criterion_of
@@ -11,13 +14,17 @@ from pipeline.fitting.fits import FitRecord, load_variant, train_stage
 from pipeline.fitting.penalty import best_penalty
 from pipeline.fitting.recipe import Ingredient, Recipe
 from pipeline.fitting.spec import MethodSpec
+from pipeline.metrics.folds import ByFold
 from pipeline.scoring.scorer import Scorer
 from pipeline.scoring.wrappers import PENALTY, Blend, log_popularity
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 from pipeline.training.context import MAIN
 
-Role = Literal["baseline", "causal", "other", "chance", "ablation", "uncorrected", "corrected", "variant", "blend"]
+Role = Literal[
+    "baseline", "causal", "other", "chance", "ablation", "uncorrected", "corrected", "variant", "blend", "stack"
+]
+Weights = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -41,18 +48,34 @@ class Component:
         return load_variant(self.fits[seed_number], self.variant, device)
 
 
+class CrossFit(NamedTuple):
+    """A stack's weights for validation. `weights[p][f]` were learnt without the users of fold f in period p.
+
+    Each has a weight for every one of `components`, and last that of popularity.
+    """
+
+    components: tuple[Component, ...]
+    weights: tuple[tuple[Weights, ...], ...]
+
+
 @dataclass(frozen=True)
 class TrainedModel:
-    """A row of the leaderboard."""
+    """A row of the leaderboard. A stack has a `cross_fit`."""
 
     name: str
     role: Role
     components: tuple[Component, ...]
     penalty: float = 0.0
+    cross_fit: CrossFit | None = None
+
+    @property
+    def is_combined(self) -> bool:
+        """Whether it is a blend or a stack of other models."""
+        return self.role == "blend" or self.cross_fit is not None
 
     @property
     def eligible(self) -> bool:
-        """Whether it may be champion or join a blend."""
+        """Whether it may be champion or join a blend or a stack."""
         return self.role not in ("chance", "ablation", "uncorrected")
 
     @property
@@ -67,18 +90,26 @@ class TrainedModel:
     def inputs(self, dataset: Dataset) -> object:
         """All that its scores depend on."""
         components = [([fit.digest() for fit in each.fits], each.variant, each.weight) for each in self.components]
-        return [components, self.penalty, dataset.graph.stage.digest()]
+        inputs = [components, self.penalty, dataset.graph.stage.digest()]
+        if self.cross_fit:
+            inputs += [TrainedModel("", "blend", self.cross_fit.components).inputs(dataset), self.cross_fit.weights]
+        return inputs
 
     def scorer(self, dataset: Dataset, device: str, seed_number: int = 0) -> Scorer:
-        terms = [(each.scorer(seed_number, device), each.name, each.weight) for each in self.components]
-        if self.penalty:
-            terms.append((log_popularity(tensors.click_counts(dataset, device)[1]), PENALTY, -self.penalty))
-        scorers, names, weights = zip(*terms, strict=True)
-        return scorers[0] if len(terms) == 1 else Blend(scorers, names, weights, tensors.seen_items(dataset, device))
+        weights = (*(each.weight for each in self.components), -self.penalty)
+        return _weighted_sums(dataset, self.components, [weights], device, seed_number)[0]
+
+    def scorers(self, dataset: Dataset, part: str, device: str, seed_number: int) -> list[Scorer]:
+        """The scorer to measure in each period of a held-out part."""
+        if self.cross_fit is None or part != Parts.VALIDATION:
+            return [self.scorer(dataset, device, seed_number)] * len(dataset.split.periods[part])
+        components, periods = self.cross_fit
+        sums = iter(_weighted_sums(dataset, components, list(chain(*periods)), device, seed_number))
+        return [ByFold(tuple(islice(sums, len(folds)))) for folds in periods]
 
     @property
     def recipe(self) -> Recipe:
-        blended = self.role == "blend"
+        blended = self.is_combined
         ingredients = tuple(
             Ingredient(
                 label=each.spec.label,
@@ -91,13 +122,34 @@ class TrainedModel:
             )
             for each in self.components
         )
-        return Recipe(name=self.name, ingredients=ingredients, blend_penalty=self.penalty if blended else None)
+        penalty = self.penalty if blended else None
+        return Recipe(name=self.name, ingredients=ingredients, blend_penalty=penalty, stacked=bool(self.cross_fit))
 
     def formula(self) -> str:
-        terms = " + ".join(
-            each.name if each.weight == 1 else f"{each.weight:g} × {each.name}" for each in self.components
+        terms = [(each.weight, each.name) for each in self.components]
+        terms += [(-self.penalty, "popularity")] if self.penalty else []
+        signed = (
+            f"{'−' if weight < 0 else '+'} {name if weight == 1 else f'{abs(weight):g} × {name}'}"
+            for weight, name in terms
         )
-        return f"{terms} − {self.penalty:g} × popularity" if self.penalty else terms
+        return " ".join(signed).removeprefix("+ ")
+
+
+def _weighted_sums(
+    dataset: Dataset, components: Sequence[Component], weights: Sequence[Weights], device: str, seed_number: int
+) -> list[Scorer]:
+    """A scorer for each row of weights, whose last is that of popularity. The components are loaded once."""
+    scorers = [each.scorer(seed_number, device) for each in components]
+    if list(weights) == [(1.0, 0.0)]:
+        return scorers
+    scorers.append(log_popularity(tensors.click_counts(dataset, device)[1]))
+    names, seen = [*(each.name for each in components), PENALTY], tensors.seen_items(dataset, device)
+
+    def blend(row: Weights) -> Scorer:
+        members, named, used = zip(*(term for term in zip(scorers, names, row, strict=True) if term[2]), strict=True)
+        return Blend(members, named, used, seen)
+
+    return list(map(blend, weights))
 
 
 class PenaltyRecord(Record):

@@ -16,11 +16,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 from pydantic import Field
 
-from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.failures import Failure, isolate_failure
-from pipeline.fitting.fits import fit_inputs, run_fit
+from pipeline.fitting.fits import data_for, fit_inputs, run_fit
 from pipeline.fitting.penalty import best_penalty
 from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.method import LogRange
@@ -120,8 +119,7 @@ def _trial(job: Job, dataset: Dataset, spec: MethodSpec, params: dict[str, Any],
 
         def attempt() -> Trial:
             try:
-                data = tensors.training_data(dataset, spec.features(dataset.profile), job.device)
-                fit = run_fit(job, dataset, data, spec, job.study.seed, folder, prune)
+                fit = run_fit(job, dataset, data_for(job, dataset, spec), spec, job.study.seed, folder, prune)
             except Pruned as pruned:
                 return Trial(params=params, state="pruned", value=max(pruned.values), curve=pruned.values)
             value = best_penalty(dataset, fit.readings[criterion_of(dataset, spec).variant], spec, job.device)[1]

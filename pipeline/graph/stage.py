@@ -21,6 +21,7 @@ class GraphRecord(Record):
     clicks: int
     engaged: int
     likes: int
+    non_clicks: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def _graph(job: Job, name: str, tables: Tables, source: Stage[Any], table: str) 
         store.write(schemas.CLICK_TIMES, times, folder / "click_times.parquet", sizes)
         store.write(schemas.PAST, past_items(edges, exclude), folder / "past.parquet", sizes)
         clicked, engaged, liked = edges.select(pl.sum(*Col.FLAGS)).row(0)
-        return GraphRecord(clicks=clicked, engaged=engaged, likes=liked)
+        return GraphRecord(clicks=clicked, engaged=engaged, likes=liked, non_clicks=len(edges) - clicked)
 
-    stage = job.workspace.stage(name, GraphRecord, build, version=2, inputs=[source.digest(table), sizes, exclude])
+    stage = job.workspace.stage(name, GraphRecord, build, version=3, inputs=[source.digest(table), sizes, exclude])
     return Graph(stage, source.table(table), source.digest(table))

@@ -6,9 +6,11 @@ Train on both paths, then subtract what the look alone would earn for an average
     L     = BPR(Y) + BPR(N) + BPR(M1·M2) + λ1·penalty
     score = N·(M1·M2 − λ2·M1*·M2*)
 
-The starred terms use the mean γ_i and the mean v_i. `causalrec-te` has λ2 = 0.
+The starred terms use the mean γ_i and the mean v_i. `causalrec-te` has λ2 = 0. N still multiplies the score, so
+`causalrec-nie` holds N at its reference, and ranks by M1·M2: the natural indirect effect.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -64,7 +66,10 @@ class CausalRec(PairModel[CausalRecSettings]):
         gamma_i = torch.where(clicked[:, None], self.gamma_i, gamma_star)
         strength = STRENGTHS[0] if self.settings.strength is None else self.settings.strength
         scorer = VisualEffect(self.gamma_u.detach(), self.theta_u.detach(), gamma_i, v, reference, strength)
-        return {MAIN: scorer, "te": replace(scorer, strength=0.0)}
+        return {MAIN: scorer, "te": replace(scorer, strength=0.0), "nie": replace(scorer, match_only=True)}
+
+    def forms(self, scorers: Mapping[str, Scorer]) -> list[Scorer]:
+        return [scorers[MAIN], scorers["nie"]]
 
 
 def fit(data: TrainingData, settings: CausalRecSettings, context: FitContext) -> Fit:
@@ -84,7 +89,7 @@ METHODS = [
         role="causal",
         needs=[AN_IMAGE],
         controls=lambda _: ["vbpr"],
-        readings=[Variant("te", "uncorrected")],
+        readings=[Variant("te", "uncorrected"), Variant("nie", "variant")],
         features=image_feature,
         space={**GRADIENT_SPACE, "row_penalty": LogRange(1e-4, 1e-1), "loss": ["paper", "log"]},
         bias="clicks drawn by a pretty picture",

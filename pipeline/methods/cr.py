@@ -1,16 +1,21 @@
 """CR, "Clicks can be Cheating" (Wang et al., SIGIR 2021): what is seen before a click can earn it unaided.
 
 Y_ui is MMGCN's score over all features, and Y_ue the same over the exposure features alone. Train on clicks, then
-subtract what the exposure features would earn if the item behind them were average.
+subtract the direct effect of the exposure features.
 
     L     = BPR(F(Y_ui, Y_ue)) + α·BPR(Y_ue) + κ·mean max(0, Y_ue − 1)²
-    score = F(Y_ui, Y_ue) − F(c_u, Y_ue)
+    score = F(Y_ui, Y_ue) − λ·mean over users of Y_ue       the average direct effect
+    score = F(Y_ui, Y_ue) − λ·F(c_u, Y_ue)                  the personal one, which is the paper's at λ = 1
 
 c_u is the user's mean Y_ui over the catalogue. `cr-te` does not subtract.
+
+A title shows the topic as well as any bait, so the personal effect holds the user's taste too. Bait draws everyone,
+and the average effect holds that alone. Both of its terms are log odds of a click, so λ = 1 removes it exactly.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
@@ -31,24 +36,29 @@ from pipeline.training.model import PairModel
 
 # At full weight from the start, the gate's penalty is met by switching units off for good.
 WARM_UP_EPOCHS = 5
+STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5)
+USUAL_STRENGTH = 0.5
+_WATCHED_STRENGTHS = (0.0, 1.0)
 
 
 class CrSettings(GraphSettings):
     """Trained id embeddings absorb the bias and leave nothing to subtract, so they stay frozen by default.
 
-    `gate_penalty` is κ. BPR is blind to an offset in Y_ue, and without the penalty that offset grows until σ(Y_ue) is
-    1 for every item, where the subtraction changes nothing.
+    `strength` is λ: when None it is 0.5, or chosen on validation if there is a view that is fair to it.
+    `gate_penalty` is κ, which keeps σ(Y_ue) from reaching 1, where the personal effect changes no order.
     """
 
     train_ids: bool = False
     alpha: NonNegativeFloat = 1.0
     fusion: Fusion = "mul-sigmoid"
-    gate_penalty: NonNegativeFloat = 0.2
+    direct_effect: Literal["average", "personal"] = "average"
+    strength: NonNegativeFloat | None = None
+    gate_penalty: NonNegativeFloat = 0.0
 
     def defaults_for(self, profile: Profile) -> dict[str, Any]:
         defaults = super().defaults_for(profile)
-        # Validation stalls for many epochs while the gate takes the bait over from Y_ui.
-        return defaults | {"patience": 2 * defaults["patience"]}
+        # Under the penalty, validation stalls for many epochs while the gate takes the bait over from Y_ui.
+        return defaults | {"patience": defaults["patience"] * (2 if self.gate_penalty else 1)}
 
 
 class Cr(PairModel[CrSettings]):
@@ -73,13 +83,25 @@ class Cr(PairModel[CrSettings]):
         return fit + self.row_penalty * batch.penalty(*whole) + self.kappa * (y_ue - 1).relu().square().mean()
 
     def freeze(self) -> dict[str, Scorer]:
-        (z_u, z_i), exposure = self.vectors()
-        scorer = ExposureEffect(Dot(z_u, z_i), Dot(*exposure), self.settings.fusion, z_u @ z_i.mean(0))
-        return {MAIN: scorer, "te": replace(scorer, reference=None)}
+        (z_u, z_i), (e_u, e_i) = self.vectors()
+        total = ExposureEffect(Dot(z_u, z_i), Dot(e_u, e_i), self.settings.fusion, None)
+        strength = USUAL_STRENGTH if self.settings.strength is None else self.settings.strength
+        if self.settings.direct_effect == "personal":
+            return {MAIN: replace(total, reference=z_u @ z_i.mean(0), strength=strength), "te": total}
+        lure = e_i @ e_u[self.data.clicked.offsets.diff() > 0].mean(0)
+        return {MAIN: replace(total, lure=lure, strength=strength), "te": total}
+
+    def forms(self, scorers: Mapping[str, Scorer]) -> Sequence[Scorer]:
+        return _at_strengths(scorers[MAIN], self.settings, _WATCHED_STRENGTHS)
+
+
+def _at_strengths(scorer: Scorer, settings: CrSettings, strengths: Sequence[float]) -> list[ExposureEffect]:
+    assert isinstance(scorer, ExposureEffect)
+    return [replace(scorer, strength=each) for each in strengths] if settings.strength is None else [scorer]
 
 
 def mean_gate(scorer: ExposureEffect, data: TrainingData) -> float:
-    """The mean σ(Y_ue) over some users' top 20. Near 1, the subtraction changes no order."""
+    """The mean σ(Y_ue) over some users' top 20. Near 1, the personal effect changes no order."""
     users = data.user.unique()
     users = users[:: max(1, len(users) // queries_per_chunk(data.items))]
     top = rank(scorer, users, 20, data.seen).items
@@ -88,9 +110,11 @@ def mean_gate(scorer: ExposureEffect, data: TrainingData) -> float:
 
 def fit(data: TrainingData, settings: CrSettings, context: FitContext) -> Fit:
     fitted = train(Cr, data, settings, context)
-    scorer = fitted.readings[MAIN]
-    assert isinstance(scorer, ExposureEffect)
-    return replace(fitted, diagnostics={"mean_gate": mean_gate(scorer, data)})
+    options = _at_strengths(fitted.readings[MAIN], settings, STRENGTHS if context.fair else [USUAL_STRENGTH])
+    scorer, _ = context.best((each, each) for each in options)
+    chosen = fitted.chosen | {"strength": scorer.strength}
+    diagnostics = {"strength": scorer.strength, "mean_gate": mean_gate(scorer, data)}
+    return replace(fitted, readings=fitted.readings | {MAIN: scorer}, chosen=chosen, diagnostics=diagnostics)
 
 
 METHODS = [

@@ -12,6 +12,8 @@ Each click is trained by softmax against its slate's most similar unclicked item
 `multi-interest` fixes ω = 1, and `mean-history` averages the history into one interest.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -27,16 +29,17 @@ from pipeline.methods.method import LogRange, Method, Need, Space
 from pipeline.scoring.interests import Effect, InterestEncoder, Interests, counterfactual_weight, held_or_all, weigh
 from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.scorer import Scorer
+from pipeline.training.batch import lookup
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.histories import Histories, History
 from pipeline.training.loop import train
-from pipeline.training.model import Model
+from pipeline.training.model import Model, table
 from pipeline.training.sampling import Negatives
 from pipeline.training.settings import Draws, TrainingSettings, Width
 
 SAMPLED_CANDIDATES = 24
-_USERS_AT_ONCE = 1024
+_USERS_AT_ONCE = 512
 
 
 class CwmiSettings(TrainingSettings):
@@ -57,6 +60,8 @@ class CwmiSettings(TrainingSettings):
     counterfactual_weight: bool = True
     time_weight: bool = True
     effect: Effect = "scaled"
+    ids: bool = False
+    item_bias: bool = True
     widest_slate: Annotated[int, Field(ge=2)] = 64
 
     @model_validator(mode="after")
@@ -102,24 +107,50 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         self.query_key_value, self.attended = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
         self.mlp = nn.ModuleList([nn.Linear(1, 16), nn.Linear(16, 1)])
         self.gru, self.gru_out = nn.GRUCell(1, dim), nn.Linear(dim, 1)
+        self.ids = table(data.items, dim, 0.0) if settings.ids else None
+        self.beta = table(data.items, 1, 0.0) if settings.item_bias else None
 
-    def batch(self, examples: Tensor, generator: Generator) -> SlateBatch:
+    def item_vectors(self, items: Tensor | None = None) -> Tensor:
+        """n of these items, or of all."""
+        if items is None or self.data.items <= items.numel():
+            n = self.project(self.frozen) if self.ids is None else self.project(self.frozen) + self.ids
+            return n if items is None else embedding(items, n)
+        n = self.project(self.frozen[items])
+        return n if self.ids is None else n + lookup(self.ids, items)
+
+    def batches(self, generator: Generator) -> Iterator[tuple[int, SlateBatch]]:
+        """A step costs what its longest history does, so a batch has histories of about the same length."""
+
+        def shuffled(count: int) -> Tensor:
+            return torch.randperm(count, generator=generator, device=self.data.device)
+
+        examples = self.examples[shuffled(len(self.examples))]
+        lengths = self.slates.earlier[examples].clamp(max=self.settings.history)
+        pieces = math.ceil(len(examples) / (self.settings.batch_size or len(examples)))
+        groups = examples[lengths.float().log2().ceil().argsort(stable=True)].tensor_split(pieces)
+        sizes = torch.stack([self.slates.earlier, (self.slates.items != PADDING).sum(1)], 1)
+        most = torch.stack([sizes[group].amax(0) for group in groups]).tolist()
+        for number in shuffled(pieces).tolist():
+            yield len(groups[number]), self.batch(groups[number], generator, *most[number])
+
+    def batch(
+        self, examples: Tensor, generator: Generator, longest: int | None = None, widest: int | None = None
+    ) -> SlateBatch:
         slates = self.slates
-        users, slate, clicked = slates.user[examples], slates.items[examples], slates.clicked[examples]
+        users, slate, clicked = (
+            slates.user[examples],
+            slates.items[examples, :widest],
+            slates.clicked[examples, :widest],
+        )
         if not slates.logged:
             sampled = self.unclicked.uniform(users, SAMPLED_CANDIDATES, generator)
             slate, clicked = torch.cat([slate, sampled], 1), nn.functional.pad(clicked, (0, SAMPLED_CANDIDATES))
         random = self.unclicked.uniform(users, self.settings.negatives, generator)
-        return SlateBatch(self.histories.before(users, slates.earlier[examples]), slate, clicked, random)
+        return SlateBatch(self.histories.before(users, slates.earlier[examples], longest), slate, clicked, random)
 
     def scores(self, history: History, slate: Tensor, others: Tensor) -> Tensor:
         """The scores of a slate and then of some other items. ω comes from the whole slate, and no label is read."""
-        asked = torch.cat([history.items, slate, others], 1).clamp(min=0)
-        n = (
-            embedding(asked, self.project(self.frozen))
-            if self.data.items <= asked.numel()
-            else self.project(self.frozen[asked])
-        )
+        n = self.item_vectors(torch.cat([history.items, slate, others], 1).clamp(min=0))
         n_history, n = n.tensor_split([history.items.shape[1]], 1)
         mu, held, omega_t = self.encoder()(history.items, n_history, history.log_ages)
         s, width = mu @ n.mT, slate.shape[1]
@@ -135,9 +166,11 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         non_clicks = (batch.slate != PADDING) & ~batch.clicked
         vectors = self.frozen[batch.slate]
         most_alike = (vectors @ vectors.mT).masked_fill(~non_clicks[:, None], -2).argmax(2)
-        hard = on_slate.gather(1, most_alike).masked_fill(~non_clicks.any(1, keepdim=True), -torch.inf)
-        rivals = torch.stack([on_slate, hard, random.logsumexp(1, keepdim=True).expand_as(hard)])
-        fit = ((rivals.logsumexp(0) - on_slate) * batch.clicked).sum() / batch.clicked.sum()
+        biased = on_slate if self.beta is None else on_slate + lookup(self.beta, batch.slate.clamp(min=0))[..., 0]
+        hard = biased.gather(1, most_alike).masked_fill(~non_clicks.any(1, keepdim=True), -torch.inf)
+        # The bias counts only within the slate. Against random items it would learn what is shown, not what is clicked.
+        margins = torch.stack([torch.zeros_like(hard), hard - biased, random.logsumexp(1, keepdim=True) - on_slate])
+        fit = (margins.logsumexp(0) * batch.clicked).sum() / batch.clicked.sum()
         return fit + self.row_penalty * self.project.weight.square().sum(0).mean() / 2
 
     def encoder(self) -> InterestEncoder:
@@ -148,14 +181,23 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         return InterestEncoder(self.group, settings.interests, settings.history, settings.heads, attention, gru)
 
     def freeze(self) -> dict[str, Scorer]:
-        n, counts, encoder = self.project(self.frozen), self.histories.counts, self.encoder()
+        n, counts, encoder = self.item_vectors(), self.histories.counts, self.encoder()
         encoder = replace(encoder, attention=_detached(encoder.attention), gru=_detached(encoder.gru))
-        chunks = torch.arange(self.data.users, device=n.device).split(_USERS_AT_ONCE)
-        histories = (self.histories.before(users, counts[users]) for users in chunks)
-        mu, held, omega_t = zip(*(encoder(items, n[items], log_ages) for items, log_ages in histories), strict=True)
-        time_weight = torch.cat(omega_t) if self.settings.time_weight else None
-        holds, mlp = held_or_all(torch.cat(held)), _detached(self._mlp())
-        return {MAIN: Interests(torch.cat(mu), holds, n, time_weight, mlp, self.settings.effect, encoder)}
+        by_length = counts.argsort(stable=True)
+        chunks = by_length.split(_USERS_AT_ONCE)
+        histories = (self.histories.before(users, counts[users], int(counts[users[-1]])) for users in chunks)
+        mu, held, omega_t = (
+            None if pieces[0] is None else torch.cat(pieces)[by_length.argsort()]
+            for pieces in zip(*(encoder(items, n[items], log_ages) for items, log_ages in histories), strict=True)
+        )
+        assert mu is not None
+        assert held is not None
+        bias = None if self.beta is None else self.beta.detach()[:, 0]
+        return {
+            MAIN: Interests(
+                mu, held_or_all(held), n, omega_t, _detached(self._mlp()), self.settings.effect, encoder, bias
+            )
+        }
 
     def _mlp(self) -> tuple[Tensor, ...]:
         return tuple(self.mlp.parameters()) if self.settings.counterfactual_weight else ()
@@ -181,6 +223,7 @@ def _preset(name: str, space: Space, **preset: object) -> Method[CwmiSettings]:
         controls=lambda _: ["multi-interest"],
         features=_features,
         space={"learning_rate": LogRange(5e-4, 2e-2), "row_penalty": LogRange(1e-4, 1), **space},
+        version=2,
         memory=lambda profile, settings: 8 * profile.users * settings.interests * settings.dim + profile.clicks * 1000,
     )
 

@@ -45,7 +45,7 @@ class DiceSettings(BackboneSettings):
     discrepancy: Discrepancy = "dcor"
     margin: NonNegativeFloat | None = None
     pool: PositiveInt | None = None
-    down: Literal["half", "margin"] = "half"
+    down: Literal["half", "margin"] = "margin"
     decay: Annotated[float, Field(gt=0, le=1)] = 0.9
 
     def defaults_for(self, profile: Profile) -> dict[str, Any]:
@@ -144,7 +144,7 @@ METHODS = [
         role="causal",
         bias="clicks that follow the crowd",
         controls=lambda settings: (settings.backbone, "mf-pnsm"),
-        readings=[Variant("interest", "ablation")],
+        readings=[Variant("interest", "variant")],
         space={**GRADIENT_SPACE, "alpha": LogRange(0.01, 1), "beta": LogRange(1e-3, 0.1)},
         memory=backbone_bytes,
     ),

@@ -26,6 +26,7 @@ from pipeline.training.sparse import csr
 
 RIDGES = (100.0, 10.0, 30.0, 300.0, 1000.0, 3000.0)
 EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75)
+_CELLS_AT_ONCE = 10**7
 
 
 class EaseSettings(MethodSettings):
@@ -80,8 +81,19 @@ def _ridged(gram: Tensor, ridge: float) -> Tensor:
     return torch.linalg.cholesky(ridged)
 
 
+def _gram(x: Tensor) -> Tensor:
+    """XᵀX, a block of rows at a time. A product of coordinate lists needs no MKL, as one of compressed rows does."""
+    pairs = x.to_sparse_coo()
+    by_item, gram = pairs.t().coalesce(), x.values().new_empty(x.shape[1], x.shape[1])
+    rows = max(1, _CELLS_AT_ONCE // len(gram))
+    for start in range(0, len(gram), rows):
+        block = by_item.narrow_copy(0, start, min(rows, len(gram) - start))
+        gram[start : start + rows] = torch.sparse.mm(block, pairs).to_dense()
+    return gram
+
+
 def _inverse_by_items(x: Tensor) -> Callable[[float], Tensor]:
-    gram = (x.t().to_sparse_csr() @ x).to_dense()
+    gram = _gram(x)
     # The inverse is symmetric and comes back by columns, so its transpose is the same matrix laid out by rows.
     return lambda ridge: torch.cholesky_inverse(_ridged(gram, ridge)).mT.contiguous()
 
@@ -117,5 +129,9 @@ METHODS = [
         # The Gram matrix, its factor and inverse, and the best and the latest weights.
         memory=lambda profile, _: 5 * 4 * profile.items**2,
     )
-    for name, preset in (("ease", {"rescale": 0.0}), ("ease-rescaled", {}))
+    for name, preset in (
+        ("ease", {"rescale": 0.0}),
+        ("ease-rescaled", {}),
+        ("ease-deep", {"signal": "deepest"}),
+    )
 ]

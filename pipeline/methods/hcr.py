@@ -39,9 +39,11 @@ START_CLICK_BIAS = -4.0
 class HcrSettings(GraphSettings):
     """`form` is discrete by default when the log has `engaged`. `shared` false gives the like its own MMGCN.
 
-    `rank` is that of h2's term on the item's features. `logged_share` of the negatives are logged non-clicks.
+    `rank` is that of h2's term on the item's features. `logged_share` of the negatives are logged non-clicks. It
+    models the click, the engagement and the like together, so it has no other `signal`.
     """
 
+    signal: Literal["click"] = "click"
     negatives: Draws = 8
     form: Literal["discrete", "representation"] | None = None
     beta: PositiveFloat = 1.0
@@ -138,8 +140,8 @@ METHODS = [
         fit,
         role="causal",
         needs=[LIKES, A_FEATURE, ENGAGEMENT],
-        controls=lambda _: ["mmgcn"],
-        readings=[Variant("t", "uncorrected"), Variant("s1", "ablation"), Variant("s2", "ablation")],
+        controls=lambda _: ["mmgcn", "mmgcn-ct"],
+        readings=[Variant("t", "uncorrected"), Variant("s1", "ablation"), Variant("s2", "variant")],
         features=every_feature,
         space={**GRADIENT_SPACE, "beta": [1.0, 2.0, 3.0, 5.0]},
         memory=lambda profile, settings: graph_bytes(profile, settings) * (1 if settings.shared else 2),

@@ -30,6 +30,10 @@ TIMES = Need("`time` under [log]", lambda profile, _: profile.timed)
 A_FEATURE = Need("an item feature", lambda profile, _: profile.features)
 EXPOSURE = Need("an exposure feature", lambda profile, _: profile.named(role="exposure"))
 CONTENT = Need("a content feature", lambda profile, _: profile.named(role="content"))
+SIGNAL_NEEDS = (
+    Need("likes", lambda profile, settings: settings.signal_in(profile) != "like" or profile.likes),
+    Need("engaged clicks", lambda profile, settings: settings.signal_in(profile) != "engaged" or profile.engaged),
+)
 
 
 # `post_click` is fair to a bias that acts on likes only through the click.

@@ -8,16 +8,35 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from pipeline.config.errors import InputError, suggest
-from pipeline.methods import causalrec, chance, cr, cwmi, dice, ease, hcr, mf, mmgcn, popularity, trending, visual
+from pipeline.methods import (
+    causalrec,
+    chance,
+    content,
+    cr,
+    ctr,
+    cwmi,
+    dice,
+    ease,
+    hcr,
+    mf,
+    mmgcn,
+    popularity,
+    trending,
+    two_tower,
+    visual,
+)
 from pipeline.methods.method import Method
 
 ENTRY_POINT_GROUP = "recause.methods"
 
+_BASELINES = (chance, popularity, trending, ctr, ease, content, mf, two_tower)
 BUILT_IN: dict[str, Method[Any]] = {
     method.name: method
-    for module in (chance, popularity, trending, ease, mf, dice, visual, causalrec, mmgcn, cr, hcr, cwmi)
+    for module in (*_BASELINES, dice, visual, causalrec, mmgcn, cr, hcr, cwmi)
     for method in module.METHODS
 }
+# A package may have taken one of these names before it was built in, and then keeps it.
+_LATER_NAMES = ("random", "trending", "ctr", "ctr-deep", "ease-deep", "content", "content-deep", "two-tower")
 
 
 @dataclass(frozen=True)
@@ -49,9 +68,8 @@ def _installed_names() -> list[str]:
 @cache
 def _find_installed(name: str) -> Method[Any]:
     """A package's method is imported only when it is named, so a broken one harms no other study."""
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    for point in entry_points(group=ENTRY_POINT_GROUP, name=name):
+    is_reserved = name in BUILT_IN and name not in _LATER_NAMES
+    for point in () if is_reserved else entry_points(group=ENTRY_POINT_GROUP, name=name):
         try:
             method = point.load()
         except Exception as error:
@@ -59,4 +77,6 @@ def _find_installed(name: str) -> Method[Any]:
         if not isinstance(method, Method) or method.name != name:
             raise InputError(f"The entry point {point.value} must be a recause.Method whose name is '{name}'.")
         return method
+    if name in BUILT_IN:
+        return BUILT_IN[name]
     raise InputError(f"Unknown method '{name}'. {suggest(name, _installed_names())}")

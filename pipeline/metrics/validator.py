@@ -15,6 +15,11 @@ _MOST_SCORES = 5 * 10**7
 _FEWEST_USERS = 2000
 
 
+def affordable(view: View, periods: int) -> View:
+    """A view, or if it is large a fixed sample of its users."""
+    return view.sample(max(_FEWEST_USERS, _MOST_SCORES // view.items) // periods)
+
+
 class Validator:
     """Call it with a scorer to get the metric. A large view is cut to a fixed sample of users, but never of items.
 
@@ -27,7 +32,7 @@ class Validator:
         self._k = int(k or 0)
         if self._name == ranking.CATALOGUE_RECALL:
             self._name, periods = "recall", [view.catalogue for view in periods if view.catalogue]
-        self._views = [view.sample(max(_FEWEST_USERS, _MOST_SCORES // view.items) // len(periods)) for view in periods]
+        self._views = [affordable(view, len(periods)) for view in periods]
 
     def __call__(self, scorer: Scorer) -> float:
         def values(view: View) -> Iterator[Tensor]:

@@ -81,6 +81,12 @@ class View:
         scores = self._masked(chunk, scores)
         return ranking.auc(scores, positive, ~relevant & (scores != -torch.inf))
 
+    def labels(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        """Which of the candidates are relevant, and which of them a scorer's opinion can move."""
+        assert chunk.offered is not None
+        scores = self._masked(chunk, torch.zeros_like(chunk.offered, dtype=torch.float32))
+        return self.relevant.holds(chunk.queries, chunk.offered), scores == 0
+
     def _masked(self, chunk: Chunk, scores: Tensor) -> Tensor:
         if self.hidden is not None:
             scores.masked_fill_(self.hidden if chunk.candidates is None else self.hidden[chunk.candidates], -torch.inf)

@@ -100,13 +100,33 @@ def what_helped(outcome: Outcome) -> Iterator[Help]:
             answer = "Not run" if status["status"] == "skipped" else "Failed"
             yield Help(label, bias, answer, status["reason"] or "")
             continue
-        own = [each for each in outcome.comparisons.methods if each.method == label]
+        form = outcome.comparisons.forms.get(label, label)
+        own = [each for each in outcome.comparisons.methods if each.method == form]
         controls, variants = ([each for each in own if each.kind == kind] for kind in ("control", "uncorrected"))
         answer, detail = _answer(controls or variants)
+        if form != label:
+            detail = f"as {form}, {detail}"
         if outcome.test[label].model.components[0].kept_first_epoch:
             # An untrained model has no bias either, so it can beat a control without its correction doing anything.
             answer, detail = (answer if answer == "No" else "Unknown"), f"it kept its first epoch; {detail}"
         yield Help(label, bias, answer, detail)
+
+
+def stack_sentences(outcome: Outcome) -> Iterator[str]:
+    """What the causal methods add to each stack, against the same stack learnt without them."""
+    for each in (each for each in outcome.comparisons.methods if each.kind == "ablation"):
+        components = outcome.test[each.method].model.components
+        used = listed(part.name for part in components if part.spec.method.role == "causal")
+        lead = f"{each.method}, a learnt mix of the other models,"
+        if not used:
+            yield f"{lead} found no use for any causal method."
+            continue
+        effect = {"better": "a clear gain", "worse": "a clear loss"}.get(each.outcome, "no clear difference")
+        figures = ", ".join(filter(None, [change(each), few(each.users)]))
+        yield (
+            f"{lead} uses {used}. Against the same mix learnt without causal methods, that makes {effect} on "
+            f"{view_words(outcome.dataset, each.view).short} ({figures})."
+        )
 
 
 def _answer(rivals: list[Comparison]) -> tuple[str, str]:

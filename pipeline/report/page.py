@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from pipeline.config.wording import figure, per_cent
-from pipeline.report.decision import HEADINGS, Decision, Help, advise, trade_sentence, what_helped
+from pipeline.report.decision import HEADINGS, Decision, Help, advise, stack_sentences, trade_sentence, what_helped
 from pipeline.report.details import details
 from pipeline.report.glossary import change, few
 from pipeline.report.standing import Standing
@@ -31,6 +31,7 @@ class ReportRecord(Record):
     decision: Decision
     trades: str
     helped: list[Help]
+    stacks: list[str]
     verdict: list[str]
     doubts: list[str]
 
@@ -42,6 +43,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         decision=advise(outcome),
         trades=trade_sentence(outcome),
         helped=list(what_helped(outcome)),
+        stacks=list(stack_sentences(outcome)),
         verdict=verdict(job, outcome),
         doubts=list(doubts(outcome)),
     )
@@ -62,7 +64,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         ],
         [(each.stage.folder.name, each.model.components[0].fits[0].record) for each in outcome.test.values()],
     ]
-    return job.workspace.stage("report", ReportRecord, build, version=4, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=5, inputs=inputs)
 
 
 def write_final_page(report: Stage[ReportRecord], standing: Standing, folder: Path) -> Path:

@@ -6,7 +6,7 @@ from data_contracts.names import Views
 from pipeline.config.wording import figure, listed
 from pipeline.evaluation.comparisons import Comparison
 from pipeline.evaluation.untrained import CHANCE
-from pipeline.report.decision import TRADE_VERBS, unbeaten_floors
+from pipeline.report.decision import TRADE_VERBS, stack_sentences, unbeaten_floors
 from pipeline.report.glossary import change, few
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
@@ -15,7 +15,14 @@ _VERBS = {"better": "is better than", "worse": "is worse than", "no clear differ
 
 
 def verdict(job: Job, outcome: Outcome) -> list[str]:
-    return [*_champion(outcome), *doubts(outcome), *_standing(outcome), *_methods(outcome), *_limits(job, outcome)]
+    return [
+        *_champion(outcome),
+        *doubts(outcome),
+        *_standing(outcome),
+        *_methods(outcome),
+        *stack_sentences(outcome),
+        *_limits(job, outcome),
+    ]
 
 
 def doubts(outcome: Outcome) -> Iterator[str]:
@@ -57,7 +64,8 @@ def _champion(outcome: Outcome) -> Iterator[str]:
 def _standing(outcome: Outcome) -> Iterator[str]:
     winner, guard, barred = outcome.winner, outcome.dataset.guard, outcome.choice.pick.barred
     if winner.is_plain:
-        yield f"A {'blend of plain baselines' if len(winner.components) > 1 else 'plain baseline'} wins on this data."
+        kind = f"{winner.role} of plain baselines" if len(winner.components) > 1 else "plain baseline"
+        yield f"A {kind} wins on this data."
     for found, verb in TRADE_VERBS.items():
         if trades := [each for each in outcome.comparisons.trades if each.outcome == found]:
             views = listed(f"{each.view} ({change(each)} against {each.against})" for each in trades)
@@ -83,7 +91,8 @@ def _standing(outcome: Outcome) -> Iterator[str]:
 def _methods(outcome: Outcome) -> Iterator[str]:
     judged: dict[tuple[str, str], list[Comparison]] = {}
     for each in outcome.comparisons.methods:
-        if each.p is not None and outcome.test[each.method].model.role in ("causal", "corrected"):
+        is_correction = outcome.test[each.method].model.role in ("causal", "corrected")
+        if each.p is not None and (is_correction or each.method in outcome.comparisons.forms.values()):
             judged.setdefault((each.method, each.view), []).append(each)
     roles = {"control": "its control", "baseline": "the best plain baseline", "uncorrected": "its uncorrected variant"}
     for (method, view), comparisons in judged.items():

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from .scorer import Scorer, dots
+from .scorer import Scorer, dots, per_item
 
 Fusion = Literal["mul-sigmoid", "mul-tanh", "sum", "sum-sigmoid", "sum-tanh"]
 
 
 @dataclass(frozen=True, eq=False)
 class VisualEffect(Scorer):
-    """CausalRec: N·(M1·M2 − λ2·M1*·M2*), where `reference` is each user's M1*·M2* and `strength` is λ2."""
+    """CausalRec: N·(M1·M2 − λ2·M1*·M2*), where `reference` is each user's M1*·M2* and `strength` is λ2.
+
+    With `match_only`, N is held at its reference, so the score is M1·M2.
+    """
 
     user_match: Tensor
     user_look: Tensor
@@ -22,6 +25,7 @@ class VisualEffect(Scorer):
     item_look: Tensor
     reference: Tensor
     strength: float
+    match_only: bool = False
 
     per_user = ("user_match", "user_look", "reference")
 
@@ -30,12 +34,16 @@ class VisualEffect(Scorer):
 
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
         parts = self.explain(users, candidates)
+        if self.match_only:
+            return parts["match"]
         return parts["visual_notice"] * (parts["match"] - self.strength * self.reference[users, None])
 
     def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
         gamma_u = self.user_match[users]
         m1 = dots(gamma_u, self.item_match, candidates).sigmoid_()
         m2 = dots(gamma_u, self.item_match * self.item_look, candidates).sigmoid_()
+        if self.match_only:
+            return {"match": m1 * m2}
         return {"match": m1 * m2, "visual_notice": dots(self.user_look[users], self.item_look, candidates).sigmoid_()}
 
 
@@ -48,12 +56,18 @@ def fuse(fusion: Fusion, y_ui: Tensor, y_ue: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class ExposureEffect(Scorer):
-    """CR: F(Y_ui, Y_ue) − F(c_u, Y_ue), where `reference` is c_u. Without one, nothing is subtracted."""
+    """CR: F(Y_ui, Y_ue), less `strength` times the direct effect of the exposure features.
+
+    That effect is the user's own, F(c_u, Y_ue), if there is a `reference` c_u. Or it is the `lure`, which is each
+    item's mean Y_ue over the users. With neither, nothing is subtracted.
+    """
 
     whole: Scorer
     exposure: Scorer
     fusion: Fusion
     reference: Tensor | None
+    strength: float = 1.0
+    lure: Tensor | None = None
 
     per_user = ("whole", "exposure", "reference")
 
@@ -63,13 +77,18 @@ class ExposureEffect(Scorer):
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
         y_ui, y_ue = self.whole.score(users, candidates), self.exposure.score(users, candidates)
         total = fuse(self.fusion, y_ui, y_ue)
-        return total if self.reference is None else total - fuse(self.fusion, self.reference[users, None], y_ue)
+        if self.reference is not None:
+            return total - self.strength * fuse(self.fusion, self.reference[users, None], y_ue)
+        return total if self.lure is None else total - self.strength * per_item(self.lure, candidates)
 
     def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
         content = self.whole.score(users, candidates)
         if self.reference is not None:
-            content -= self.reference[users, None]
-        return {"content": content, "exposure": self.exposure.score(users, candidates)}
+            content -= self.strength * self.reference[users, None]
+        parts = {"content": content, "exposure": self.exposure.score(users, candidates)}
+        if self.lure is not None:
+            parts["lure"] = (-self.strength * per_item(self.lure, candidates)).expand_as(content)
+        return parts
 
 
 def log_mediator(logits: Tensor) -> Tensor:

@@ -25,7 +25,23 @@ class Popularity(ItemScores):
         return cls(clicks.float().log1p() if logarithmic else clicks.float(), logarithmic)
 
     def refreshed(self, update: Update) -> Self:
-        return self.of(update.history.items.values.bincount(minlength=update.items), logarithmic=self.logarithmic)
+        return self.of(update.clicks, logarithmic=self.logarithmic)
+
+
+@dataclass(frozen=True, eq=False)
+class ClickRate(ItemScores):
+    """Each item's clicks per showing, as if it also had `prior` showings at the overall rate."""
+
+    prior: float
+
+    @classmethod
+    def of(cls, clicks: Tensor, non_clicks: Tensor, prior: float) -> Self:
+        showings = clicks + non_clicks
+        return cls((clicks + prior * clicks.sum() / showings.sum().clamp(min=1)) / (showings + prior), prior)
+
+    def refreshed(self, update: Update) -> Self:
+        assert update.non_clicks is not None
+        return self.of(update.clicks, update.non_clicks, self.prior)
 
 
 @dataclass(frozen=True, eq=False)

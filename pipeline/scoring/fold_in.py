@@ -32,14 +32,15 @@ class FoldIn(Scorer):
         return self.trained.likeness(items)
 
     def answering(self, query: Query) -> Scorer:
-        known = (query.users != PADDING)[:, None]
         before, estimators = self.clicked.take(query.users.clamp(min=0)), zip(self.means, self.vectors, strict=True)
+        users = query.users.masked_fill(before.offsets.diff() == 0, PADDING)
+        known = (users != PADDING)[:, None]
 
         def rows(array: Tensor) -> Tensor:
             mean, q = next(estimators)
             now, then = _over_root(query.sum_of(q), query.lengths), _over_root(before.sum_of(q), before.offsets.diff())
             change = now - then * known + mean * ~known
-            return trained_rows(array, query.users) + change.view(-1, *array.shape[1:])
+            return trained_rows(array, users) + change.view(-1, *array.shape[1:])
 
         return self.trained.map_users(rows)
 

@@ -91,7 +91,7 @@ class InterestEncoder(Frozen):
 
 @dataclass(frozen=True, eq=False)
 class Interests(Scorer):
-    """max over k of ω_k·μ_k·n_j, with ω_k = σ(ω_k^C + ω_k^T).
+    """max over k of ω_k·μ_k·n_j, with ω_k = σ(ω_k^C + ω_k^T), plus any `bias` of the item.
 
     `time_weight` is ω^T, and `mlp` holds the layers that give ω^C. With neither, ω is 1.
     """
@@ -103,6 +103,7 @@ class Interests(Scorer):
     mlp: tuple[Tensor, ...] = ()
     effect: Effect = "scaled"
     encoder: InterestEncoder | None = None
+    bias: Tensor | None = None
 
     def answering(self, query: Query) -> Scorer:
         assert self.encoder is not None
@@ -121,10 +122,13 @@ class Interests(Scorer):
         return self.items
 
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
-        return self._weighted(users, candidates).amax(1)
+        scores = self._weighted(users, candidates).amax(1)
+        return scores if self.bias is None else scores + per_item(self.bias, candidates)
 
     def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
-        return {"winning_interest": self._weighted(users, candidates).argmax(1)}
+        winner = self._weighted(users, candidates).argmax(1)
+        bias = {} if self.bias is None else {"item_bias": per_item(self.bias, candidates).expand_as(winner)}
+        return {"winning_interest": winner, **bias}
 
     def _weighted(self, users: Tensor, candidates: Tensor | None) -> Tensor:
         s = dots(self.interests[users], self.items, candidates)

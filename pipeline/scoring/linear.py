@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from .query import Query
 from .ragged import Ragged
@@ -89,6 +90,39 @@ class ItemToItem(Scorer):
     def likeness(self, items: Tensor) -> Tensor:
         # One direction alone favours popular items, or rare ones.
         return (self.weights[items] + self.weights[:, items].T) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class HistoryDot(Scorer):
+    """A `Dot` whose user is the sum of the `clicked` vectors of their history, at length 1 if `normalised`.
+
+    If `items` is a column wider than `clicked`, that last column is an item bias.
+    """
+
+    history: Ragged
+    clicked: Tensor
+    items: Tensor
+    parts: tuple[tuple[str, int], ...]
+    normalised: bool
+
+    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
+        return self._of(users).score(torch.arange(len(users), device=users.device), candidates)
+
+    def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
+        return self._of(users).explain(torch.arange(len(users), device=users.device), candidates)
+
+    def answering(self, query: Query) -> Scorer:
+        return self._dot(query.sum_of(self.clicked))
+
+    def item_vectors(self) -> Tensor:
+        return self.items[:, : self.clicked.shape[1]]
+
+    def _of(self, users: Tensor) -> Dot:
+        return self._dot(self.history.take(users).sum_of(self.clicked))
+
+    def _dot(self, sums: Tensor) -> Dot:
+        users = normalize(sums) if self.normalised else sums
+        return Dot(pad(users, (0, self.items.shape[1] - users.shape[1]), value=1.0), self.items, self.parts)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,15 +1,19 @@
 """What a scorer is asked: a user, a history of clicks, or both."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .frozen import Frozen
 from .ragged import Ragged
 
 _HOUR = 3.6e9
+
+Mark = Literal["engaged", "like"]
+MARKS: tuple[Mark, ...] = ("engaged", "like")
 
 
 class Recent(NamedTuple):
@@ -25,13 +29,15 @@ class ClickHistory(Frozen):
     """Each user's clicked items, in the order of their first click.
 
     `moments` has a value for each of those: microseconds if the log is `timed`, and else the place in the files.
-    `published` has one for each item of the catalogue, with NaN where it is unknown.
+    `published` has one for each item of the catalogue, with NaN where it is unknown. `marks` has a row for each click
+    and a column for each of `MARKS`. Where they are not known, as for a visitor's fresh clicks, a click has them all.
     """
 
     items: Ragged
     moments: Tensor
     timed: bool
     published: Tensor | None = None
+    marks: Tensor | None = None
 
     @classmethod
     def of(cls, user: Tensor, item: Tensor, moment: Tensor, users: int, timed: bool, published: Tensor | None) -> Self:
@@ -41,7 +47,30 @@ class ClickHistory(Frozen):
         return cls(Ragged.from_pairs(user[order], item[order], users), moment[order], timed, published)
 
     def take(self, users: Tensor) -> Self:
-        return replace(self, items=self.items.take(users), moments=self.moments[self.items.places(users)[1]])
+        return self.regrouped(*self.items.places(users), len(users))
+
+    def regrouped(self, rows: Tensor, places: Tensor, count: int) -> Self:
+        """The clicks at these `places`, as the histories of `count` users. `rows` ascends, and says whose each is."""
+        items, marks = self.items.values[places], None if self.marks is None else self.marks[places]
+        return replace(self, items=Ragged.from_pairs(rows, items, count), moments=self.moments[places], marks=marks)
+
+    def followed_by(self, items: Tensor, moment: Tensor) -> Self:
+        """One user's history, with these clicks added at `moment`."""
+        values = torch.cat([self.items.values, items])
+        moments = torch.cat([self.moments, moment.expand(len(items))])
+        marks = None if self.marks is None else pad(self.marks, (0, 0, 0, len(items)), value=True)
+        return replace(self, items=Ragged(values.new_tensor([0, len(values)]), values), moments=moments, marks=marks)
+
+    def marked(self, mark: Mark) -> Tensor:
+        """Whether each click has the mark."""
+        if self.marks is None:
+            return torch.ones_like(self.moments, dtype=torch.bool)
+        return self.marks[:, MARKS.index(mark)]
+
+    def only(self, kept: Tensor) -> Self:
+        """The clicks where `kept` is true."""
+        lengths = self.items.offsets.diff()
+        return self.regrouped(torch.repeat_interleave(lengths)[kept], kept.nonzero()[:, 0], len(lengths))
 
     def recent(self, users: Tensor, counts: Tensor, length: int) -> Recent:
         """The last `length` of each user's first `counts` clicks.
@@ -135,9 +164,7 @@ class Query:
         clicks = self.history.items.values
         copies = len(clicks) + 1
         copy, click = (1 - torch.eye(copies, len(clicks), device=clicks.device)).nonzero().T
-        history = replace(
-            self.history, items=Ragged.from_pairs(copy, clicks[click], copies), moments=self.history.moments[click]
-        )
+        history = self.history.regrouped(copy, click, copies)
         return Query(self.users.expand(copies), history, self.seen.take(clicks.new_zeros(copies)), self.stand_ins)
 
 
@@ -146,6 +173,7 @@ class Update(Frozen):
     """What a refresh tells a trained scorer: today's users, items and clicks, in today's row numbers.
 
     `users` has each user's row in the scorer, or `PADDING`. `latest` says when each pair in `history` was last clicked.
+    `non_clicks` counts, for each item, the users who were shown it and did not click.
     """
 
     users: Tensor
@@ -153,7 +181,19 @@ class Update(Frozen):
     latest: Tensor
     seen: Ragged
     stand_ins: StandIns
+    non_clicks: Tensor | None = None
 
     @property
     def items(self) -> int:
         return len(self.stand_ins.items.offsets) - 1
+
+    @property
+    def clicks(self) -> Tensor:
+        """The number of users who clicked each item."""
+        return self.history.items.values.bincount(minlength=self.items)
+
+    def on(self, mark: Mark) -> Self:
+        """As if only the clicks with this mark were clicks, and the others had been shown in vain."""
+        kept = self.history.marked(mark)
+        others = self.history.items.values[~kept].bincount(minlength=self.items)
+        return replace(self, history=self.history.only(kept), latest=self.latest[kept], non_clicks=others)

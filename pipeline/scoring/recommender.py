@@ -213,17 +213,16 @@ class Recommender(Frozen):
         assert self.history is not None
         past_of = user if has_past else user[:0]
         past, seen = self.history.take(past_of), self.seen.pairs(past_of)[1]
-        new = fresh[~torch.isin(fresh, past.items.values)]
-        moments = torch.cat([past.moments, self._newest.expand(len(new))])
-        history = replace(past, items=_one_row(torch.cat([past.items.values, new])), moments=moments)
+        history = past.followed_by(fresh[~torch.isin(fresh, past.items.values)], self._newest)
         return Query(
             user if has_past else self._tensor([PADDING]), history, _one_row(torch.cat([seen, fresh]).unique())
         )
 
     def _reasons(self, query: Query, items: Tensor) -> list[list[str]]:
         """For each listed item, the ids of the recent clicks without which its score would fall most."""
-        clicks, moments = (each[-_CLICKS_EXPLAINED:] for each in (query.history.items.values, query.history.moments))
-        recent = replace(query, history=replace(query.history, items=_one_row(clicks), moments=moments))
+        count = len(query.history.moments)
+        history = query.history.only(torch.arange(count, device=items.device) >= count - _CLICKS_EXPLAINED)
+        clicks, recent = history.items.values, replace(query, history=history)
         weights, places = self.scorer.influence(recent, items).T.topk(min(_REASONS, len(clicks)))
         return [
             [self.item_ids[item] for item, weight in zip(*each, strict=True) if weight > 0]

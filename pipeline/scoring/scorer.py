@@ -70,7 +70,23 @@ class Scorer(Frozen, ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Refreshed(Scorer):
+class FromHistories(Scorer):
+    """A scorer that answers its own users as it would a query."""
+
+    @abstractmethod
+    def query_of(self, users: Tensor) -> Query: ...
+
+    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
+        query = self.query_of(users)
+        return self.answering(query).score(query.rows, candidates)
+
+    def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
+        query = self.query_of(users)
+        return self.answering(query).explain(query.rows, candidates)
+
+
+@dataclass(frozen=True, eq=False)
+class Refreshed(FromHistories):
     """A trained scorer with today's histories. `users` has each of today's users' row in it, or `PADDING`."""
 
     trained: Scorer
@@ -79,13 +95,8 @@ class Refreshed(Scorer):
     seen: Ragged
     stand_ins: StandIns
 
-    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
-        query = Query(users, self.history.take(users), self.seen.take(users))
-        return self.answering(query).score(query.rows, candidates)
-
-    def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
-        query = Query(users, self.history.take(users), self.seen.take(users))
-        return self.answering(query).explain(query.rows, candidates)
+    def query_of(self, users: Tensor) -> Query:
+        return Query(users, self.history.take(users), self.seen.take(users))
 
     def answering(self, query: Query) -> Scorer:
         users = self.users[query.users].masked_fill(query.users == PADDING, PADDING)

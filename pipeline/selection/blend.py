@@ -12,7 +12,7 @@ from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation
 from pipeline.fitting.plan import BlendSettings
-from pipeline.fitting.trained import Component, TrainedModel
+from pipeline.fitting.trained import Component, TrainedModel, Weights
 from pipeline.metrics.validator import means
 from pipeline.scoring.wrappers import log_popularity
 from pipeline.selection.guard import guarded_value
@@ -24,8 +24,6 @@ WEIGHTS = (0.25, 0.5, 1.0, 2.0)
 PENALTIES = (0.0, 0.2, 0.4, 0.7, 1.0, 1.5)
 # In standard errors. The best of a hundred options nearly always leads by a little, through luck alone.
 CLEAR_GAIN = 2.0
-
-Weights = tuple[float, ...]
 
 
 class BlendRecord(Record):
@@ -99,16 +97,23 @@ def _shortlist(dataset: Dataset, eligible: Sequence[Evaluation], guard_leader: E
     ordered = sorted(eligible, key=lambda each: -each.objective(dataset))[:SHORTLIST]
     if guard_leader:
         ordered.append(guard_leader)
+    return distinct_components([each.model for each in eligible], [each.model for each in ordered])
 
-    # A component brings its fit without its own penalty, so it goes by the name of a model that has none.
+
+def distinct_components(models: Sequence[TrainedModel], wanted: Sequence[TrainedModel] = ()) -> list[Component]:
+    """The fit of each `wanted` model, or of every model, once.
+
+    A component brings its fit without its own penalty, so it goes by the name of a model that has none.
+    """
+
     def fit_of(component: Component) -> tuple[str, str]:
         return component.fits[0].digest(), component.variant
 
-    components = [each.model.components[0] for each in eligible]
-    plainest = {
-        fit_of(each): each for each in sorted(components, key=lambda each: each.spec.settings.popularity_penalty == 0)
-    }
-    return [plainest[fit] for fit in dict.fromkeys(fit_of(each.model.components[0]) for each in ordered)]
+    components = sorted(
+        (model.components[0] for model in models), key=lambda each: each.spec.settings.popularity_penalty == 0
+    )
+    plainest = {fit_of(each): each for each in components}
+    return [plainest[fit] for fit in dict.fromkeys(fit_of(model.components[0]) for model in wanted or models)]
 
 
 def _search(count: int, most: int, measured: Callable[[list[Weights]], list[_Option]]) -> Weights:

@@ -9,11 +9,12 @@ from pipeline.config.errors import FitError, InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, measure
 from pipeline.fitting.failures import Failure, isolate_failure
-from pipeline.fitting.plan import BlendSettings, Plan, Status
+from pipeline.fitting.plan import BlendSettings, Combiner, Plan, Status
 from pipeline.fitting.recipe import Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.fitting.trained import TrainedModel, fit_component, single_model
 from pipeline.selection.blend import choose_blend
+from pipeline.selection.stack import learn_again, learn_stacks
 from pipeline.storage.job import Job
 from pipeline.training.context import MAIN
 
@@ -66,12 +67,16 @@ def train_method(job: Job, dataset: Dataset, spec: MethodSpec) -> MethodRun:
     return _run(job, dataset, spec.label, models)
 
 
-def train_blend(
-    job: Job, dataset: Dataset, label: str, settings: BlendSettings, runs: Sequence[MethodRun]
-) -> MethodRun:
-    """Choose a blend of the trained methods, and measure it on validation."""
+def combine(job: Job, dataset: Dataset, label: str, settings: Combiner, runs: Sequence[MethodRun]) -> MethodRun:
+    """Make a blend or a stack of the trained methods, and measure it on validation."""
     singles = list(_evaluations(runs).values())
-    return _run(job, dataset, label, lambda: [choose_blend(job, dataset, label, settings, singles)])
+
+    def models() -> list[TrainedModel]:
+        if isinstance(settings, BlendSettings):
+            return [choose_blend(job, dataset, label, settings, singles)]
+        return learn_stacks(job, dataset, label, settings, singles)
+
+    return _run(job, dataset, label, models)
 
 
 def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs: Sequence[MethodRun]) -> MethodRun:
@@ -80,7 +85,7 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
     If one of `runs` has trained that recipe already, the result has no models, and its label names that one.
     """
     trained, recipe = _evaluations(runs), recipe.with_defaults(plan.known)
-    if twins := [name for name, each in trained.items() if each.model.recipe.substance == recipe.substance]:
+    if twins := [name for name, each in trained.items() if each.model.recipe.trains_as(recipe)]:
         return MethodRun(recipe.name if recipe.name in twins else twins[0], (), ())
     name = recipe.name
     while name in trained or any(row["method"] == name for row in plan.statuses):
@@ -94,6 +99,8 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
         )
         if recipe.blend_penalty is None:
             yield replace(single_model(job, dataset, components[0]), name=name)
+        elif recipe.stacked and dataset.labels:
+            yield learn_again(job, dataset, name, components, list(trained.values()))
         else:
             yield TrainedModel(name, "blend", components, recipe.blend_penalty)
 

@@ -10,7 +10,7 @@ Bait also lowers an item's quality. An item acts on likes only through engagemen
 The truth is the chance of a like when the user is made to open the item and no campaign is at work.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated
 
@@ -30,7 +30,10 @@ Rows = NDArray[np.int64]
 
 
 class World(Settings):
-    """A dial is off at 0 and on at 1. Each user is shown `slates` slates of `slate_size` items, over `days`."""
+    """A dial is off at 0 and on at 1. Each user is shown `slates` slates of `slate_size` items, over `days`.
+
+    `poor_campaigns` is no dial. With it, campaigns go to the items of least merit, and merit matters twice as much.
+    """
 
     users: PositiveInt = 600
     items: Annotated[int, Field(ge=TOPICS)] = 300
@@ -45,6 +48,7 @@ class World(Settings):
     clickbait: NonNegativeFloat = 0.0
     confounder: NonNegativeFloat = 0.0
     drifting_interests: Annotated[float, Field(ge=0, le=1)] = 0.0
+    poor_campaigns: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Population:
     def draw(cls, world: World) -> "Population":
         rng = np.random.default_rng([world.seed, 0])
         users, items = world.users, world.items
-        return cls(
+        drawn = cls(
             world,
             topic=rng.permutation(items) % TOPICS,
             merit=rng.normal(size=items),
@@ -82,10 +86,14 @@ class Population:
             conformism=rng.beta(2, 2, size=users),
             favourite_style=rng.integers(STYLES, size=users),
         )
+        if not world.poor_campaigns:
+            return drawn
+        poorest = drawn.merit.argsort().argsort() < drawn.campaign.sum()
+        return replace(drawn, campaign=poorest.astype(float))
 
     @cached_property
     def quality(self) -> Floats:
-        return 0.5 * self.merit - 2.0 * self.world.clickbait * self.bait
+        return (1.0 if self.world.poor_campaigns else 0.5) * self.merit - 2.0 * self.world.clickbait * self.bait
 
     def match(self, user: Rows, item: Rows, time: Floats | float) -> Floats:
         """From 0 to 1, at a `time` from 0 to 1. With the dial on, three interests wax and wane in turn."""

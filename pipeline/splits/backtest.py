@@ -53,7 +53,7 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
     def build(folder: Path) -> SplitRecord:
         cuts = [spans[0].start, spans[study.split.periods // 2].start]
         _write_pairs(folder, tables, cuts)
-        signal = choose_signal(study, collapse(store.read(schemas.EVENTS, spans[0].known.table("events"))))
+        signal, bought = choose_signal(study, collapse(store.read(schemas.EVENTS, spans[0].known.table("events"))))
         validation, test = (
             _write_part(folder, study, log, [span for span in spans if span.part == part], signal)
             for part in Parts.HELD_OUT
@@ -66,12 +66,13 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
             test=test,
             holdout=study.holdout,
             post_click=signal,
+            bought_likes=bought,
         )
 
     known = [tables.digest(), *(span.known.digest() for span in spans)]
     inputs = [log.main.inputs, known, bounds, study.split.balanced_share, study.seed]
     inputs += [study.evaluation.exclude, study.evaluation.post_click]
-    stage = job.workspace.stage("split", SplitRecord, build, version=3, inputs=inputs)
+    stage = job.workspace.stage("split", SplitRecord, build, version=4, inputs=inputs)
     periods = {
         part: tuple(Period(stage, span.name, span.known) for span in spans if span.part == part)
         for part in Parts.HELD_OUT

@@ -50,7 +50,8 @@ class PartRecord(Record):
 class SplitRecord(Record):
     """`cuts` are where validation and test begin. A backtest also has the `boundaries` of all its periods.
 
-    `post_click` is the signal that marks the relevant clicks of that view.
+    `post_click` is the signal that marks the relevant clicks of that view. With `bought_likes` it is engagement,
+    since the likes cannot be trusted.
     """
 
     cuts: list[datetime] | None = None
@@ -60,6 +61,7 @@ class SplitRecord(Record):
     test: PartRecord
     holdout: Holdout
     post_click: Signal
+    bought_likes: bool = False
 
     @property
     def views(self) -> set[str]:

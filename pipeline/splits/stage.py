@@ -34,7 +34,7 @@ def split_events(job: Job, tables: Tables) -> Split:
         study.evaluation.post_click,
     ]
     stage = job.workspace.stage(
-        "split", SplitRecord, lambda folder: _build(folder, study, tables), version=3, inputs=inputs
+        "split", SplitRecord, lambda folder: _build(folder, study, tables), version=4, inputs=inputs
     )
     return Split(tables, tables, stage, {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT})
 
@@ -61,7 +61,8 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
             f"The {study.holdout} hold-out leaves no clicks to train on. Check [split], or bring more rows."
         )
     randomised, truth = (read_optional(tables, schema) for schema in (schemas.RANDOMISED, schemas.TRUTH))
-    builder = ViewBuilder(study, train, sizes, sampler, randomised, truth, choose_signal(study, train))
+    signal, bought = choose_signal(study, train)
+    builder = ViewBuilder(study, train, sizes, sampler, randomised, truth, signal)
     unbalanced = builder.with_popularity(clicks) if study.holdout == "intervened" else None
     records = []
     for part in Parts.HELD_OUT:
@@ -72,5 +73,5 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
         store.write(schemas.VIEW_ROWS, views, folder / f"{part}.parquet", sizes)
         store.write(schemas.PAST, past, folder / f"{part}_past.parquet", sizes)
     return SplitRecord(
-        cuts=cuts, validation=records[0], test=records[1], holdout=study.holdout, post_click=builder.signal
+        cuts=cuts, validation=records[0], test=records[1], holdout=study.holdout, post_click=signal, bought_likes=bought
     )

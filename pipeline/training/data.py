@@ -1,13 +1,14 @@
 """The training rows as tensors on the device. All that a method may know comes from here."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from pipeline.config.profile import Profile
+from pipeline.scoring.query import Mark
 from pipeline.scoring.ragged import Ragged
 
 NO_SLATE = -1
@@ -92,3 +93,29 @@ class TrainingData:
     def clicked(self) -> Ragged:
         """Each user's clicked items."""
         return Ragged.from_pairs(self.user, self.item, self.users)
+
+    def on(self, mark: Mark | None) -> "TrainingData":
+        """The data as if only the clicks with this mark were clicks, and the others had been shown in vain."""
+        if mark is None:
+            return self
+        kept = self.like if mark == "like" else self.engaged
+        user, item, engaged, like = (column[kept] for column in (self.user, self.item, self.engaged, self.like))
+
+        def timeline() -> Timeline:
+            events = self.timeline
+            assert events is not None
+            is_kept = torch.isin(events.user * self.items + events.item, user * self.items + item)
+            return replace(events, click=events.click & is_kept)
+
+        clicks, engagements, likes, others = (int(flags.sum()) for flags in (kept, engaged, like, ~kept))
+        return replace(
+            self,
+            profile=replace(self.profile, clicks=clicks, engaged=engagements, likes=likes, non_clicks=others),
+            user=user,
+            item=item,
+            engaged=engaged,
+            like=like,
+            non_clicks=Ragged.from_pairs(self.user[~kept], self.item[~kept], self.users),
+            time=None if self.time is None else self.time[kept],
+            read_timeline=timeline if self.read_timeline else None,
+        )

@@ -14,6 +14,7 @@ from torch import Tensor
 from pipeline.scoring.fold_in import FoldIn
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.scorer import Scorer
+from pipeline.scoring.signal import OnSignal
 from pipeline.scoring.wrappers import Reranked
 from pipeline.training.data import TrainingData
 
@@ -30,6 +31,8 @@ def with_fold_in(scorers: Mapping[str, Scorer], data: TrainingData) -> dict[str,
     def wrapped(scorer: Scorer) -> Scorer:
         if isinstance(scorer, Reranked):
             return replace(scorer, base=wrapped(scorer.base))
+        if isinstance(scorer, OnSignal):
+            return replace(scorer, trained=wrapped(scorer.trained))
         found = []
 
         def solve(array: Tensor) -> Tensor:

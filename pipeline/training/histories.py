@@ -50,9 +50,10 @@ class Histories:
         self.counts = self._clicks.offsets.diff()
         self._length = min(length, int(self.counts.max()))
 
-    def before(self, users: Tensor, counts: Tensor) -> History:
-        """The last of each user's first `counts` clicks."""
-        places, real, log_ages = self._history.recent(users, counts, self._length)
+    def before(self, users: Tensor, counts: Tensor, most: int | None = None) -> History:
+        """The last of each user's first `counts` clicks. Knowing the `most` of those saves padding."""
+        length = self._length if most is None else max(1, min(most, self._length))
+        places, real, log_ages = self._history.recent(users, counts, length)
         return History(self._clicks.values[places].masked_fill(~real, PADDING), log_ages)
 
     def slates(self, widest: int) -> Slates:
@@ -64,7 +65,7 @@ class Histories:
         events = self._timeline if logged else self._runs()
         shown = events.slate != NO_SLATE
         cells, cell = (events.slate * self._data.items + events.item)[shown].unique(return_inverse=True)
-        clicked = ~_smallest(~events.click[shown], cell, len(cells))
+        clicked = cell[events.click[shown]].bincount(minlength=len(cells)) > 0
         ids, slate = (cells // self._data.items).unique(return_inverse=True)
         user = _smallest(events.user[shown], slate[cell], len(ids))
         earlier = self._count_before(user, _smallest(events.moment[shown], slate[cell], len(ids)))

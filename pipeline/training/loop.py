@@ -48,15 +48,13 @@ def run_epoch(model: Model[Any, Any], optimiser: RowAdam, seed: int, epoch: int)
     device = model.data.device
     generator = torch.Generator(device).manual_seed(seed * 100_003 + epoch)
     model.start_epoch(epoch)
-    order = torch.randperm(len(model.examples), generator=generator, device=device)
     total = torch.zeros((), device=device)
-    for places in order.tensor_split(math.ceil(len(order) / model.settings.batch_size)):
-        # Sorted examples read neighbouring memory.
-        loss = model.loss(model.batch(model.examples[places.sort().values], generator))
+    for size, batch in model.batches(generator):
+        loss = model.loss(batch)
         loss.backward()
         optimiser.step()
-        total += loss.detach() * len(places)
-    return float(total) / len(order)
+        total += loss.detach() * size
+    return float(total) / len(model.examples)
 
 
 def train(
@@ -115,7 +113,8 @@ def _review(model: Model[Any, Any], progress: Progress, context: FitContext) -> 
     if context.validator is None:
         progress.best_epoch = epoch
         return
-    value = context.validator(model.freeze()[context.stop_on])
+    scorers = model.freeze()
+    value = max(map(context.validator, [scorers[context.stop_on]] if context.stop_on else model.forms(scorers)))
     if value > max(progress.values, default=-math.inf):
         progress.best_epoch = epoch
         progress.best = {name: array.clone() for name, array in model.state_dict().items()}

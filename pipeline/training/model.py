@@ -1,6 +1,8 @@
 """What the loop asks of a method trained by gradient."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import torch
@@ -9,6 +11,7 @@ from torch import Generator, Tensor, nn
 from pipeline.config.errors import FitError
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch
+from pipeline.training.context import MAIN
 from pipeline.training.data import TrainingData
 from pipeline.training.sampling import Negatives
 from pipeline.training.settings import TrainingSettings
@@ -41,6 +44,17 @@ class Model(nn.Module, ABC, Generic[S, B]):
     def start_epoch(self, epoch: int) -> None:
         """Set whatever follows a schedule. Epochs count from 0, and a resumed fit starts in the middle."""
 
+    def shuffled(self, generator: Generator) -> list[Tensor]:
+        """The examples of each of an epoch's batches."""
+        order = torch.randperm(len(self.examples), generator=generator, device=self.data.device)
+        pieces = order.tensor_split(math.ceil(len(order) / (self.settings.batch_size or len(order))))
+        # Sorted examples read neighbouring memory.
+        return [self.examples[places.sort().values] for places in pieces]
+
+    def batches(self, generator: Generator) -> Iterator[tuple[int, B]]:
+        """An epoch's batches, each with its number of examples."""
+        return ((len(examples), self.batch(examples, generator)) for examples in self.shuffled(generator))
+
     @abstractmethod
     def batch(self, examples: Tensor, generator: Generator) -> B: ...
 
@@ -50,6 +64,10 @@ class Model(nn.Module, ABC, Generic[S, B]):
     @abstractmethod
     def freeze(self) -> dict[str, Scorer]:
         """The model's scorer as it is now, under `MAIN`, and any variants under their suffixes."""
+
+    def forms(self, scorers: Mapping[str, Scorer]) -> Sequence[Scorer]:
+        """From what `freeze` gave, the forms that validation may choose. An epoch is as good as its best form."""
+        return [scorers[MAIN]]
 
 
 class PairModel(Model[S, Batch], ABC):

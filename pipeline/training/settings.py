@@ -6,15 +6,27 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from pipeline.config.profile import Profile
 from pipeline.config.settings import Settings
+from pipeline.scoring.query import MARKS, Mark
 
 Width = Annotated[int, Field(ge=2)]
 Draws = Annotated[int, Field(ge=1, le=1024)]
 
 
 class MethodSettings(Settings):
-    """`popularity_penalty` is applied after the fit; "auto" chooses it on validation."""
+    """`popularity_penalty` is applied after the fit; "auto" chooses it on validation.
+
+    With a `signal`, the method is given only the clicks that have it. "deepest" is the one that the `post_click` view
+    judges by.
+    """
 
     popularity_penalty: NonNegativeFloat | Literal["auto"] = 0.0
+    signal: Literal["click", "engaged", "like", "deepest"] = "click"
+
+    def signal_in(self, profile: Profile) -> Mark | None:
+        """What a click must have to be learnt from in this log, or None if every click counts."""
+        if self.signal == "deepest":
+            return profile.deepest
+        return next((mark for mark in MARKS if mark == self.signal), None)
 
     def defaults_for(self, profile: Profile) -> dict[str, Any]:
         """Values that suit the size of the log, for the settings that are None."""

@@ -15,6 +15,8 @@ import pytest
 
 import recause
 from data_contracts import schemas, store
+from pipeline.fitting.recipe import Recipe
+from pipeline.methods.registry import Methods
 from tests.released.store import RULES
 
 pytestmark = pytest.mark.xdist_group("released")
@@ -128,3 +130,23 @@ def test_the_program_and_the_plug_in_of_its_python_page_run_unchanged(expected, 
         [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_a_stored_recipe_still_means_its_old_model():
+    def ingredient(method, **settings):
+        return {"label": method, "method": method, "settings": settings, "reading": "", "weight": 1.0}
+
+    ingredients = [ingredient("cr", gate_penalty=0.2), ingredient("cwmi"), ingredient("dice", down="half")]
+    stored = json.dumps({"format": 1, "name": "blend", "ingredients": ingredients, "blend_penalty": 0.0})
+    cr, cwmi, dice = (each.settings for each in Recipe.model_validate_json(stored).with_defaults(Methods()).ingredients)
+    assert (cr["direct_effect"], cr["strength"], cr["gate_penalty"]) == ("personal", 1, 0.2)
+    assert (cwmi["ids"], cwmi["item_bias"], dice["down"], dice["signal"]) == (False, False, "half", "click")
+
+
+def test_a_plug_in_keeps_a_name_that_has_since_been_built_in(tmp_path):
+    (package := tmp_path / "mine-1.0.dist-info").mkdir()
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1.0\n")
+    (package / "entry_points.txt").write_text("[recause.methods]\ncontent = mine:MINE\n")
+    (tmp_path / "mine.py").write_text("import recause\nMINE = recause.Method('content', recause.MethodSettings, print)")
+    program = "from pipeline.methods.registry import Methods; assert Methods().find('content').fit is print"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)

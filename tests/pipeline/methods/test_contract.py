@@ -14,7 +14,7 @@ from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.variants import Readings
 from pipeline.training.context import MAIN, FitContext
 from pipeline.training.optimiser import RowAdam
-from tests.planted import BLOCKS, BY_GRADIENT, ITEMS, USERS, batch_of, checkerboard, fitted, model_of
+from tests.planted import BLOCKS, BY_GRADIENT, IMPERSONAL, ITEMS, USERS, batch_of, checkerboard, fitted, model_of
 
 DATA, VIEW = checkerboard()
 EVERYONE = torch.arange(USERS)
@@ -28,8 +28,8 @@ def brief(name):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_recovers_the_planted_pattern(name):
     recall = Validator(VIEW, "recall@8")(fitted(name, DATA, VIEW, epochs=25).readings[MAIN])
-    # Chance is about 0.2, and these three know nothing of the blocks.
-    assert recall < 0.4 if name in ("random", "popularity", "trending") else recall > 0.85
+    # Chance is about 0.2, and these know nothing of the blocks.
+    assert recall < 0.4 if name in IMPERSONAL else recall > 0.85
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -140,7 +140,9 @@ def test_a_feature_row_of_zeros_stays_finite(name):
     assert fitted(name, data, epochs=2).readings[MAIN].score(EVERYONE).isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["vbpr", "dvbpr", "causalrec", "mmgcn-frozen", "cr", "hcr", "cwmi"])
+@pytest.mark.parametrize(
+    "name", ["vbpr", "dvbpr", "causalrec", "mmgcn-frozen", "cr", "hcr", "cwmi", "content", "two-tower"]
+)
 def test_an_item_without_clicks_is_scored_from_its_media(name):
     new = torch.arange(ITEMS - BLOCKS, ITEMS).expand(USERS, -1)
     favourite = fitted(name, DATA, epochs=12).readings[MAIN].score(EVERYONE, new).argmax(1)

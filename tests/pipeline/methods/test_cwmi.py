@@ -6,16 +6,16 @@ from torch.testing import assert_close
 
 from pipeline.scoring.ragged import PADDING
 from pipeline.training.context import MAIN
-from pipeline.training.data import NO_SLATE
+from pipeline.training.data import NO_SLATE, Timeline
 from pipeline.training.histories import Histories
-from tests.planted import BLOCKS, ITEMS, batch_of, checkerboard, fitted, model_of, shaken
+from tests.planted import BLOCKS, ITEMS, USERS, batch_of, checkerboard, clicks, fitted, model_of, shaken
 
 DATA, VIEW = checkerboard()
 
 
 def naive_scores(m, user, slate):
     """Steps 2 to 6 of docs/methods.md, one group at a time."""
-    n = m.project(m.frozen)
+    n = m.project(m.frozen) + m.ids
     history = m.histories.before(torch.tensor([user]), m.histories.counts[[user]])
     past = [(i, age) for i, age in zip(history.items[0].tolist(), history.log_ages[0], strict=True) if i != PADDING]
 
@@ -35,12 +35,12 @@ def naive_scores(m, user, slate):
         for age in sorted((age for _, age in members), reverse=True):
             state = m.gru(age[None], state)
         weighted.append((omega_c + m.gru_out(state)).sigmoid() * s)
-    return torch.stack(weighted).amax(0)
+    return torch.stack(weighted).amax(0) + m.beta[slate, 0]
 
 
 @pytest.mark.parametrize("effect", ["scaled", "rank"])
 def test_serving_and_training_both_follow_the_formula(effect):
-    m = shaken(model_of("cwmi", DATA, effect=effect, interests=12)).requires_grad_(False)
+    m = shaken(model_of("cwmi", DATA, effect=effect, interests=12, ids=True)).requires_grad_(False)
     users, slate = torch.arange(6), [3, 8, 17, 30, 47]
     padded = torch.tensor([[*slate, PADDING]]).expand(6, -1)
     expected = torch.stack([naive_scores(m, user, slate) for user in range(6)])
@@ -48,11 +48,11 @@ def test_serving_and_training_both_follow_the_formula(effect):
     assert scorer.held[:6].sum(1).max() > 1
     assert_close(scorer.score(users, padded)[:, :5], expected, atol=1e-4, rtol=1e-4)
     history = m.histories.before(users, m.histories.counts[users])
-    assert_close(m.scores(history, padded, padded[:, :1])[:, :5], expected, atol=1e-4, rtol=1e-4)
+    assert_close(m.scores(history, padded, padded[:, :1])[:, :5] + m.beta[slate, 0], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_mean_history_is_the_mean_of_the_history():
-    m = shaken(model_of("mean-history", DATA)).requires_grad_(False)
+    m = shaken(model_of("mean-history", DATA, item_bias=False)).requires_grad_(False)
     n = m.project(m.frozen)
     assert_close(m.freeze()[MAIN].score(torch.tensor([4]))[0], n @ n[DATA.item[DATA.user == 4]].mean(0))
 
@@ -100,7 +100,7 @@ def test_a_log_without_slates_gets_sampled_candidates_and_still_learns():
 
 
 def test_with_one_interest_the_weight_cannot_change_a_ranking():
-    scorer = shaken(model_of("cwmi", DATA, interests=1)).requires_grad_(False).freeze()[MAIN]
+    scorer = shaken(model_of("cwmi", DATA, interests=1, item_bias=False)).requires_grad_(False).freeze()[MAIN]
     users, unweighted = torch.arange(10), replace(scorer, mlp=(), time_weight=None)
     assert torch.equal(scorer.score(users).argsort(), unweighted.score(users).argsort())
 
@@ -109,3 +109,30 @@ def test_clusters_follow_the_frozen_vectors_even_for_new_items():
     group = model_of("cwmi", DATA).group
     assert torch.equal(group, group[:BLOCKS].repeat(ITEMS // BLOCKS))
     assert len(group.unique()) == BLOCKS
+
+
+def test_an_epoch_holds_every_slate_once_and_trims_nothing_but_padding():
+    model, random = shaken(model_of("cwmi", DATA, batch_size=16)), torch.Generator().manual_seed(0)
+    batches, whole = [batch for _, batch in model.batches(random)], model.batch(model.examples, random)
+
+    def rows(batch):
+        scores = model.scores(batch.history, batch.slate, batch.slate[:, :1])[:, :-1]
+        return scores.masked_fill(batch.slate == PADDING, 0).sum(1)
+
+    assert_close(torch.cat(list(map(rows, batches))).sort().values, rows(whole).sort().values, atol=1e-4, rtol=1e-4)
+    assert sum(batch.history.items.numel() for batch in batches) < 0.7 * whole.history.items.numel()
+
+
+def test_the_item_bias_learns_what_is_clicked_when_shown_and_not_what_is_shown():
+    """Items 0 to 3 are in every slate and seldom clicked, yet no item has more clicks."""
+    random = torch.Generator().manual_seed(0)
+    slate = torch.arange(USERS * 4).repeat_interleave(5)
+    item = torch.arange(len(slate)) % 5
+    item = torch.where(item < 4, item, torch.randint(4, ITEMS, item.shape, generator=random))
+    click = torch.rand(len(item), generator=random) < torch.where(item < 4, 0.1, 0.8)
+    events = Timeline(slate // 4, item, slate, slate, click, timed=False)
+    data = clicks(set(zip(events.user[click].tolist(), item[click].tolist(), strict=True)), USERS, ITEMS)
+    data = replace(data, profile=DATA.profile, features=DATA.features, read_timeline=lambda: events)
+    bias = fitted("cwmi", data, epochs=10).readings[MAIN].bias
+    assert data.popularity[:4].min() > data.popularity[4:].max()
+    assert bias[:4].max() < bias[4:].median()

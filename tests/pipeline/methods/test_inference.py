@@ -1,17 +1,18 @@
 """What each method ranks by, against its formula written out naively."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
-from torch.nn.functional import leaky_relu, normalize
+from torch.nn.functional import cosine_similarity, leaky_relu, normalize
 from torch.testing import assert_close
 
-from pipeline.methods.causalrec import CausalRecSettings, fit
 from pipeline.methods.mmgcn import like_ratio
+from pipeline.methods.registry import BUILT_IN
 from pipeline.scoring.ranker import rank
 from pipeline.training.context import MAIN, FitContext
-from tests.planted import checkerboard, clicks, fitted, model_of, shaken
+from tests.planted import checkerboard, clicks, fitted, model_of, settings_of, shaken
 
 DATA, VIEW = checkerboard()
 USERS, CLICKED_ITEMS = [0, 7, 33], [1, 2, 20, 41]
@@ -94,19 +95,54 @@ def test_causalrec(reading, strength):
     assert_scores(readings[reading], formula)
 
 
-def test_causalrec_tunes_its_correction_only_on_a_fair_view():
-    def tried(fair):
-        strengths = set()
+@pytest.mark.parametrize(("name", "usual"), [("causalrec", 0.8), ("cr", 0.5)])
+def test_a_corrections_strength_is_tuned_only_on_a_fair_view(name, usual):
+    def chosen(fair):
+        context = FitContext(validator=lambda scorer: scorer.strength, fair=fair)
+        return BUILT_IN[name].fit(DATA, settings_of(name, epochs=1), context).chosen["strength"]
 
-        def validator(scorer):
-            strengths.add(scorer.strength)
-            return 0.0
+    assert chosen(fair=False) == usual
+    assert chosen(fair=True) > 1
 
-        fit(DATA, CausalRecSettings(epochs=1), FitContext(validator=validator, fair=fair))
-        return strengths
 
-    assert tried(fair=False) == {0.8}
-    assert len(tried(fair=True)) > 3
+def test_causalrec_nie_ranks_by_the_match_alone():
+    m, readings = frozen("causalrec")
+    gamma_u, gamma_i, v = m.gamma_u, m.gamma_i, m.project(m.project.x)
+    assert_scores(
+        readings["nie"], lambda u, i: (gamma_u[u] @ gamma_i[i]).sigmoid() * (gamma_u[u] @ (gamma_i[i] * v[i])).sigmoid()
+    )
+
+
+def test_ctr_is_the_smoothed_share_of_showings_that_were_clicked():
+    shown, rate = DATA.timeline.item.bincount(minlength=DATA.items), DATA.timeline.click.float().mean()
+    scorer = fitted("ctr", DATA, prior=5).readings[MAIN]
+    assert_scores(scorer, lambda _, i: (DATA.popularity[i] + 5 * rate) / (shown[i] + 5))
+
+
+def test_content_sums_the_cosines_of_centred_vectors():
+    centred = [feature.vectors - feature.vectors.mean(0) for feature in DATA.features.values()]
+    assert_scores(
+        fitted("content", DATA).readings[MAIN],
+        lambda u, i: sum(cosine_similarity(x[DATA.item[DATA.user == u]], x[i]).sum() for x in centred),
+    )
+
+
+def test_content_leaves_out_a_feature_that_validation_finds_useless():
+    noise = replace(DATA.features["image"], vectors=torch.randn(DATA.items, 2, generator=torch.Generator()))
+    assert fitted("content", replace(DATA, features=DATA.features | {"image": noise}), VIEW).chosen == {
+        "features": ("body",)
+    }
+
+
+def test_two_tower():
+    m, readings = frozen("two-tower", temperature=0.2, popularity_weight=0.3)
+    v = normalize(m.own + m.features @ m.project)
+    assert_scores(
+        readings[MAIN],
+        lambda u, i: (
+            normalize(m.e[DATA.item[DATA.user == u]].sum(0), dim=0) @ v[i] / 0.2 + 0.3 * DATA.popularity[i].log1p()
+        ),
+    )
 
 
 def test_mmgcn():
@@ -149,11 +185,13 @@ FUSIONS = {
 
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_cr(fusion):
-    m, readings = frozen("cr", fusion=fusion)
+    m, readings = frozen("cr", fusion=fusion, direct_effect="personal", strength=1)
     layers, fuse = m.graph(), FUSIONS[fusion]
     y_ui, y_ue = (z[: DATA.users] @ z[DATA.users :].T for z in (sum(layers.values()) / 2, layers["image"]))
     assert_scores(readings["te"], lambda u, i: fuse(y_ui[u, i], y_ue[u, i]))
     assert_scores(readings[MAIN], lambda u, i: fuse(y_ui[u, i], y_ue[u, i]) - fuse(y_ui[u].mean(), y_ue[u, i]))
+    average = frozen("cr", fusion=fusion, strength=0.7)[1][MAIN]
+    assert_scores(average, lambda u, i: fuse(y_ui[u, i], y_ue[u, i]) - 0.7 * y_ue[:, i].mean())
 
 
 @pytest.mark.parametrize(("form", "shared"), [("discrete", True), ("representation", True), ("discrete", False)])

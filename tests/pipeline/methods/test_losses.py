@@ -239,5 +239,7 @@ def test_cwmi_sets_each_click_against_its_likest_non_click_and_random_items(prep
         for place in batch.clicked[row].nonzero()[:, 0].tolist():
             hard = sorted(passed, key=lambda other: float(vectors[slate[other]] @ vectors[slate[place]]))[-1:]
             rivals = scores[row, [place, *hard, *range(len(slate), scores.shape[1])]]
+            for other in hard:
+                rivals[1] += model.beta[slate[other], 0] - model.beta[slate[place], 0]
             terms.append(-float(rivals.log_softmax(0)[0]))
     assert mean(terms) == loss

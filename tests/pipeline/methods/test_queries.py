@@ -17,12 +17,12 @@ from pipeline.scoring.scorer import Scorer
 from pipeline.scoring.wrappers import Blend, log_popularity
 from pipeline.training import fold_in
 from pipeline.training.context import MAIN
-from tests.planted import BLOCKS, ITEMS, USERS, checkerboard, fitted
+from tests.planted import BLOCKS, IMPERSONAL, ITEMS, USERS, checkerboard, fitted
 
 DATA, VIEW = checkerboard()
 EVERYONE = torch.arange(USERS)
 HISTORY = ClickHistory.of(DATA.user, DATA.item, DATA.time, USERS, True, None)
-PERSONAL = [*(name for name in BUILT_IN if name not in ("random", "popularity", "trending")), "blend"]
+PERSONAL = [*(name for name in BUILT_IN if name not in IMPERSONAL), "blend"]
 
 
 @cache
@@ -48,7 +48,9 @@ def test_strangers_are_answered_from_their_history(name):
 @pytest.mark.parametrize("name", [*BUILT_IN, "blend"])
 def test_a_user_with_no_new_click_keeps_their_scores_through_a_refresh_and_saving(name, tmp_path):
     same_items = stand_ins(torch.arange(ITEMS), DATA.popularity, HISTORY.items, None)
-    update = Update(EVERYONE, HISTORY, HISTORY.moments, DATA.seen, same_items)
+    update = Update(
+        EVERYONE, HISTORY, HISTORY.moments, DATA.seen, same_items, DATA.non_clicks.values.bincount(minlength=ITEMS)
+    )
     slates = torch.tensor([[5, 2, 40, PADDING]]).expand(USERS, -1)
     for scorer in variants(name).values():
         scorer.refreshed(update).save(tmp_path, "model")

@@ -78,7 +78,6 @@ def test_the_blend_has_up_to_three_eligible_members_and_keeps_the_guard(compared
     validation = outcome.leaderboard.validation
     members = [member.name for member in validation["blend"].model.components]
     assert 1 <= len(members) <= 3
-    assert "dice-interest" not in members
     naturals = {name: each.value("natural", "ndcg@20") for name, each in validation.items() if each.model.eligible}
     assert naturals.pop("blend") >= 0.9 * max(naturals.values())
 
@@ -86,14 +85,15 @@ def test_the_blend_has_up_to_three_eligible_members_and_keeps_the_guard(compared
 @pytest.mark.parametrize(("share", "best", "barred"), [(0.9, "ease", "dice"), (0.4, "dice", None)])
 def test_the_guard_bars_an_over_corrected_leader_and_no_ablation_wins(compared, share, best, barred):
     study, outcome = compared
-    figures = {"ease": (0.10, 0.30), "dice": (0.12, 0.17), "dice-interest": (0.5, 0.5)}
+    figures = {"ease": (0.10, 0.30), "dice": (0.12, 0.17), "ablation": (0.5, 0.5)}
     validation = {}
     for name, values in figures.items():
         results = [
             {"view": view, "metric": "ndcg@20", "value": value}
             for view, value in zip(("balanced", "natural"), values, strict=True)
         ]
-        each = outcome.leaderboard.validation[name]
+        each = outcome.leaderboard.validation["mf" if name == "ablation" else name]
+        each = replace(each, model=replace(each.model, name=name, role="ablation")) if name == "ablation" else each
         validation[name] = replace(
             each, stage=replace(each.stage, record=each.stage.record.model_copy(update={"results": results}))
         )

@@ -4,25 +4,43 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.common import compare
-from benchmarks.planted_bias import FIGURE, LOGGED
+from benchmarks.planted_bias import BEST, DIALS, figures, world_with
 from pipeline.simulator import logs
-from pipeline.simulator.files import write_world
 from pipeline.simulator.world import Population, World
 
+# Each method with its correction removed, and the least by which it must beat that and its control.
+UNCORRECTED = {
+    "conformity": ([], 0.04),
+    "visual_appeal": (["causalrec-te"], 0.03),
+    "clickbait": (["cr-te"], 0.05),
+    "confounder": (["hcr-t"], 0.02),
+    "drifting_interests": ([], 0.0),
+}
 
-@pytest.mark.parametrize(
-    ("dial", "correction", "controls"),
-    [
-        ("clickbait", "cr", ["mmgcn-frozen", "cr-te"]),
-        ("visual_appeal", "vbpr-debiased", ["vbpr"]),
-        ("confounder", "hcr", ["hcr-t"]),
-    ],
-)
-def test_with_its_bias_on_a_correction_beats_its_control_on_the_truth(dial, correction, controls, tmp_path):
-    study = write_world(World(users=400, slates=24, **{dial: 1}), tmp_path)
-    test = compare(study, [correction, *controls], LOGGED)[0].test
-    assert test[correction].value(*FIGURE) > max(test[control].value(*FIGURE) for control in controls)
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DIALS)
+def test_with_its_bias_on_a_method_beats_its_control_and_its_uncorrected_self(name, tmp_path):
+    (others, lead), dial = UNCORRECTED[name], DIALS[name]
+    truth = figures(world_with(name, 1), dial._replace(others=others), tmp_path)
+    assert truth[BEST] > lead + max(truth[rival] for rival in (dial.control, *others))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DIALS)
+def test_with_its_bias_off_a_method_does_no_harm(name, tmp_path):
+    truth = figures(world_with(name, 0), DIALS[name]._replace(others=[]), tmp_path)
+    assert truth[BEST] > 0.95 * truth[DIALS[name].control]
+
+
+def test_poor_campaigns_go_to_items_that_are_liked_less():
+    def gap(world):
+        population = Population.draw(world)
+        likes = population.true_like(*np.indices((world.users, world.items))).mean(0)
+        return likes[population.campaign == 0].mean() - likes[population.campaign == 1].mean()
+
+    assert abs(gap(World(confounder=1))) < 0.02
+    assert gap(World(confounder=1, poor_campaigns=True)) > 0.1
 
 
 @pytest.mark.parametrize(

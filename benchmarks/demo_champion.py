@@ -1,0 +1,48 @@
+"""The demo's champion on `truth`, beside chance and the best that any list could do."""
+
+import argparse
+import tomllib
+from pathlib import Path
+
+import polars as pl
+
+from benchmarks.common import compare, write_study
+from benchmarks.measuring import print_table
+from benchmarks.planted_bias import FIGURE
+from pipeline.simulator.files import DEMO, write_world
+
+SHOWN = ("random", "mf", "blend", "stack-no-causal", "stack")
+
+
+def row(seed: int, folder: Path, *, randomised: bool) -> list[object]:
+    keys = tomllib.loads(write_world(DEMO.but(seed=seed), folder, real_media=True).read_text(encoding="utf-8"))
+    if not randomised:
+        del keys["randomised_log"]
+    outcome, _ = compare(write_study(folder, keys))
+    likeliest = (
+        pl.read_parquet(folder / "truth.parquet").group_by("user_id").agg(pl.col("probability").top_k(20).mean())
+    )
+    return [
+        "With" if randomised else "Without",
+        seed,
+        *(outcome.test[name].value(*FIGURE) for name in SHOWN),
+        f"{outcome.test[outcome.winner.name].value(*FIGURE):.3f} (`{outcome.winner.name}`)",
+        likeliest["probability"].mean(),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("workspace/demo-champion"))
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    rows = (
+        row(seed, arguments.folder / str(seed), randomised=randomised)
+        for randomised in (True, False)
+        for seed in range(arguments.seeds)
+    )
+    print_table(["Randomised log", "Seed", *(f"`{name}`" for name in SHOWN), "Champion", "Oracle"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Each item's rate of success, for everyone. Unlike popularity, it does not reward an item for being shown often.
+
+    score_i = (positives_i + m·mean rate) / (chances_i + m)
+
+Under the click the chances are showings, and under a deeper signal they are clicks. A user counts once for an item.
+"""
+
+from pydantic import PositiveFloat
+
+from pipeline.methods.method import Method, Need
+from pipeline.scoring.counts import ClickRate
+from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.settings import MethodSettings
+
+PRIORS = (10.0, 1.0, 3.0, 30.0, 100.0)
+
+
+class CtrSettings(MethodSettings):
+    """`prior` is m. It is chosen on validation when it is None."""
+
+    prior: PositiveFloat | None = None
+
+
+def fit(data: TrainingData, settings: CtrSettings, context: FitContext) -> Fit:
+    non_clicks = data.non_clicks.values.bincount(minlength=data.items)
+    priors = [settings.prior] if settings.prior else PRIORS
+    prior, scorer = context.best((m, ClickRate.of(data.popularity, non_clicks, m)) for m in priors)
+    return Fit({MAIN: scorer}, {"prior": prior})
+
+
+SHOWINGS = Need(
+    "rows that were shown and not clicked", lambda profile, settings: settings.signal != "click" or profile.non_clicks
+)
+
+METHODS = [
+    Method(name, CtrSettings, fit, preset, role="baseline", needs=[SHOWINGS], seeded=False)
+    for name, preset in (("ctr", {}), ("ctr-deep", {"signal": "deepest"}))
+]

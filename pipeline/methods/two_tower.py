@@ -1,0 +1,173 @@
+"""Two towers, where the user's tower reads their history, so that there is no table of users.
+
+    u = normalise(Σ_history e_i)        v_i = normalise(its own vector + a projection of its features)
+    train:  softmax over items of u·v_i / τ + log(1 + p_i)
+    score = u·v_i / τ + b·log(1 + p_i)
+
+Each step deals a user's clicks at random into a history and targets. The offset takes up popularity, so b is a dial
+from pure interest (0) to clicks as logged (1).
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Generator, Tensor
+from torch.nn.functional import embedding_bag, normalize
+
+from pipeline.config.errors import FitError
+from pipeline.config.profile import Profile
+from pipeline.methods.method import LogRange, Method
+from pipeline.scoring.linear import HistoryDot
+from pipeline.scoring.scorer import Scorer
+from pipeline.training.batch import lookup
+from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training.data import TrainingData
+from pipeline.training.loop import train
+from pipeline.training.model import Model, table
+from pipeline.training.settings import TrainingSettings, Width
+
+POPULARITY_WEIGHTS = (0.5, 0.0, 0.2, 0.3, 0.4, 0.6, 0.8, 1.0)
+_WORTH_SAMPLING = 4
+
+
+class TwoTowerSettings(TrainingSettings):
+    """`temperature` is τ. `popularity_weight` is b, and is chosen on validation when it is None.
+
+    A batch counts users. In a catalogue of over four times `negatives` items, the softmax is over that many drawn ones.
+    `features` is all of them when it is None.
+    """
+
+    dim: Width = 256
+    negatives: PositiveInt = 2048
+    temperature: PositiveFloat | None = None
+    history_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
+    popularity_weight: NonNegativeFloat | None = None
+    features: tuple[str, ...] | None = None
+
+    def defaults_for(self, profile: Profile) -> dict[str, Any]:
+        sized = {"batch_size": min(1024, max(16, profile.users // 8)), "learning_rate": 5e-3, "row_penalty": 0.0}
+        # A sharper softmax overfits a small log.
+        return super().defaults_for(profile) | sized | {"temperature": 0.1 if profile.large else 0.2}
+
+
+def _features(profile: Profile, settings: TwoTowerSettings) -> list[str]:
+    return profile.named() if settings.features is None else list(settings.features)
+
+
+class Dealt(NamedTuple):
+    """The clicks of a batch's users, end to end from their `starts`; and any sample of items for the softmax."""
+
+    items: Tensor
+    starts: Tensor
+    row: Tensor
+    in_history: Tensor
+    sampled: Tensor | None
+
+
+class TwoTower(Model[TwoTowerSettings, Dealt]):
+    def __init__(self, data: TrainingData, settings: TwoTowerSettings) -> None:
+        super().__init__(data, settings)
+        self.counts = data.clicked.offsets.diff()
+        self.examples = (self.counts > 1).nonzero()[:, 0]
+        if not len(self.examples):
+            raise FitError("no user has two training clicks, so there is no history to learn from")
+        self.known = (data.popularity > 0).float()
+        self.offset = data.popularity.float().log1p()
+        self.cumulative = ((1 + data.popularity) * self.known).double().cumsum(0)
+        self.e, self.own = table(data.items, settings.dim), table(data.items, settings.dim)
+        features = [data.features[name].vectors for name in _features(data.profile, settings)]
+        self.features = torch.cat([data.item.new_zeros(data.items, 0), *features], 1).float()
+        self.project = table(self.features.shape[1], settings.dim).requires_grad_(bool(features))
+
+    def batches(self, generator: Generator) -> Iterator[tuple[int, Dealt]]:
+        """Counting every batch's clicks at once spares each step from waiting for its own count."""
+        groups = self.shuffled(generator)
+        clicks = torch.stack([self.counts[users].sum() for users in groups]).tolist()
+        return ((len(users), self.batch(users, generator, count)) for users, count in zip(groups, clicks, strict=True))
+
+    def batch(self, examples: Tensor, generator: Generator, clicks: int | None = None) -> Dealt:
+        def uniform(count: int) -> Tensor:
+            return torch.rand(count, generator=generator, device=examples.device, dtype=torch.float64)
+
+        counts = self.counts[examples]
+        row, starts = torch.repeat_interleave(counts, output_size=clicks), counts.cumsum(0) - counts
+        place = torch.arange(len(row), device=row.device) - starts[row]
+        items = self.data.item[self.data.clicked.offsets[examples][row] + place]
+        # Counted from a random click, the first is always history and the second always a target.
+        turn = (place + (uniform(len(counts)) * counts).long()[row]) % counts[row]
+        in_history = (turn == 0) | ((turn > 1) & (uniform(len(row)) < self.settings.history_share))
+        sampled = None
+        if self.data.items > _WORTH_SAMPLING * self.settings.negatives:
+            sampled = torch.searchsorted(self.cumulative, (1 - uniform(self.settings.negatives)) * self.cumulative[-1])
+        return Dealt(items, starts, row, in_history, sampled)
+
+    def loss(self, batch: Dealt) -> Tensor:
+        def summed(rows: Tensor, places: Tensor, weights: Tensor, *, sparse: bool = False) -> Tensor:
+            return embedding_bag(places, rows, batch.starts, mode="sum", per_sample_weights=weights, sparse=sparse)
+
+        assert self.settings.temperature is not None
+        is_target = (~batch.in_history).float()
+        history = summed(self.e, batch.items, 1 - is_target, sparse=len(batch.items) < self.data.items)
+        u = normalize(history) / self.settings.temperature
+        if batch.sampled is None:
+            (v, own), places = self.item_vectors(), batch.items
+            # An item that nobody clicked must not learn that being new is bad.
+            log_sum = torch.addmm(self.offset + self.known.log(), u, v.T).logsumexp(1)
+        else:
+            places = torch.arange(len(batch.items), device=u.device)
+            v, own = self.item_vectors(torch.cat([batch.items, batch.sampled]))
+            # Items are drawn in proportion to 1 + p, so the correction for that cancels the offset.
+            log_sum = (u @ v[len(places) :].T).logsumexp(1) + (self.cumulative[-1] / len(batch.sampled)).log().float()
+        on_targets = (u * summed(v, places, is_target)).sum()
+        fit = ((log_sum[batch.row] - self.offset[batch.items]) @ is_target - on_targets) / is_target.sum()
+        return fit + self.row_penalty * own.square().sum(1).mean() / 2 if self.row_penalty else fit
+
+    def item_vectors(self, items: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """v of these clicked items or of the whole catalogue, and their own vectors."""
+        own = self.own * self.known[:, None] if items is None else lookup(self.own, items)
+        if not self.features.shape[1]:
+            return normalize(own), own
+        return normalize(own + (self.features if items is None else self.features[items]) @ self.project), own
+
+    def freeze(self) -> dict[str, Scorer]:
+        assert self.settings.temperature is not None
+        b = POPULARITY_WEIGHTS[0] if self.settings.popularity_weight is None else self.settings.popularity_weight
+        items = torch.cat([self.item_vectors()[0] / self.settings.temperature, b * self.offset[:, None]], 1)
+        parts = ("interest", self.settings.dim), ("popularity", 1)
+        return {MAIN: HistoryDot(self.data.clicked, self.e * self.known[:, None], items, parts, normalised=True)}
+
+
+def fit(data: TrainingData, settings: TwoTowerSettings, context: FitContext) -> Fit:
+    fitted = train(TwoTower, data, settings, context)
+    scorer, offset = fitted.readings[MAIN], data.popularity.float().log1p()[:, None]
+    assert isinstance(scorer, HistoryDot)
+    weights = POPULARITY_WEIGHTS if settings.popularity_weight is None else [settings.popularity_weight]
+    b, best = context.best(
+        (b, replace(scorer, items=torch.cat([scorer.items[:, :-1], b * offset], 1))) for b in weights
+    )
+    return replace(fitted, readings={MAIN: best}, chosen=fitted.chosen | {"popularity_weight": b})
+
+
+def _bytes(profile: Profile, settings: TwoTowerSettings) -> int:
+    """Two tables with Adam's moments, gradients and copies; a batch's logits; and the clicks."""
+    return (
+        4 * 16 * profile.items * settings.dim
+        + 4 * 4 * 1024 * min(profile.items, _WORTH_SAMPLING * settings.negatives)
+        + 100 * profile.clicks
+    )
+
+
+METHODS = [
+    Method(
+        "two-tower",
+        TwoTowerSettings,
+        fit,
+        role="baseline",
+        features=_features,
+        space={"learning_rate": LogRange(1e-3, 2e-2), "temperature": LogRange(0.05, 0.5)},
+        memory=_bytes,
+    )
+]
