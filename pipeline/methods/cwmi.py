@@ -26,6 +26,7 @@ from pipeline.config.errors import FitError
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.clusters import cluster
 from pipeline.methods.method import LogRange, Method, Need, Space
+from pipeline.scoring.counts import ClickRate
 from pipeline.scoring.interests import Effect, InterestEncoder, Interests, counterfactual_weight, held_or_all, weigh
 from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.scorer import Scorer
@@ -40,6 +41,7 @@ from pipeline.training.settings import Draws, TrainingSettings, Width
 
 SAMPLED_CANDIDATES = 24
 _USERS_AT_ONCE = 512
+_PRIOR_SHOWINGS = 10
 
 
 class CwmiSettings(TrainingSettings):
@@ -80,6 +82,13 @@ def _features(profile: Profile, settings: CwmiSettings) -> list[str]:
     return named or profile.named(kind="text") or profile.named(kind="tags") or profile.named(kind="vector")
 
 
+def _start_of_bias(data: TrainingData) -> Tensor:
+    """The centred log odds of each item's click rate. Gradients alone get there only after the rest overfits."""
+    non_clicks = data.non_clicks.values.bincount(minlength=data.items)
+    log_odds = ClickRate.of(data.popularity, non_clicks, _PRIOR_SHOWINGS).items.logit(1e-6)
+    return log_odds - log_odds.mean()
+
+
 class SlateBatch(NamedTuple):
     history: History
     slate: Tensor
@@ -108,7 +117,7 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         self.mlp = nn.ModuleList([nn.Linear(1, 16), nn.Linear(16, 1)])
         self.gru, self.gru_out = nn.GRUCell(1, dim), nn.Linear(dim, 1)
         self.ids = table(data.items, dim, 0.0) if settings.ids else None
-        self.beta = table(data.items, 1, 0.0) if settings.item_bias else None
+        self.beta = nn.Parameter(_start_of_bias(data)[:, None]) if settings.item_bias else None
 
     def item_vectors(self, items: Tensor | None = None) -> Tensor:
         """n of these items, or of all."""
@@ -223,7 +232,7 @@ def _preset(name: str, space: Space, **preset: object) -> Method[CwmiSettings]:
         controls=lambda _: ["multi-interest"],
         features=_features,
         space={"learning_rate": LogRange(5e-4, 2e-2), "row_penalty": LogRange(1e-4, 1), **space},
-        version=2,
+        version=3,
         memory=lambda profile, settings: 8 * profile.users * settings.interests * settings.dim + profile.clicks * 1000,
     )
 

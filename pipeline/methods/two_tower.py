@@ -115,7 +115,9 @@ class TwoTower(Model[TwoTowerSettings, Dealt]):
         if batch.sampled is None:
             (v, own), places = self.item_vectors(), batch.items
             # An item that nobody clicked must not learn that being new is bad.
-            log_sum = torch.addmm(self.offset + self.known.log(), u, v.T).logsumexp(1)
+            logits = torch.addmm(self.offset + self.known.log(), u, v.T)
+            # The history is never listed, so it need not score below the targets. A sample seldom holds any of it.
+            log_sum = logits.index_put_((batch.row, batch.items), is_target.log(), accumulate=True).logsumexp(1)
         else:
             places = torch.arange(len(batch.items), device=u.device)
             v, own = self.item_vectors(torch.cat([batch.items, batch.sampled]))
@@ -169,5 +171,6 @@ METHODS = [
         features=_features,
         space={"learning_rate": LogRange(1e-3, 2e-2), "temperature": LogRange(0.05, 0.5)},
         memory=_bytes,
+        version=2,
     )
 ]

@@ -52,7 +52,7 @@ def test_the_default_set_skips_what_the_data_cannot_train(tmp_path):
     assert tuple(statuses) == DEFAULT_METHODS
     assert (statuses["dice"], statuses["causalrec"]) == (None, "needs an image feature")
     features = {"poster": FeatureType("image", "exposure"), "plot": FeatureType("text", "content")}
-    rich = Profile(users=100, items=50, clicks=1000, likes=10, features=features, timed=True)
+    rich = Profile(users=100, items=50, clicks=1000, likes=10, features=features, timed=True, non_clicks=9)
     assert {row["status"] for row in plan(tmp_path, profile=rich).statuses} == {"ok"}
 
 

@@ -23,11 +23,12 @@ def test_an_epoch_deals_each_users_clicks_into_a_history_and_targets():
     assert sum(len(history) for history, _ in users) / len(DATA.item) == pytest.approx(0.6, abs=0.06)
 
 
-def test_the_loss_is_a_softmax_over_the_clicked_items_with_popularity_as_an_offset():
+def test_the_loss_is_a_softmax_over_the_known_items_outside_the_history_with_popularity_as_an_offset():
     m = shaken(model_of("two-tower", DATA, temperature=0.3)).requires_grad_(False)
     batch, v, terms = batch_of(m), normalize(m.own + m.features @ m.project), []
     for history, targets in dealt(batch):
         logits = v @ normalize(m.e[history].sum(0), dim=0) / 0.3 + DATA.popularity.log1p()
+        logits[history] = -torch.inf
         terms += (-logits.masked_fill(DATA.popularity == 0, -torch.inf).log_softmax(0)[targets]).tolist()
     assert float(m.loss(batch)) == pytest.approx(sum(terms) / len(terms), rel=1e-4)
 
@@ -37,6 +38,8 @@ def test_the_sampled_softmax_estimates_the_whole_one_and_learns():
     random = torch.Generator().manual_seed(0)
     sampled = torch.cat([m.batch(m.examples[:1], random).sampled for _ in range(2000)])
     batch = batch_of(m)
+    # Only the whole softmax leaves the history out, so here it is made of new items, which are in neither.
+    batch = batch._replace(items=torch.where(batch.in_history, DATA.items - 1 - batch.row % 4, batch.items))
     whole, estimate = (float(m.loss(batch._replace(sampled=items))) for items in (None, sampled))
     assert estimate == pytest.approx(whole, abs=0.01)
     assert max(fitted("two-tower", DATA, VIEW, negatives=10, batch_size=3, epochs=10).curves["validation"]) > 0.7

@@ -136,7 +136,7 @@ def test_causalrec_and_cr_are_neither_stopped_nor_judged_on_a_view_that_prefers_
         "vbpr": QUICK | {"feature": "image"},
         "causalrec": QUICK | {"feature": "image"},
         "mmgcn-frozen": QUICK,
-        "cr": QUICK,
+        "cr": QUICK | {"strength": 1},
     }
     path = study(log, methods=methods, evaluation={"objective": "natural/ndcg@20"})
     outcome, _ = compare(path)
