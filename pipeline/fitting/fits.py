@@ -66,7 +66,7 @@ def run_fit(
     history = tensors.click_history(dataset, job.device)[0] if mark else None
 
     def served(scorer: Scorer) -> Scorer:
-        return OnSignal(scorer, mark, history, data.seen) if mark and history else scorer
+        return OnSignal(history, data.seen, scorer, mark) if mark and history else scorer
 
     validator = None if dataset.whole else criterion.validator(dataset, job.device)
     context = FitContext(

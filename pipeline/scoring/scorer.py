@@ -39,7 +39,7 @@ class Scorer(Frozen, ABC):
 
     def refreshed(self, update: Update) -> "Scorer":
         """A scorer of today's users and items. Nothing is trained."""
-        return Refreshed(self, update.users, update.history, update.seen, update.stand_ins)
+        return Refreshed(update.history, update.seen, self, update.users, update.stand_ins)
 
     def influence(self, query: Query, items: Tensor) -> Tensor:
         """For one query, how far the score of each of `items` would fall without each click of its history."""
@@ -73,15 +73,18 @@ class Scorer(Frozen, ABC):
 class FromHistories(Scorer):
     """A scorer that answers its own users as it would a query."""
 
-    @abstractmethod
-    def query_of(self, users: Tensor) -> Query: ...
+    history: ClickHistory
+    seen: Ragged
+
+    def _query(self, users: Tensor) -> Query:
+        return Query(users, self.history.take(users), self.seen.take(users))
 
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
-        query = self.query_of(users)
+        query = self._query(users)
         return self.answering(query).score(query.rows, candidates)
 
     def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
-        query = self.query_of(users)
+        query = self._query(users)
         return self.answering(query).explain(query.rows, candidates)
 
 
@@ -91,12 +94,7 @@ class Refreshed(FromHistories):
 
     trained: Scorer
     users: Tensor
-    history: ClickHistory
-    seen: Ragged
     stand_ins: StandIns
-
-    def query_of(self, users: Tensor) -> Query:
-        return Query(users, self.history.take(users), self.seen.take(users))
 
     def answering(self, query: Query) -> Scorer:
         users = self.users[query.users].masked_fill(query.users == PADDING, PADDING)

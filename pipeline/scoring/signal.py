@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .query import ClickHistory, Mark, Query, Update
-from .ragged import Ragged
+from .query import Mark, Query, Update
 from .scorer import FromHistories, Scorer
 
 
@@ -16,11 +15,6 @@ class OnSignal(FromHistories):
 
     trained: Scorer
     mark: Mark
-    history: ClickHistory
-    seen: Ragged
-
-    def query_of(self, users: Tensor) -> Query:
-        return Query(users, self.history.take(users), self.seen.take(users))
 
     def answering(self, query: Query) -> Scorer:
         marked, rows = query.history.marked(self.mark), torch.repeat_interleave(query.lengths)
@@ -28,7 +22,7 @@ class OnSignal(FromHistories):
         return self.trained.answering(replace(query, history=query.history.only(marked | has_none[rows])))
 
     def refreshed(self, update: Update) -> Scorer:
-        return OnSignal(self.trained.refreshed(update.on(self.mark)), self.mark, update.history, update.seen)
+        return OnSignal(update.history, update.seen, self.trained.refreshed(update.on(self.mark)), self.mark)
 
     def likeness(self, items: Tensor) -> Tensor | None:
         return self.trained.likeness(items)
