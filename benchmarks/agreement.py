@@ -80,7 +80,7 @@ def row(name: str, cases: Sequence[truths.Case], overrides: Sequence[str], *, sh
     ]
 
 
-def random_samples(source: Path, outcome: Outcome) -> Iterator[tuple[str, float, str]]:
+def random_samples(source: Path, outcome: Outcome) -> Iterator[tuple[str, float, str, float]]:
     """τ with the true Recall@20 of the metrics that a few random items a user give, over several draws of them."""
     dataset, grid = outcome.dataset, truths.Grid(source)
     cells, truth, views = grid.cells(dataset), grid.truth(dataset), []
@@ -99,7 +99,7 @@ def random_samples(source: Path, outcome: Outcome) -> Iterator[tuple[str, float,
         found.append([[Validator(view, metric)(scores) for view in views] for metric in metrics])
     for metric, draws in zip(metrics, np.transpose(found, (1, 2, 0)), strict=True):
         taus = [tau(draw, true) for draw in draws]
-        yield f"`{metric}`", float(np.mean(taus)), f"{min(taus):.2f} to {max(taus):.2f}"
+        yield f"`{metric}`", float(np.mean(taus)), f"{min(taus):.2f} to {max(taus):.2f}", tau(draws.mean(0), true)
 
 
 def main() -> None:
@@ -126,7 +126,8 @@ def main() -> None:
     print_table(["Data", "Models", *(f"`{view}`" for view in LOGGED), "Objective", "Its pick's share"], rows)
     if arguments.kuairec:
         outcome = compare(cases["KuaiRec"][0].study, overrides=arguments.set)[0]
-        print_table(["Metric", "Mean τ", f"Over {DRAWS} draws"], random_samples(arguments.kuairec, outcome))
+        header = ["Metric", "Mean τ", f"Over {DRAWS} draws", "τ of the draws' mean"]
+        print_table(header, random_samples(arguments.kuairec, outcome))
 
 
 if __name__ == "__main__":

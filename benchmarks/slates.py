@@ -1,4 +1,4 @@
-"""The default set on real slates: KuaiRand, where a slate is a user's day, and DKN's Bing News sample."""
+"""Methods on real slates: KuaiRand, where a slate is a user's day, and DKN's Bing News sample."""
 
 import argparse
 from pathlib import Path
@@ -10,6 +10,7 @@ from benchmarks.common import compare, write_study
 from benchmarks.measuring import print_table
 
 SHOWN = ["popularity", "ctr", "ease", "content", "two-tower", "mean-history", "multi-interest", "cwmi"]
+FOR_BING = ["popularity", "content", "mean-history", "multi-interest", "cwmi"]
 OBJECTIVE = "evaluation.objective=slate/auc"
 BING_SLATE_SIZE = 10
 
@@ -48,9 +49,9 @@ def main() -> None:
     parser.add_argument("--bing", type=Path, help="the folder with raw_train.txt and raw_test.txt")
     parser.add_argument("--folder", type=Path, default=Path("workspace/slates"))
     arguments = parser.parse_args()
-    for name, make in (("kuairand", kuairand_study), ("bing", bing_study)):
+    for name, make, methods in (("kuairand", kuairand_study, None), ("bing", bing_study, FOR_BING)):
         if source := getattr(arguments, name):
-            outcome, _ = compare(make(source.resolve(), arguments.folder / name), None, [OBJECTIVE])
+            outcome, _ = compare(make(source.resolve(), arguments.folder / name), methods, [OBJECTIVE])
             print(name, outcome.dataset.split.record.test.slates)
             rows = []
             for method in dict.fromkeys([*filter(outcome.test.get, SHOWN), outcome.winner.name]):
