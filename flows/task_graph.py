@@ -120,7 +120,7 @@ def executor(work: Mapping[str, "partial[T]"]) -> dict[str, T]:
     cluster = _graph.get().cluster
     if cluster is None:
         return in_turn(work)
-    futures = {name: cluster.submit(_task(_piece, name), {"work": quote(call)}) for name, call in work.items()}
+    futures = {name: cluster.submit(_task(_piece, name), {"work": call}) for name, call in work.items()}
     return {name: future.result() for name, future in futures.items()}
 
 
@@ -148,8 +148,8 @@ class StageTask(Generic[P, T]):
             return
         futures = {}
         for name, arguments in calls.items():
-            parameters = dict(zip(self._function.__code__.co_varnames, map(quote, arguments), strict=False))
-            futures[graph.cluster.submit(_task(self._function, name), parameters, graph.edges(arguments))] = arguments
+            work = {"work": partial(self._function, *arguments)}
+            futures[graph.cluster.submit(_task(_piece, name), work, graph.edges(arguments))] = arguments
         for future in as_completed(list(futures)):
             future.wait()
             yield graph.finished(future.state, futures[future])
@@ -161,6 +161,7 @@ def _task(function: Callable[..., Any], name: str) -> Any:
 
 
 def _piece(work: Callable[[], T]) -> T:
+    """Work goes to a cluster as a `partial`, which nothing takes apart. Dask would turn a `quote` into a tuple."""
     return work()
 
 
