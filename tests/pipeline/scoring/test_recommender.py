@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 
 import pytest
@@ -169,3 +171,16 @@ def test_a_scoring_rule_that_could_not_be_served_is_not_saved(tmp_path):
 
     with pytest.raises(TypeError, match="built-in scoring rules"):
         Foreign(torch.ones(2)).save(tmp_path, "model")
+
+
+def test_importing_the_package_as_a_served_model_does_registers_every_stored_class():
+    program = """
+import importlib, pkgutil
+import pipeline.scoring.recommender
+from pipeline import scoring
+known = set(scoring.frozen.Frozen.kinds)
+for module in pkgutil.iter_modules(scoring.__path__):
+    importlib.import_module(f"pipeline.scoring.{module.name}")
+assert scoring.frozen.Frozen.kinds.keys() - known <= {"Readings"}
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -29,7 +29,8 @@ def test_with_its_bias_on_a_method_beats_its_control_and_its_uncorrected_self(na
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DIALS)
 def test_with_its_bias_off_a_method_does_no_harm(name, tmp_path):
-    truth = figures(world_with(name, 0), DIALS[name]._replace(others=[]), tmp_path)
+    # One seed's randomised log is too small to stop a fit reliably, so the larger `post_click` view does that here.
+    truth = figures(world_with(name, 0), DIALS[name]._replace(others=[]), tmp_path, logged=True)
     assert truth[BEST] > 0.95 * truth[DIALS[name].control]
 
 
