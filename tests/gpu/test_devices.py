@@ -26,6 +26,8 @@ pytestmark = pytest.mark.parametrize("device", ["cpu", CUDA])
 def moved(batch, device, items):
     if isinstance(batch, Batch):
         return Batch(batch.examples.to(device), batch.users.to(device), batch.items.to(device), items)
+    if batch is None:
+        return None
     return type(batch)(*(part.to(device) if torch.is_tensor(part) else moved(part, device, items) for part in batch))
 
 

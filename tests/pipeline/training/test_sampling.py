@@ -34,7 +34,7 @@ def test_uniform_negatives_are_each_unclicked_item_equally_often():
     ],
 )
 def test_pnsm_draws_from_the_sides_that_are_large_enough(changes, expected):
-    model = model_of("dice", STAIRS, **{"margin": 3, "pool": 2, "negatives": 1000} | changes)
+    model = model_of("dice", STAIRS, **{"margin": 3, "pool": 2, "negatives": 1000} | {"down": "half"} | changes)
     drawn = model.batch(torch.tensor([0]), random()).items[0, 1:]
     assert set(drawn.tolist()) == expected
     if not changes:
