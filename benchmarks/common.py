@@ -13,6 +13,8 @@ from pipeline.features.stage import build_features
 from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.recipe import Incumbent
 from pipeline.fitting.tuning import tune_methods
+from pipeline.health.check import check_health
+from pipeline.health.history import History, Vitals
 from pipeline.selection import leaderboard
 from pipeline.selection.looks import Looks
 from pipeline.selection.outcome import Outcome, choose_champion, measure_on_test
@@ -38,6 +40,8 @@ def outcome_of(
     plan = plan_for(job.study, dataset, MethodChoice(methods))
     features = build_features(job, dataset.log, leaderboard.features_needed(dataset, plan, recipe))
     dataset = with_updates(job, dataset, features) if dataset.split.is_backtest else dataset.with_features(features)
+    past = incumbent and History(recent=(Vitals(clicks=incumbent.clicks),))
+    dataset = dataset.with_health(check_health(job, dataset.log, features, past))
     tuning = tune_methods(job, dataset, plan.specs)
     runs = [leaderboard.train_method(job, dataset, tuning.tuned(spec)) for spec in plan.specs]
     leaderboard.require_a_model(runs)

@@ -44,6 +44,8 @@ class Col:
     PARTS: Final = "parts"
     BECAUSE: Final = "because"
 
+    DAY: Final = "day"
+
     FILE: Final = "file"
     LINE: Final = "line"
     REASON: Final = "reason"

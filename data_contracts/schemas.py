@@ -75,6 +75,7 @@ ITEMS = _table(
 )
 ITEM_TRAITS = _table("item_traits", {Col.ITEM: _NUMBER, Col.CATEGORY: _TEXT, Col.PUBLISHED: _TIME}, _numbered(Col.ITEM))
 ITEM_AGES = _table("item_ages", {Col.ITEM: _NUMBER, Col.TIME: _TIME, Col.TOO_OLD: _FLAG}, _numbered(Col.ITEM))
+UNLISTED_ITEMS = _table("unlisted_items", {Col.ITEM: _NUMBER}, _unique(Col.ITEM))
 ITEM_COLUMNS = _table(
     "item_columns",
     {
@@ -98,6 +99,20 @@ EVENTS = _table(
         Col.PART: pa.Column(Part, nullable=True),
     },
     _IMPLIED_CLICK,
+)
+_DAY_COUNTS = (
+    *("rows", "rows_by_then", "users", "clicks", "engaged", "likes"),
+    *("of_known_users", "of_known_items", "of_busiest_user", "unlisted", "rounded"),
+)
+DAYS = _table(
+    "days",
+    {
+        Col.DAY: pa.Column(pl.Date),
+        "first": _TIME,
+        "last": _TIME,
+        **{name: pa.Column(pl.Int64, pa.Check.ge(0)) for name in _DAY_COUNTS},
+    },
+    _unique(Col.DAY),
 )
 RANDOMISED = _table("randomised", {**_PAIR, Col.RELEVANT: _FLAG}, _unique(Col.USER, Col.ITEM))
 TRUTH = _table(

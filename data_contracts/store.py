@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import pandera.polars as pa
 import polars as pl
+import pyarrow
 import pyarrow.parquet as pq
 from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaError, SchemaErrors
 
+from data_contracts.files import naming
 from data_contracts.names import Col
 from data_contracts.schemas import ViewName
 
@@ -55,7 +57,7 @@ def write_pieces(
     tables = (check(schema, piece, sizes).to_arrow() for piece in pieces)
     first = next(tables)
     stamped = first.schema.with_metadata({_FORMAT_KEY: str(FORMAT_VERSION), "recause.table": schema.name})
-    with path.open("wb") as file, pq.ParquetWriter(file, stamped, compression="zstd") as writer:
+    with naming(path), path.open("wb") as file, pq.ParquetWriter(file, stamped, compression="zstd") as writer:
         writer.write_table(first)
         for table in tables:
             writer.write_table(table)
@@ -63,14 +65,21 @@ def write_pieces(
 
 def read(schema: pa.DataFrameSchema, *paths: Path) -> pl.DataFrame:
     """The rows of these files, one after another, checked once."""
-    return check(schema, pl.concat(map(_read_file, paths)))
+    table = pl.concat(map(_read_file, paths))
+    try:
+        return check(schema, table)
+    except ContractError as error:
+        raise ContractError(f"{error} It was read from {', '.join(map(str, paths[:3]))}.") from None
 
 
 def _read_file(path: Path) -> pl.DataFrame:
-    with path.open("rb") as file:
-        version = int((pq.read_schema(file).metadata or {}).get(_FORMAT_KEY.encode(), 0))
-    if version != FORMAT_VERSION:
-        raise ContractError(f"{path} has table format {version}, and this recause reads format {FORMAT_VERSION}.")
-    table = pl.read_parquet(path, glob=False)
+    try:
+        with naming(path), path.open("rb") as file:
+            version = int((pq.read_schema(file).metadata or {}).get(_FORMAT_KEY.encode(), 0))
+        if version != FORMAT_VERSION:
+            raise ContractError(f"{path} has table format {version}, and this recause reads format {FORMAT_VERSION}.")
+        table = pl.read_parquet(path, glob=False)
+    except (pyarrow.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise ContractError(f"{path} is damaged: {error}") from None
     # A table from an earlier release lists fewer views.
     return table.cast({Col.VIEW: ViewName}) if isinstance(table.schema.get(Col.VIEW), pl.Enum) else table

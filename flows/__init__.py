@@ -15,6 +15,13 @@ _DEFAULTS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     # A pooled connection would outlive a workspace that is deleted and made again, as happens in a notebook.
     "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
+    # MLflow's own retries are silent and take a quarter of an hour, so `flows.mlflow.retries` does them.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT": "60",
+    "PGCONNECT_TIMEOUT": "30",
+    # A model states its own requirements. Those of a uv project in the working folder are not its.
+    "MLFLOW_UV_AUTO_DETECT": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",

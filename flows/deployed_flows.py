@@ -4,18 +4,22 @@ Each imports the pipeline only when it runs, so that `trigger` and the waiting s
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 from prefect import flow
 from prefect.artifacts import Artifact
 from prefect.client.schemas.objects import State
+from prefect.runtime import deployment
 from prefect.states import Completed
 
+from flows.alerts import Alerter
 from flows.servers import REFRESH_FLOW, RUN_FLOW
 from flows.summary import registration_sentence
 from pipeline.config.study_file import load_study
-from pipeline.storage.job import open_job
+from pipeline.storage.job import Job, open_job
 from pipeline.storage.workspace import Workspace
 
 # Not a parameter: runs that were queued before a workspace was copied must not write to the original.
@@ -42,9 +46,8 @@ def run_study(
     """
     from flows import study_flow
     from pipeline.fitting.plan import MethodChoice
-    from pipeline.training.device import choose_device
 
-    with open_job(load_study(study, overrides or ()), _workspace(), choose_device(device)) as job:
+    with _job(study, overrides, device, "run") as job:
         return _completed(study_flow.run_study(job, MethodChoice(methods or None), dask))
 
 
@@ -60,14 +63,22 @@ def refresh_study(
         device: Where to encode new items' media.
     """
     from flows import refresh_flow
-    from pipeline.training.device import choose_device
 
-    with open_job(load_study(study, overrides or ()), _workspace(), choose_device(device), "refresh") as job:
+    with _job(study, overrides, device, "refresh") as job:
         return _completed(refresh_flow.refresh_champion(job))
 
 
-def _workspace() -> Workspace:
-    return Workspace.open(os.environ.get(WORKSPACE_VARIABLE, "workspace"))
+@contextmanager
+def _job(study: str, overrides: list[str] | None, device: str, command: str) -> Iterator[Job]:
+    from pipeline.training.device import choose_device
+
+    with Alerter(deployment.name or Path(study).stem).on_failure():
+        loaded = load_study(study, overrides or ())
+    with ExitStack() as stack:
+        with Alerter.of(loaded).on_failure():
+            workspace = Workspace.open(os.environ.get(WORKSPACE_VARIABLE, "workspace"))
+            job = stack.enter_context(open_job(loaded, workspace, choose_device(device), command))
+        yield job
 
 
 def _completed(summary: Mapping[str, Any]) -> State[Any]:

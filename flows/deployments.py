@@ -24,9 +24,9 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
 from flows.deployed_flows import SUMMARY_ARTIFACT, WORKSPACE_VARIABLE, refresh_study, run_study
-from flows.servers import DEPLOYED_MODULE, prefect_api
+from flows.servers import DEPLOYED_MODULE, prefect_api, users_prefect
 from pipeline.config.errors import InputError
-from pipeline.storage.atomic import write_json
+from pipeline.storage.atomic import read_json, write_json
 from pipeline.storage.workspace import Workspace
 
 _POLL_SECONDS = 2
@@ -59,7 +59,7 @@ def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, 
         raise InputError(f"'{name}' is already being served from this workspace.") from None
     _address_file(workspace, name).unlink(missing_ok=True)
     os.environ[WORKSPACE_VARIABLE] = str(workspace.root)
-    with serving, prefect_api(workspace, lasting_on=port) as url:
+    with serving, prefect_api(workspace, lasting_on=port) as (url, _):
         write_json(_address_file(workspace, name), {"format": 1, "api": url})
         log.info(f"Serving {run_study.name}/{name} and {refresh_study.name}/{name} at {url}. Press Ctrl-C to stop.")
         deployments = []
@@ -151,8 +151,8 @@ def _address_file(workspace: Workspace, name: str) -> Path:
 
 @contextmanager
 def _api_serving(workspace: Workspace, name: str) -> Iterator[None]:
-    if os.environ.get("PREFECT_API_URL"):
-        with prefect_api(workspace):
+    if url := users_prefect():
+        with temporary_settings({PREFECT_API_URL: url}):
             yield
         return
     # The lock tells a live server from an address left by a crash, or copied from another workspace.
@@ -163,7 +163,5 @@ def _api_serving(workspace: Workspace, name: str) -> Iterator[None]:
         pass
     if not _address_file(workspace, name).exists():
         raise InputError(f"The server for '{name}' is still starting. Try again in a moment.")
-    with temporary_settings(
-        {PREFECT_API_URL: json.loads(_address_file(workspace, name).read_text(encoding="utf-8"))["api"]}
-    ):
+    with temporary_settings({PREFECT_API_URL: read_json(_address_file(workspace, name))["api"]}):
         yield

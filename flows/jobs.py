@@ -1,18 +1,20 @@
 """Checking, running and refreshing a study now: what the command line and the Python API both call."""
 
-import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from flows.mlflow.location import store_uri
 from flows.summary import CheckSummary, RefreshSummary, RunSummary, check_summary
+from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.dataset.assembly import prepare_data
 from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.preflight import preflight
+from pipeline.health.check import check_health
+from pipeline.storage.atomic import read_json
 from pipeline.storage.cleaning import SUMMARY
 from pipeline.storage.job import Job, open_job
 from pipeline.storage.workspace import Workspace
@@ -21,7 +23,9 @@ from pipeline.training.device import choose_device
 
 def check(study: Study, workspace: Workspace, choice: MethodChoice) -> CheckSummary:
     with workspace.recording(study.name, "check") as recorded:
-        dataset = prepare_data(Job(study, recorded), _champions_objective(study, workspace))
+        job = Job(study, recorded)
+        dataset = prepare_data(job, _champions_objective(study, workspace))
+        dataset = dataset.with_health(check_health(job, dataset.log, dataset.features, None))
     return check_summary(study, dataset, plan_for(study, dataset, choice).statuses)
 
 
@@ -30,7 +34,7 @@ def run(study: Study, workspace: Workspace, choice: MethodChoice, device: str, d
     from flows.servers import RUN_FLOW, check_dask
 
     check_dask(dask)
-    with _ready(study, workspace, choice, device, "run") as (job, server_stops):
+    with _ready(study, workspace, partial(preflight, choice=choice), device, "run") as (job, server_stops):
         from prefect import flow
 
         from flows.study_flow import run_study
@@ -50,8 +54,11 @@ def refresh(study: Study, workspace: Workspace, device: str) -> RefreshSummary:
     from flows.mlflow.store import open_store
     from flows.servers import REFRESH_FLOW
 
-    lineage_of(Registry(open_store(workspace), study.name))
-    with _ready(study, workspace, None, device, "refresh") as (job, server_stops):
+    def check_first(job: Job) -> None:
+        lineage_of(Registry(open_store(workspace), study.name))
+        preflight(job, None)
+
+    with _ready(study, workspace, check_first, device, "refresh") as (job, server_stops):
         from prefect import flow
 
         from flows.refresh_flow import refresh_champion
@@ -65,24 +72,41 @@ def refresh(study: Study, workspace: Workspace, device: str) -> RefreshSummary:
 
 def _champions_objective(study: Study, workspace: Workspace) -> str:
     """That of the last run here that promoted its winner. A run asks the registry, which `check` must not need."""
-    paths = sorted((workspace.root / "runs" / study.name).glob(f"run-*/{SUMMARY}"), reverse=True)
-    summaries = (json.loads(path.read_text(encoding="utf-8")) for path in paths)
-    return next((summary["objective"] for summary in summaries if summary["champion"]["promoted"]), "")
+    for path in sorted((workspace.root / "runs" / study.name).glob(f"run-*/{SUMMARY}"), reverse=True):
+        with suppress(InputError):
+            if (summary := read_json(path))["champion"]["promoted"]:
+                return summary["objective"]
+    return ""
 
 
 @contextmanager
 def _ready(
-    study: Study, workspace: Workspace, choice: MethodChoice | None, device: str, command: str
+    study: Study, workspace: Workspace, check_first: Callable[[Job], None], device: str, command: str
 ) -> Iterator[tuple[Job, bool]]:
-    """A job whose study has passed the preflight, with a Prefect server; and whether that server stops with it."""
+    """A job that has passed `check_first`, with a Prefect server; and whether that server stops with it."""
     from flows.servers import prefect_api
 
     store_uri(workspace)
     with open_job(study, workspace, choose_device(device), command) as job:
-        preflight(job, choice)
-        server_stops = not os.environ.get("PREFECT_API_URL")
-        with prefect_api(workspace, meanwhile=partial(_warm_up, workspace)):
-            yield job, server_stops
+        try:
+            check_first(job)
+        except Exception as error:
+            with suppress(InputError, OSError):
+                _alert_outside_a_flow(job, error)
+            raise
+        with prefect_api(workspace, meanwhile=partial(_warm_up, workspace)) as api:
+            yield job, api.is_ours
+
+
+def _alert_outside_a_flow(job: Job, error: Exception) -> None:
+    """A server is started for this only if there is someone to notify."""
+    from flows.servers import prefect_api, users_prefect
+
+    if job.study.alerts.notify or users_prefect():
+        from flows.alerts import FAILED, Alerter
+
+        with prefect_api(job.workspace):
+            Alerter.of(job.study).send(FAILED, str(error))
 
 
 def _warm_up(workspace: Workspace) -> None:
@@ -90,4 +114,7 @@ def _warm_up(workspace: Workspace) -> None:
     import flows.study_flow  # noqa: F401
     from flows.mlflow.store import open_store
 
-    open_store(workspace)
+    # A user's store may be down, and is first tried in the flow, where a failure raises an alert.
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        with suppress(InputError, OSError):
+            open_store(workspace)

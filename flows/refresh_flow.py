@@ -4,14 +4,17 @@ import logging
 
 from flows import tasks
 from flows.mlflow import registration
-from flows.mlflow.refreshes import Lineage, delete_old_refreshes, lineage_of, refreshed_candidate
+from flows.mlflow.pruning import delete_old_refreshes
+from flows.mlflow.refreshes import Lineage, lineage_of, refreshed_candidate
 from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, UNCHANGED, Champion
 from flows.mlflow.registry import Registry
 from flows.mlflow.store import open_store
-from flows.study_flow import tracking
-from flows.summary import RefreshSummary, refresh_summary, registration_sentence
+from flows.mlflow.version_files import mend
+from flows.study_flow import alerting, tracking
+from flows.summary import RefreshSummary, refresh_summary
 from flows.task_graph import StageTask, task_graph
 from pipeline.dataset.snapshot import Snapshot, snapshot_of
+from pipeline.health.check import Health
 from pipeline.ingest.tables import Tables
 from pipeline.selection.packing import served_data
 from pipeline.selection.refresh import RefreshRecord, refresh_model
@@ -25,23 +28,29 @@ log = logging.getLogger("recause")
 
 def refresh_champion(job: Job, *, server_stops: bool = False) -> RefreshSummary:
     """The body of the flow. With `server_stops`, it ends only when Prefect's server has recorded every task."""
-    registry = Registry(open_store(job.workspace), job.study.name)
-    lineage = lineage_of(registry)
-    with task_graph(None, server_stops=server_stops):
-        tables = tasks.ingest(job)
-        today = read_clicks_and_features(job, tables)
-        if lineage.champion.tags[DATA_TAG] == served_data(today):
-            version = int(lineage.champion.version)
-            champion = Champion(method=lineage.record.recipe.name, version=version, promoted=False, reason=UNCHANGED)
-        else:
-            model = update_model(job, registry, lineage, today)
-            champion = register(job, registry, lineage, today, model)
-    log.getChild("results").info(registration_sentence(job.study.name, champion))
-    summary = refresh_summary(job, tables, int(lineage.trained.version), champion)
-    if job.workspace.run:
-        write_json(job.workspace.run / SUMMARY, summary)
-    forget_refreshes(job.workspace, job.study.name)
+    with alerting(job):
+        with task_graph(None, server_stops=server_stops):
+            summary = refresh_stages(job, Registry(open_store(job.workspace), job.study.name))
+        if job.workspace.run:
+            write_json(job.workspace.run / SUMMARY, summary)
+        forget_refreshes(job.workspace, job.study.name)
     return summary
+
+
+def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
+    lineage = lineage_of(registry)
+    tables = tasks.ingest(job)
+    today = read_clicks_and_features(job, tables)
+    health = tasks.check_health(job, tables, today.features, registry.history())
+    is_current = lineage.champion.tags[DATA_TAG] == served_data(today)
+    if is_current and not mend(registry.client, lineage.champion, job.workspace):
+        version = int(lineage.champion.version)
+        champion = Champion(method=lineage.record.recipe.name, version=version, promoted=False, reason=UNCHANGED)
+    else:
+        model = update_model(job, registry, lineage, today)
+        champion = register(job, registry, lineage, today, health, model)
+    findings = [*tasks.after_registering(job, registry, champion), *health.findings]
+    return refresh_summary(job, tables, findings, int(lineage.trained.version), champion)
 
 
 @StageTask
@@ -52,16 +61,22 @@ def read_clicks_and_features(job: Job, tables: Tables) -> Snapshot:
 @StageTask
 def update_model(job: Job, registry: Registry, lineage: Lineage, today: Snapshot) -> Stage[RefreshRecord]:
     trained = lineage.trained
+    mend(registry.client, trained, job.workspace)
     model = refresh_model(job, registry.load(int(trained.version)), trained.tags[FINGERPRINT_TAG], today)
     log.info(f"{model.record.new_users:,} users and {model.record.new_items:,} items are new to the trained model.")
     return model
 
 
 @StageTask
-def register(job: Job, registry: Registry, lineage: Lineage, today: Snapshot, model: Stage[RefreshRecord]) -> Champion:
+def register(
+    job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health, model: Stage[RefreshRecord]
+) -> Champion:
     with tracking(job) as tracker:
         tracker.log_counts({f"data/{key}": value for key, value in today.tables.record.data})
-        champion = registration.register(registry, tracker, refreshed_candidate(job, lineage, today, model))
+        tracker.log_health(health.findings)
+        champion = registration.register(
+            registry, tracker, job.workspace, refreshed_candidate(lineage, today, health, model)
+        )
     if deleted := delete_old_refreshes(registry, job.study.refresh.keep):
         log.info(f"Deleted the old refresh versions {', '.join(map(str, deleted))}.")
     return champion

@@ -1,7 +1,7 @@
 """Starting Prefect's and MLflow's servers on loopback, unless the user has named their own."""
 
+import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -10,12 +10,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
 import psutil
 
 from flows.mlflow.location import ARTIFACTS, server_address
+from flows.proxies import bypass_for_loopback
 from pipeline.config.errors import InputError
 from pipeline.storage.workspace import Workspace
 
@@ -23,52 +26,60 @@ HOST = "127.0.0.1"
 # What another process imports first, so that a `flows.py` in its working folder does not hide this package.
 DEPLOYED_MODULE = "recause.deployed"
 RUN_FLOW, REFRESH_FLOW = "recause", "recause-refresh"
-_START_SECONDS = 180
+_START_SECONDS, _FLUSH_SECONDS = 180, 10
+
+log = logging.getLogger("recause")
 
 
-def use_prefect_home(workspace: Workspace) -> None:
-    """Call before Prefect is imported, which is when it reads this."""
-    home = workspace.root / "prefect"
-    if "PREFECT_HOME" not in os.environ:
-        home.mkdir(exist_ok=True)
-        os.environ["PREFECT_HOME"] = str(home)
+def users_prefect() -> str | None:
+    """The URL of the user's own Prefect server, from PREFECT_API_URL or else from their Prefect profile.
+
+    A profile often names a server that is started only now and then, so one that does not answer is passed over.
+    """
+    from prefect.client.orchestration import get_client
+    from prefect.settings import PREFECT_API_URL, Settings, temporary_settings
+
+    bypass_for_loopback()
+    if not (url := Settings().api.url):
+        return None
+    with temporary_settings({PREFECT_API_URL: url}), get_client(sync_client=True) as client:
+        problem = client.api_healthcheck()
+    if problem and os.environ.get("PREFECT_API_URL"):
+        raise InputError(f"No Prefect server answers at PREFECT_API_URL ({problem}). Start it, or unset the variable.")
+    if problem:
+        log.warning(f"No server answers at the address in your Prefect profile ({problem}). Using the workspace's.")
+    return None if problem else url
+
+
+class PrefectApi(NamedTuple):
+    """A server that `is_ours` stops when the block that started it ends."""
+
+    url: str
+    is_ours: bool
 
 
 @contextmanager
 def prefect_api(
     workspace: Workspace, *, lasting_on: int | None = None, meanwhile: Callable[[], object] = lambda: None
-) -> Iterator[str]:
-    """The URL of a Prefect server, which Prefect's clients use while the block lasts.
+) -> Iterator[PrefectApi]:
+    """A Prefect server, which Prefect's clients use while the block lasts.
 
-    It is PREFECT_API_URL if that is set. Otherwise a server is started on the workspace's database, which any number
+    It is the user's if they have one. Otherwise a server is started on the workspace's database, which any number
     may share: with a port in `lasting_on` it has a scheduler and a UI, and else it only records one run.
     `meanwhile` is called while it starts.
     """
-    use_prefect_home(workspace)
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
     with ExitStack() as stack:
-        if url := os.environ.get("PREFECT_API_URL"):
-            _require_prefect(url)
-        else:
+        url = theirs = users_prefect()
+        if url is None:
             # Starting migrates the database, which two servers must not do at once.
             with workspace.lock("prefect"):
                 url = stack.enter_context(_prefect_server(workspace, lasting_on, meanwhile))
             os.environ["PREFECT_API_URL"] = url
             stack.callback(os.environ.pop, "PREFECT_API_URL")
-        from prefect.settings import PREFECT_API_URL, temporary_settings
-
         stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
-        yield url
-
-
-def _require_prefect(url: str) -> None:
-    from prefect.client.orchestration import get_client
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
-    with temporary_settings({PREFECT_API_URL: url}), get_client(sync_client=True) as client:
-        if problem := client.api_healthcheck():
-            raise InputError(
-                f"No Prefect server answers at PREFECT_API_URL ({problem}). Start it, or unset the variable."
-            )
+        yield PrefectApi(url, theirs is None)
 
 
 @contextmanager
@@ -78,17 +89,21 @@ def _prefect_server(workspace: Workspace, lasting_on: int | None, meanwhile: Cal
     command = ["prefect", "server", "start", "--host", HOST, "--port", str(port)]
     if lasting_on is None:
         command += ["--no-ui", "--no-scheduler", "--no-late-runs"]
-    settings = {"PREFECT_API_URL": url, "PREFECT_SERVER_UI_API_URL": "/api"}
+    # Only the server gets this home. In this process it would hide the user's profile.
+    home = os.environ.get("PREFECT_HOME") or str(workspace.root / "prefect")
+    settings = {"PREFECT_API_URL": url, "PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_HOME": home}
     with _serving(workspace, command, f"{url}/health", settings, meanwhile):
         try:
             yield url
         finally:
+            from prefect.events.worker import EventsWorker
             from prefect.logging.handlers import APILogHandler
 
-            # Logs travel in the background, and would be lost with the server. Flushing waits for them only on a
-            # thread without an event loop, and a notebook's main thread has one.
+            # Logs and events travel in the background, and would be lost with the server. Flushing waits for them
+            # only on a thread without an event loop, and a notebook's main thread has one.
             with ThreadPoolExecutor(1) as thread:
                 thread.submit(APILogHandler().flush)
+                thread.submit(EventsWorker.drain_all, _FLUSH_SECONDS)
 
 
 @contextmanager
@@ -110,17 +125,12 @@ def mlflow_ui(workspace: Workspace, store: str, port: int) -> Iterator[str]:
 def check_dask(dask: str | None) -> None:
     if dask and not find_spec("prefect_dask"):
         raise InputError("--dask needs the `dask` extra: in the checkout, run pip install '.[dask]'.")
-    if dask and dask != "local" and not os.environ.get("PREFECT_API_URL"):
+    if dask and dask != "local" and not users_prefect():
         host = urlsplit(dask if "//" in dask else f"//{dask}").hostname
         if host not in (HOST, "localhost"):
             raise InputError(
                 "Workers on other machines cannot reach a Prefect server started for one run. Set PREFECT_API_URL."
             )
-
-
-def stop_on_terminate() -> None:
-    """Make SIGTERM unwind like Ctrl-C, so that the servers of this process stop with it."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def _free_port(wish: int) -> int:
@@ -141,32 +151,37 @@ def _serving(
     settings: Mapping[str, str],
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[None]:
-    log = workspace.root / f"{command[0]}-server.log"
-    with log.open("ab") as output:
+    log_file = workspace.root / f"{command[0]}-server.log"
+    with log_file.open("ab") as output:
         server = psutil.Popen(
-            [sys.executable, "-P", "-m", *command],
-            stdin=subprocess.DEVNULL,
+            [sys.executable, "-P", str(Path(__file__).with_name("tether.py")), *command],
+            stdin=subprocess.PIPE,
+            # Ctrl-C must not stop it before this process has sent it all that is left to send.
+            start_new_session=True,
             stdout=output,
             stderr=output,
             env=os.environ | settings,
             cwd=workspace.root,
         )
+    grace = 0
     try:
         meanwhile()
         deadline = time.monotonic() + _START_SECONDS
         while not _answers(health):
             if server.poll() is not None or time.monotonic() > deadline:
-                raise ChildProcessError(f"The {command[0]} server did not start. See {log}.")
+                raise ChildProcessError(f"The {command[0]} server did not start. See {log_file}.")
             time.sleep(0.1)
+        grace = 15
         yield
     finally:
-        with suppress(psutil.NoSuchProcess):
+        with server.stdin, suppress(psutil.NoSuchProcess):
             family = [*server.children(recursive=True), server]
             for process in family:
                 with suppress(psutil.NoSuchProcess):
                     process.terminate()
-            for process in psutil.wait_procs(family, timeout=15)[1]:
+            for process in psutil.wait_procs(family, timeout=grace)[1]:
                 process.kill()
+        server.wait()
 
 
 def _answers(url: str) -> bool:

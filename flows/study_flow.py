@@ -8,6 +8,7 @@ from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.runtime import flow_run
 
 from flows import tasks
+from flows.alerts import Alerter
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.store import open_store
@@ -37,6 +38,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     dataset = assemble(job.study, split, graph, incumbent.objective if incumbent else "")
     plan = plan_for(job.study, dataset, choice)
     features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe))
+    dataset = dataset.with_health(tasks.check_health(job, tables, features, registry.history()))
     dataset = tasks.replay_refreshes(job, dataset, features) if split.is_backtest else dataset.with_features(features)
 
     tuning = tasks.tune(job, dataset, plan.specs) if job.study.tuning.trials else Tuning()
@@ -61,12 +63,22 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
 
 def run_study(job: Job, choice: MethodChoice, dask: str | None, *, server_stops: bool = False) -> RunSummary:
     """The body of the flow. With `server_stops`, it ends only when Prefect's server has recorded every task."""
-    with tracking(job) as tracker, task_graph(dask, server_stops=server_stops):
-        summary = run_stages(job, choice, tracker)
-    if job.workspace.run:
-        write_json(job.workspace.run / SUMMARY, summary)
+    with alerting(job):
+        with tracking(job) as tracker, task_graph(dask, server_stops=server_stops):
+            summary = run_stages(job, choice, tracker)
+        if job.workspace.run:
+            write_json(job.workspace.run / SUMMARY, summary)
     create_markdown_artifact(as_markdown(summary), description=f"The verdict on {job.study.name}")
     return summary
+
+
+@contextmanager
+def alerting(job: Job) -> Iterator[None]:
+    """Raise an alert if the block fails."""
+    alerter = Alerter.of(job.study)
+    alerter.check_blocks()
+    with alerter.on_failure():
+        yield
 
 
 @contextmanager

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pipeline.dataset.assembly import Dataset
     from pipeline.evaluation.stage import Result
     from pipeline.fitting.plan import Status
+    from pipeline.health.findings import Finding
     from pipeline.ingest.tables import Tables
     from pipeline.report.decision import Decision
     from pipeline.report.page import ReportRecord
@@ -116,12 +117,14 @@ def run_summary(job: Job, outcome: Outcome, report: ReportRecord, registered: Re
     }
 
 
-def refresh_summary(job: Job, tables: Tables, trained_version: int, champion: Champion) -> RefreshSummary:
+def refresh_summary(
+    job: Job, tables: Tables, findings: Sequence[Finding], trained_version: int, champion: Champion
+) -> RefreshSummary:
     return {
         "schema_version": SCHEMA_VERSION,
         "name": job.study.name,
         "data": tables.record.data.model_dump(),
-        "warnings": tables.record.warnings,
+        "warnings": [*(each.sentence for each in findings), *tables.record.warnings],
         "stages": job.workspace.stages_run(),
         "trained_version": trained_version,
         "champion": champion,
@@ -158,6 +161,7 @@ def as_markdown(summary: RunSummary) -> str:
             f"**{decision_sentence(summary['decision'])}**",
             *summary["verdict"],
             table,
+            *(f"Warning: `{warning.replace('`', '')}`" for warning in summary["warnings"]),
             registration_sentence(summary["name"], summary["champion"]),
             f"Report: `{summary['report']}`",
         ]

@@ -170,6 +170,15 @@ def _dask_runner(dask: str) -> TaskRunner[Any]:
 
     if dask != "local":
         return DaskTaskRunner(address=dask)
-    workers = {"n_workers": max(2, (os.cpu_count() or 1) // 4), "threads_per_worker": 1, "memory_limit": None}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return DaskTaskRunner(cluster_kwargs=local_cluster(cores))
+
+
+def local_cluster(cores: int) -> dict[str, Any]:
+    """The settings of a cluster whose workers each do one task at a time, and share the cores between them."""
+    workers = max(2, cores // 4)
+    # Dask would set each of these to 1.
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // workers))
+    env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), threads)
     place = {"processes": True, "host": HOST, "dashboard_address": None, "preload": [DEPLOYED_MODULE]}
-    return DaskTaskRunner(cluster_kwargs=workers | place)
+    return place | {"n_workers": workers, "threads_per_worker": 1, "memory_limit": None, "env": env}

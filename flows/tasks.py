@@ -3,8 +3,11 @@
 import logging
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from flows.alerts import HELD, SEVERE, Alerter
 from flows.mlflow import registration
+from flows.mlflow.registration import Champion
 from flows.mlflow.registry import Registry
 from flows.mlflow.tracking import Tracker
 from flows.summary import Registered, RunSummary, decision_sentence, registration_sentence, run_summary
@@ -19,6 +22,10 @@ from pipeline.fitting.recipe import Incumbent, Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.fitting.tuning import Tuning, tune_methods
 from pipeline.graph.stage import Graph, training_graph
+from pipeline.health import check
+from pipeline.health.check import Health
+from pipeline.health.findings import Finding
+from pipeline.health.history import History
 from pipeline.ingest.tables import Tables, build_tables
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.page import ReportRecord, write_final_page, write_report
@@ -73,6 +80,17 @@ def extract_features(job: Job, tables: Tables, names: Collection[str]) -> Featur
     if not features.stages:
         log.info("No item feature is needed.")
     return features
+
+
+@StageTask
+def check_health(job: Job, tables: Tables, features: Features, past: History | None) -> Health:
+    health = check.check_health(job, tables, features, past)
+    for finding in health.findings:
+        log.warning(f"{'Severe' if finding.severe else 'Warning'}: {finding.clause}.")
+    if not health.findings:
+        log.info("The data looks healthy.")
+    _alert_if_severe(job, health.findings)
+    return health
 
 
 @StageTask
@@ -149,14 +167,37 @@ def register(
     registry.note_looks(outcome.choice.looks)
     tracker.log_outcome(job, outcome, page.folder / REPORT)
     candidate, previous = registration.winner_of(outcome, model, tracker), registry.last_trained()
-    champion = registration.register(registry, tracker, candidate)
+    champion = registration.register(registry, tracker, job.workspace, candidate)
+    damage = after_registering(job, registry, champion)
     assert job.workspace.run is not None
-    final = write_final_page(page, registration.standing_of(registry, candidate, champion, previous), job.workspace.run)
-    tracker.log_decision(page.record.decision["advice"], final)
-    results = log.getChild("results")
-    results.info(registration_sentence(job.study.name, champion))
-    results.info(decision_sentence(page.record.decision))
-    return run_summary(job, outcome, page.record, Registered(champion, final, time.perf_counter() - started))
+    assert outcome.dataset.health is not None
+    findings = [*damage, *outcome.dataset.health.findings]
+    standing = registration.standing_of(registry, candidate, champion, previous)
+    record = page.record.held(champion["reason"]) if registration.is_unfit(champion) else page.record
+    final = write_final_page(replace(page, record=record), standing, job.workspace.run, findings)
+    tracker.log_decision(record.decision["advice"], final)
+    tracker.log_health(findings)
+    log.getChild("results").info(decision_sentence(record.decision))
+    summary = run_summary(job, outcome, record, Registered(champion, final, time.perf_counter() - started))
+    summary["warnings"][:0] = [each.sentence for each in damage]
+    return summary
+
+
+def after_registering(job: Job, registry: Registry, champion: Champion) -> list[Finding]:
+    """Say what became of the new version. If it is held the old champion goes on serving, so that is checked."""
+    sentence = registration_sentence(job.study.name, champion)
+    log.getChild("results").info(sentence)
+    if not registration.is_held(champion):
+        return []
+    Alerter.of(job.study).send(HELD, sentence)
+    damage = registration.champions_damage(registry, job.workspace)
+    _alert_if_severe(job, damage)
+    return damage
+
+
+def _alert_if_severe(job: Job, findings: Sequence[Finding]) -> None:
+    if severe := [each.sentence for each in findings if each.severe]:
+        Alerter.of(job.study).send(SEVERE, " ".join(severe))
 
 
 def _logged(dataset: Dataset, run: MethodRun) -> MethodRun:

@@ -112,8 +112,8 @@ def load_model(name: str, *, workspace: str | Path = "workspace", version: int |
         version: The version to load, in place of the champion.
 
     Raises:
-        InputError: There is no such model or version.
+        InputError: There is no such model or version, or its files are damaged.
     """
     from flows.mlflow.registry import open_registry
 
-    return open_registry(name, workspace).load(version)
+    return open_registry(name, workspace, to_read=True).load(version)

@@ -11,6 +11,7 @@ import flows  # noqa: F401 (turns telemetry off)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for variable in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "RECAUSE_MEMORY_GB"):
     os.environ.pop(variable, None)
+os.environ["PREFECT_PROFILES_PATH"] = str(Path(__file__).with_name("no-profiles.toml"))
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,11 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
+from flows.cli.signals import stopping_promptly
 from pipeline.config.errors import FitError, InputError
 
 _DEFAULT = " (default: %(default)s)"
@@ -119,21 +121,33 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--mlflow-port", type=port, default=5000, help="MLflow's port, if it is free" + _DEFAULT)
     sub.add_argument("--port", type=port, default=4200, help="Prefect's port, if it is free" + _DEFAULT)
 
-    sub = command("clean", "free the stage folders that no recent run uses")
+    sub = command("clean", "free the stage folders that no recent run uses, and if asked old models")
     sub.add_argument(
         "--keep", type=_whole_number(0), default=3, metavar="N", help="runs of each study to spare" + _DEFAULT
+    )
+    sub.add_argument(
+        "--models",
+        type=_whole_number(1),
+        metavar="N",
+        help="also delete each study's registered versions, but for the newest N trained and any with an alias",
     )
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    stdout = sys.stdout
 
     def fail(message: str, status: int) -> int:
         print(f"recause: {message}", file=sys.stderr)
         if "--json" in argv:
-            print(json.dumps({"error": message}))
+            print(json.dumps({"error": message}), file=stdout, flush=True)
         return status
+
+    @cache
+    def interrupted() -> int:
+        # That is how the commands that serve are meant to end.
+        return 0 if argv[0] in ("ui", "schedule") else fail("Interrupted. The next run resumes from here.", 1)
 
     # Importing torch and the rest makes a million objects, which the collector would go through again and again,
     # and several more times on the way out.
@@ -146,15 +160,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.propagate = False
     try:
         arguments = build_parser().parse_args(argv)
+        with stopping_promptly(interrupted):
+            from flows.cli import commands
 
-        from flows.cli import commands
-
-        getattr(commands, arguments.command)(arguments)
+            getattr(commands, arguments.command)(arguments)
     except InputError as error:
         return fail(str(error), 2)
     except KeyboardInterrupt:
-        # That is how the commands that serve are meant to end.
-        return 0 if argv[0] in ("ui", "schedule") else fail("Interrupted. The next run resumes from here.", 1)
+        return interrupted()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

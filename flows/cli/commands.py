@@ -58,10 +58,8 @@ def demo(arguments: Namespace) -> None:
 def _run(study: Study, arguments: Namespace) -> None:
     from flows import jobs
     from flows.cli import terminal
-    from flows.servers import stop_on_terminate
     from pipeline.fitting.plan import MethodChoice
 
-    stop_on_terminate()
     workspace, choice = Workspace.open(arguments.workspace), MethodChoice(arguments.methods)
     with redirect_stdout(sys.stderr):
         summary = jobs.run(study, workspace, choice, arguments.device or "auto", arguments.dask)
@@ -71,9 +69,7 @@ def _run(study: Study, arguments: Namespace) -> None:
 def refresh(arguments: Namespace) -> None:
     from flows import jobs
     from flows.cli import terminal
-    from flows.servers import stop_on_terminate
 
-    stop_on_terminate()
     study, workspace = load_study(arguments.study, arguments.overrides), Workspace.open(arguments.workspace)
     with redirect_stdout(sys.stderr):
         summary = jobs.refresh(study, workspace, arguments.device or "auto")
@@ -85,7 +81,7 @@ def recommend(arguments: Namespace) -> None:
         raise InputError("Give --user, --all, --history or --similar-to. See `recause recommend --help`.")
     from flows.mlflow.registry import open_registry
 
-    model = open_registry(arguments.name, arguments.workspace).load(arguments.version)
+    model = open_registry(arguments.name, arguments.workspace, to_read=True).load(arguments.version)
     users = model.user_ids if arguments.all else arguments.user or []
     chunks = model.chunks(
         users,
@@ -133,18 +129,16 @@ def promote(arguments: Namespace) -> None:
 
 
 def schedule(arguments: Namespace) -> None:
-    from flows.servers import check_dask, stop_on_terminate, use_prefect_home
+    from flows.servers import check_dask
     from pipeline.training.device import choose_device
 
     study, workspace = load_study(arguments.study, arguments.overrides), Workspace.open(arguments.workspace)
     choose_device(arguments.device or "auto")
     _check(study, arguments)
-    use_prefect_home(workspace)
 
     from flows.deployments import Crons, serve_study
 
     check_dask(arguments.dask)
-    stop_on_terminate()
     parameters = {"study": study.origin, **_flow_parameters(arguments)}
     serve_study(
         study.name,
@@ -156,14 +150,11 @@ def schedule(arguments: Namespace) -> None:
 
 
 def trigger(arguments: Namespace) -> None:
-    from flows.servers import use_prefect_home
-
     try:
         safe_name(arguments.name)
     except ValueError as error:
         raise InputError(f"That is not a study's name: {error}.") from None
     workspace = Workspace.open(arguments.workspace)
-    use_prefect_home(workspace)
 
     from flows import deployments
 
@@ -180,12 +171,11 @@ def _flow_parameters(arguments: Namespace) -> dict[str, Any]:
 def ui(arguments: Namespace) -> None:
     from flows.mlflow.location import registry_page, runs_page, store_uri
     from flows.mlflow.store import open_store
-    from flows.servers import mlflow_ui, prefect_api, stop_on_terminate
+    from flows.servers import mlflow_ui, prefect_api
 
     workspace = Workspace.open(arguments.workspace, create=False)
     store = open_store(workspace)
     studies = filter(None, (store.get_experiment_by_name(name) for name in workspace.studies()))
-    stop_on_terminate()
     with (
         mlflow_ui(workspace, store_uri(workspace), arguments.mlflow_port) as mlflow,
         prefect_api(workspace, lasting_on=arguments.port) as api,
@@ -193,12 +183,23 @@ def ui(arguments: Namespace) -> None:
         for study in studies:
             print(f"MLflow, the runs of {study.name}: {runs_page(mlflow, study.experiment_id)}")
         print(f"MLflow, the registry: {registry_page(mlflow)}")
-        print(f"Prefect: {api.removesuffix('/api')}/runs\nPress Ctrl-C to stop.", flush=True)
+        print(f"Prefect: {api.url.removesuffix('/api')}/runs\nPress Ctrl-C to stop.", flush=True)
         threading.Event().wait()
 
 
 def clean(arguments: Namespace) -> None:
     from pipeline.storage import cleaning
 
-    freed = cleaning.clean(Workspace.open(arguments.workspace, create=False), arguments.keep)
+    workspace = Workspace.open(arguments.workspace, create=False)
+    freed = cleaning.clean(workspace, arguments.keep)
     print(f"Removed {freed.folders} stage folders, which held {freed.bytes / 1e6:,.1f} MB.")
+    if arguments.models:
+        from flows.mlflow.pruning import delete_old_versions
+        from flows.mlflow.registry import Registry
+        from flows.mlflow.store import open_store
+        from pipeline.storage.job import turn_of
+
+        for name in workspace.studies():
+            with turn_of(workspace, name):
+                deleted = delete_old_versions(Registry(open_store(workspace), name), arguments.models)
+            print(f"Deleted {len(deleted)} old versions of '{name}'.")

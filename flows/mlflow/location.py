@@ -1,6 +1,7 @@
 """Where a workspace's MLflow store is, and the addresses of its pages. This does not import MLflow, which is slow."""
 
 import os
+import re
 
 from pipeline.config.errors import InputError
 from pipeline.storage.workspace import Workspace
@@ -22,10 +23,18 @@ def store_uri(workspace: Workspace) -> str:
     return f"sqlite:///{(workspace.root / DATABASE).as_posix()}"
 
 
+def without_password(text: str) -> str:
+    """The text, less the user and password of any URI in it."""
+    return re.sub(r"://\S*@", "://", text)
+
+
 def server_address(store: str) -> str | None:
     """The address of a store that is a tracking server, without any password in it."""
-    scheme, _, rest = store.partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2].rstrip('/')}" if scheme in ("http", "https") else None
+    return without_password(store).rstrip("/") if store.startswith(("http://", "https://")) else None
+
+
+def is_database(store: str) -> bool:
+    return re.split(r"[+:]", store)[0] in ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def runs_page(ui: str, experiment: str, run: str = "") -> str:

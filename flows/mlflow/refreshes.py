@@ -1,9 +1,8 @@
-"""The versions that refreshes register: what each is made from, and deleting the old ones."""
+"""The versions that refreshes register: what each is made from."""
 
 from dataclasses import dataclass
 
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, Candidate
 from flows.mlflow.registry import REFRESH_TAG, Registry
@@ -11,10 +10,9 @@ from flows.mlflow.retries import retried
 from pipeline.config.errors import InputError
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.fitting.recipe import Incumbent
-from pipeline.selection.champion import shrinkage
+from pipeline.health.check import Health
 from pipeline.selection.refresh import RefreshRecord
 from pipeline.storage.digests import digest_of
-from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
 
 
@@ -47,7 +45,7 @@ def lineage_of(registry: Registry) -> Lineage:
     return Lineage(champion, trained, record)
 
 
-def refreshed_candidate(job: Job, lineage: Lineage, today: Snapshot, model: Stage[RefreshRecord]) -> Candidate:
+def refreshed_candidate(lineage: Lineage, today: Snapshot, health: Health, model: Stage[RefreshRecord]) -> Candidate:
     trained, data = lineage.trained, today.tables.record.data
     inherited = {
         key: value for key, value in trained.tags.items() if key == "report" or key.startswith("before_refit/")
@@ -63,22 +61,7 @@ def refreshed_candidate(job: Job, lineage: Lineage, today: Snapshot, model: Stag
         inherited | {REFRESH_TAG: str(trained.version)},
         description,
         f"a refresh of version {trained.version}",
-        shrinkage(job.study, data.clicks, lineage.record),
+        health.hold,
+        health.history,
+        today.tables,
     )
-
-
-@retried
-def delete_old_refreshes(registry: Registry, keep: int) -> list[int]:
-    """Delete all but the newest `keep` refresh versions, with their files and runs. Any with an alias stays."""
-    client, model = registry.client, registry.model()
-    aliased = set(map(str, model.aliases.values())) if model else set()
-    refreshes = [each for each in registry.versions() if REFRESH_TAG in each.tags]
-    doomed = [each for each in refreshes[keep:] if str(each.version) not in aliased]
-    for version in doomed:
-        run = client.get_run(str(version.run_id)).info
-        if run.lifecycle_stage == "active":
-            # MLflow's client can delete no files: it leaves that to `mlflow gc`, which would take other runs' too.
-            get_artifact_repository(run.artifact_uri, tracking_uri=client.tracking_uri).delete_artifacts()
-            client.delete_run(run.run_id)
-        client.delete_model_version(registry.name, version.version)
-    return [int(each.version) for each in doomed]

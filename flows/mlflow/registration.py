@@ -1,28 +1,33 @@
 """The last stage of a run or a refresh: a new version, and the alias if it has earned it."""
 
+import math
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TypedDict
 
 from mlflow.entities.model_registry import ModelVersion
 
-from flows.mlflow.model_files import save_model, verify_model
-from flows.mlflow.registry import ALIAS, BROKEN_TAG, RECIPE_TAG, Registry
+from flows.mlflow.model_files import load_recommender, verify_model
+from flows.mlflow.registry import ALIAS, BROKEN_TAG, HISTORY_TAG, RECIPE_TAG, Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.tracking import Tracker, metric_key
+from flows.mlflow.version_files import MODEL, mend, sound_files, upload
 from pipeline.config.wording import figure
 from pipeline.fitting.recipe import Incumbent
+from pipeline.health.findings import Finding
+from pipeline.health.history import History
+from pipeline.ingest.tables import Tables, servable_ids
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.standing import Standing, Version
+from pipeline.selection.lists import fault_in_lists
 from pipeline.selection.outcome import Outcome
 from pipeline.selection.refit import ModelRecord
 from pipeline.storage.digests import digest_of
-from pipeline.storage.workspace import Stage
+from pipeline.storage.workspace import Stage, Workspace
 
 FINGERPRINT_TAG = "recause.fingerprint"
 DATA_TAG = "recause.data"
 UNCHANGED = "nothing has changed since this version was registered"
+_UNFIT = "the new model is unfit to serve"
 
 
 class Champion(TypedDict):
@@ -36,7 +41,10 @@ class Champion(TypedDict):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A model to register. With a `hold`, which says why, the alias does not move to it."""
+    """A model to register. With a `hold`, which says why, the alias does not move to it.
+
+    `history` is stored with it for later health checks, and `tables` are those of the data that it serves.
+    """
 
     model: Stage[ModelRecord]
     fingerprint: str
@@ -45,35 +53,59 @@ class Candidate:
     description: str
     reason: str
     hold: str | None
+    history: History
+    tables: Tables
 
 
 @retried
-def register(registry: Registry, tracker: Tracker, candidate: Candidate) -> Champion:
+def register(registry: Registry, tracker: Tracker, workspace: Workspace, candidate: Candidate) -> Champion:
     """Safe to call again at any point: a version is found by its fingerprint before one is made."""
     client, champion, method = registry.client, registry.champion(), candidate.record.recipe.name
-    if champion and champion.tags.get(FINGERPRINT_TAG) == candidate.fingerprint:
-        return Champion(method=method, version=int(champion.version), promoted=False, reason=UNCHANGED)
-
-    same = (
+    same = [
         each
         for each in registry.versions()
         if each.tags.get(FINGERPRINT_TAG) == candidate.fingerprint and BROKEN_TAG not in each.tags
-    )
-    version = next(same, None) or _create_version(registry, tracker, candidate)
-    with registry.files(version) as folder:
+    ]
+    sound = next((each for each in same if not mend(client, each, workspace, candidate.model.folder)), None)
+    if champion and sound and sound.version == champion.version:
+        return Champion(method=method, version=int(champion.version), promoted=False, reason=UNCHANGED)
+
+    # Fetched again, since a repair changes its tags.
+    version = client.get_model_version(registry.name, (sound or _create_version(registry, tracker, candidate)).version)
+    with sound_files(client, version) as folder:
         try:
             verify_model(folder, candidate.model.folder)
+            fault = fault_in_lists(load_recommender(folder), servable_ids(candidate.tables))
         except Exception as error:
             client.set_model_version_tag(registry.name, version.version, BROKEN_TAG, str(error)[:500])
             raise
 
     pinned = champion and registry.is_pinned() and f"the alias is pinned to version {champion.version}"
-    hold = pinned or candidate.hold
-    for key, value in {"promoted": str(not hold).lower(), "reason": hold or candidate.reason}.items():
+    hold = "; ".join(filter(None, [pinned or "", candidate.hold, fault and f"{_UNFIT}: {fault}"]))
+    tags = {"promoted": str(not hold).lower(), "reason": hold or candidate.reason}
+    for key, value in (tags | {HISTORY_TAG: candidate.history.model_dump_json()}).items():
         client.set_model_version_tag(registry.name, version.version, key, value)
     if not hold:
         client.set_registered_model_alias(registry.name, ALIAS, version.version)
     return Champion(method=method, version=int(version.version), promoted=not hold, reason=hold or candidate.reason)
+
+
+@retried
+def champions_damage(registry: Registry, workspace: Workspace) -> list[Finding]:
+    """Repair the champion if it is damaged, and give a severe finding if it cannot be."""
+    champion = registry.champion()
+    damage = champion and mend(registry.client, champion, workspace)
+    clause = f"the champion cannot be served or repaired, so promote another version. {damage}"
+    return [Finding("champion", clause, math.inf)] if damage else []
+
+
+def is_held(champion: Champion) -> bool:
+    return not champion["promoted"] and champion["reason"] != UNCHANGED
+
+
+def is_unfit(champion: Champion) -> bool:
+    """Whether it is held for its lists, which are tried only after the report's advice is written."""
+    return _UNFIT in champion["reason"]
 
 
 def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> Candidate:
@@ -96,7 +128,9 @@ def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> 
         "report": f"{tracker.artifacts}/{REPORT}",
         **{metric_key("before_refit", row): f"{row['value']:.6f}" for row in results},
     }
-    return Candidate(model, fingerprint, record, tags, description, outcome.choice.reason, outcome.choice.hold)
+    assert dataset.health is not None
+    reason, hold = outcome.choice.reason, outcome.choice.hold
+    return Candidate(model, fingerprint, record, tags, description, reason, hold, dataset.health.history, dataset.log)
 
 
 @retried
@@ -109,15 +143,15 @@ def standing_of(registry: Registry, candidate: Candidate, champion: Champion, pr
 
 def _create_version(registry: Registry, tracker: Tracker, candidate: Candidate) -> ModelVersion:
     client, name = registry.client, registry.name
-    with TemporaryDirectory() as scratch:
-        client.log_artifacts(tracker.run, str(save_model(candidate.model.folder, Path(scratch))), "model")
+    files = upload(client, tracker.run, candidate.model.folder)
     if registry.model() is None:
         client.create_registered_model(name, description=f"Recommenders from the recause study '{name}'.")
     tags = candidate.tags | {
+        **files,
         "method": candidate.record.recipe.name,
         FINGERPRINT_TAG: candidate.fingerprint,
         DATA_TAG: candidate.model.record.data,
         RECIPE_TAG: candidate.record.model_dump_json(),
     }
-    source = f"{tracker.artifacts}/model"
+    source = f"{tracker.artifacts}/{MODEL}"
     return client.create_model_version(name, source, tracker.run, tags=tags, description=candidate.description)

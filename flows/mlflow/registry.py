@@ -1,24 +1,23 @@
 """A study's registered model: its versions, and the alias `champion`."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import mlflow.pyfunc
 from mlflow import MlflowClient
-from mlflow.artifacts import download_artifacts
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
 from flows.mlflow.model_files import load_recommender
 from flows.mlflow.retries import retried
-from flows.mlflow.store import open_store
+from flows.mlflow.store import client_of, open_store, open_store_to_read
+from flows.mlflow.version_files import sound_files
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.study import safe_name
 from pipeline.fitting.recipe import Incumbent
+from pipeline.health.history import History, Vitals
 from pipeline.report.standing import Version
 from pipeline.scoring.recommender import Recommender
 from pipeline.selection.looks import Looks
@@ -28,6 +27,7 @@ ALIAS = "champion"
 RECIPE_TAG = "recause.recipe"
 REFRESH_TAG = "recause.refresh_of"
 BROKEN_TAG = "recause.broken"
+HISTORY_TAG = "recause.history"
 _PIN_TAG = "recause.pinned"
 _LOOKS_TAG = "recause.looks"
 
@@ -85,35 +85,33 @@ class Registry:
             )
         return Incumbent.model_validate_json(champion.tags[RECIPE_TAG])
 
+    @retried
+    def history(self) -> History | None:
+        """What the champion and those before it were trained on, if there is a champion."""
+        champion, record = self.champion(), self.incumbent()
+        if champion and HISTORY_TAG in champion.tags:
+            return History.model_validate_json(champion.tags[HISTORY_TAG])
+        return History(recent=(Vitals(clicks=record.clicks),)) if record else None
+
     def is_pinned(self) -> bool:
         model = self.model()
         return bool(model and _PIN_TAG in model.tags)
 
-    @contextmanager
-    def files(self, version: ModelVersion) -> Iterator[Path]:
-        """A version's folder on this machine."""
-        uri = self.client.get_model_version_download_uri(self.name, version.version)
-        with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            # Files that are already local are used where they lie.
-            yield Path(
-                download_artifacts(
-                    uri, dst_path=None if uri.startswith("file:") else scratch, tracking_uri=self.client.tracking_uri
-                )
-            )
-
+    @retried
     def load(self, number: int | None = None) -> Recommender:
         """The champion, or the version with this number."""
         version = self.champion() if number is None else self._version(number)
         if version is None:
             raise InputError(f"'{self.name}' has no champion yet. Run its study, or promote a version.")
-        with self.files(version) as folder:
+        with sound_files(self.client, version) as folder:
             return load_recommender(folder)
 
+    @retried
     def pin(self, number: int) -> None:
         """Move the alias by hand, and keep runs from moving it."""
         version = self._version(number)
         try:
-            with self.files(version) as folder:
+            with sound_files(self.client, version) as folder:
                 model = mlflow.pyfunc.load_model(str(folder))
                 model.predict(model.input_example)
         except Exception as error:
@@ -123,6 +121,7 @@ class Registry:
         self.client.set_registered_model_tag(self.name, _PIN_TAG, str(number))
         self.client.set_registered_model_alias(self.name, ALIAS, version.version)
 
+    @retried
     def unpin(self) -> None:
         if self.is_pinned():
             self.client.delete_registered_model_tag(self.name, _PIN_TAG)
@@ -134,12 +133,13 @@ class Registry:
         return versions[number]
 
 
-def open_registry(name: str, workspace: str | Path) -> Registry:
+@retried
+def open_registry(name: str, workspace: str | Path, *, to_read: bool = False) -> Registry:
     """The registry of a model that exists. A store that the user names needs no workspace."""
-    if "MLFLOW_TRACKING_URI" in os.environ and not Path(workspace).exists():
-        client = MlflowClient()
+    if (uri := os.environ.get("MLFLOW_TRACKING_URI")) and not Path(workspace).exists():
+        client = client_of(uri)
     else:
-        client = open_store(Workspace.open(workspace, create=False))
+        client = (open_store_to_read if to_read else open_store)(Workspace.open(workspace, create=False))
     registry = Registry(client, name)
     with suppress(ValueError):
         if safe_name(name) and registry.model():

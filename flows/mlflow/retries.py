@@ -1,17 +1,74 @@
-"""Trying a call to MLflow again after a fault that may pass."""
+"""Trying a call to MLflow again after a fault that may pass, and giving up in time."""
 
 import logging
+import os
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
+import requests
 from mlflow.exceptions import MlflowException
-from tenacity import before_sleep_log, retry, retry_if_exception_type, stop_after_attempt
+from sqlalchemy.exc import OperationalError
+from tenacity import RetryCallState, RetryError, Retrying, retry_if_exception, stop_after_attempt, stop_before_delay
 
-RETRY_SECONDS = [2.0, 10.0, 30.0]
+from flows.mlflow.location import DATABASE, without_password
 
-# A function with this decorator must be safe to call again after it has failed half way.
-retried = retry(
-    retry=retry_if_exception_type(MlflowException),
-    stop=stop_after_attempt(len(RETRY_SECONDS) + 1),
-    wait=lambda state: RETRY_SECONDS[min(state.attempt_number, len(RETRY_SECONDS)) - 1],
-    before_sleep=before_sleep_log(logging.getLogger("recause"), logging.WARNING),
-    reraise=True,
-)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RETRY_SECONDS = [2.0, 10.0, 30.0, 60.0]
+PATIENCE_SECONDS = 180
+
+log = logging.getLogger("recause")
+
+
+class StoreUnavailable(OSError):
+    """The store has been given up on. A retried call that holds another does not try again."""
+
+
+def retried(call: Callable[P, T]) -> Callable[P, T]:
+    """The call must be safe to make again after it has failed half way."""
+
+    @wraps(call)
+    def patient(*args: P.args, **kwargs: P.kwargs) -> T:
+        attempts = Retrying(
+            retry=retry_if_exception(may_pass),
+            stop=stop_after_attempt(len(RETRY_SECONDS) + 1) | stop_before_delay(PATIENCE_SECONDS),
+            wait=lambda state: RETRY_SECONDS[min(state.attempt_number, len(RETRY_SECONDS)) - 1],
+            before_sleep=_say_what_is_awaited,
+        )
+        try:
+            return attempts(call, *args, **kwargs)
+        except RetryError as error:
+            last = error.last_attempt.exception()
+            advice = "Finished stages are kept, and the next run goes on from them."
+            raise StoreUnavailable(f"Gave up on {_store()}: {_gist(last)} {advice}") from last
+
+    return patient
+
+
+def may_pass(error: BaseException) -> bool:
+    if isinstance(error, MlflowException):
+        is_full = "disk is full" in str(error)
+        return is_full or error.get_http_status_code() >= 500 or error.error_code == "REQUEST_LIMIT_EXCEEDED"
+    if isinstance(error, requests.HTTPError):
+        return error.response is None or error.response.status_code >= 500
+    return isinstance(error, requests.RequestException | OperationalError)
+
+
+def _say_what_is_awaited(state: RetryCallState) -> None:
+    error = state.outcome.exception() if state.outcome else None
+    log.warning(f"Waiting for {_store()}, and trying again in {state.upcoming_sleep:g} s: {_gist(error)}")
+
+
+def _store() -> str:
+    uri = os.environ.get("MLFLOW_TRACKING_URI")
+    return f"MLflow at {without_password(uri)}" if uri else f"MLflow's {DATABASE} in the workspace"
+
+
+def _gist(error: BaseException | None) -> str:
+    """A failed request's message names its whole chain of causes, of which the last says what happened."""
+    while error and (cause := error.__cause__ or error.__context__):
+        error = cause
+    return re.sub(r"\.?$", ".", without_password(str(error).strip().partition("\n")[0])[:300], count=1)

@@ -1,64 +1,76 @@
-"""Finding the MLflow store: the user's own, or the workspace's, mended if the workspace has moved."""
+"""Opening the MLflow store, which is the user's own or the workspace's, and choosing where its models go."""
 
-import json
+import logging
 import os
-import sqlite3
-import uuid
-from contextlib import closing
+import shutil
+import weakref
 from pathlib import Path
+from tempfile import mkdtemp
+from urllib.parse import urlsplit
 
+import sqlalchemy
 from mlflow import MlflowClient
 
-from flows.mlflow.location import ARTIFACTS, DATABASE, store_uri
-from pipeline.storage.atomic import write_json
+from flows.mlflow import database
+from flows.mlflow.location import ARTIFACTS, DATABASE, is_database, store_uri
+from flows.mlflow.retries import retried
+from flows.proxies import bypass_for_loopback
 from pipeline.storage.workspace import Workspace
 
-_PLACE = "mlflow-place.json"
-# The columns in which MLflow keeps absolute locations. It has no call that changes them, so we update its tables,
-# and pyproject.toml holds MLflow to the releases whose tables we have tested.
-_LOCATIONS = {
-    "experiments": ["artifact_location"],
-    "runs": ["artifact_uri"],
-    "model_versions": ["source", "storage_location", "description"],
-    "model_version_tags": ["value"],
-}
-
-
-def artifact_location(workspace: Workspace) -> str | None:
-    """None where a tracking server decides."""
-    served = store_uri(workspace).startswith(("http:", "https:", "databricks"))
-    return None if served else (workspace.root / ARTIFACTS).as_uri()
+log = logging.getLogger("recause")
 
 
 def open_store(workspace: Workspace) -> MlflowClient:
-    uri = store_uri(workspace)
-    registry = os.environ.get("MLFLOW_REGISTRY_URI") or uri
-    # Opening a new database creates its tables, which two processes must not do at once.
-    with workspace.lock("mlflow"):
-        _follow_move(workspace.root)
-        if not os.environ.get("MLFLOW_TRACKING_URI") and not (workspace.root / DATABASE).exists():
-            _create_database(workspace.root)
-        return MlflowClient(uri, registry)
+    uri, own = store_uri(workspace), database.uri_of(workspace.root / DATABASE)
+    if uri.startswith("sqlite:"):
+        # Opening a new database creates its tables, which two processes must not do at once.
+        with workspace.lock("mlflow"):
+            database.make_ready(workspace.root, workspace.root, create=uri == own)
+            return client_of(uri)
+    return client_of(uri)
 
 
-def _create_database(root: Path) -> None:
-    """Under another name until it is whole: MLflow cannot mend a database whose first migration was cut short."""
-    for leftover in root.glob("draft-*.db*"):
-        leftover.unlink()
-    draft = root / f"draft-{uuid.uuid4().hex}.db"
-    MlflowClient(f"sqlite:///{draft.as_posix()}").search_experiments()
-    draft.rename(root / DATABASE)
+def open_store_to_read(workspace: Workspace) -> MlflowClient:
+    """A workspace that may not be written to is read through a copy of its database, which may need mending."""
+    uri, paths = store_uri(workspace), (workspace.root / name for name in ("", "locks/mlflow.lock", DATABASE))
+    if all(os.access(path, os.W_OK) for path in paths if path.exists()):
+        return open_store(workspace)
+    if uri != database.uri_of(workspace.root / DATABASE):
+        return client_of(uri)
+    scratch = Path(mkdtemp())
+    database.copy_to(workspace.root, scratch)
+    database.make_ready(scratch, workspace.root, create=True)
+    client = client_of(database.uri_of(scratch / DATABASE))
+    weakref.finalize(client, shutil.rmtree, scratch, ignore_errors=True)
+    return client
 
 
-def _follow_move(root: Path) -> None:
-    """Point the store's absolute locations at where the workspace is now, so that nothing touches its old place."""
-    marker, here = root / _PLACE, (root / ARTIFACTS).as_uri()
-    before = json.loads(marker.read_text(encoding="utf-8"))["artifacts"] if marker.exists() else None
-    if before == here:
-        return
-    if before and (root / DATABASE).exists():
-        with closing(sqlite3.connect(root / DATABASE, timeout=60)) as database, database:
-            for table, columns in _LOCATIONS.items():
-                for column in columns:
-                    database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (before, here))
-    write_json(marker, {"format": 1, "artifacts": here})
+@retried
+def client_of(uri: str) -> MlflowClient:
+    bypass_for_loopback()
+    if is_database(uri) and not uri.startswith("sqlite"):
+        # MLflow would try a dead database ten times, and say nothing.
+        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
+    return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+
+
+def artifact_location(client: MlflowClient, workspace: Workspace) -> str | None:
+    """Where a new experiment keeps its models. None where the store decides, as every store but a database does."""
+    uri = client.tracking_uri
+    if not is_database(uri):
+        return None
+    if os.environ.get("MLFLOW_TRACKING_URI") and (root := os.environ.get("MLFLOW_DEFAULT_ARTIFACT_ROOT")):
+        return root
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        return (workspace.root / ARTIFACTS).as_uri()
+    # A database's first experiment lies under the root that it was set up with. Unset, that is some working folder.
+    root = client.get_experiment("0").artifact_location.rpartition("/")[0]
+    if urlsplit(root).scheme != "mlflow-artifacts" and not root.endswith("mlruns"):
+        return root
+    if uri.startswith("sqlite"):
+        return (Path(str(sqlalchemy.make_url(uri).database)).resolve().parent / ARTIFACTS).as_uri()
+    log.warning(
+        "MLflow's database names no shared place for models, so they stay in this workspace. "
+        "To serve them from other machines, set MLFLOW_DEFAULT_ARTIFACT_ROOT before a study's first run."
+    )
+    return (workspace.root / ARTIFACTS).as_uri()

@@ -14,12 +14,13 @@ from mlflow.exceptions import MlflowException
 
 from data_contracts.names import Parts
 from flows.mlflow.location import UI_PORT, runs_page, server_address
-from flows.mlflow.retries import retried
+from flows.mlflow.retries import StoreUnavailable, retried
 from flows.mlflow.store import artifact_location
 from pipeline.config.errors import InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Result
 from pipeline.fitting.tuning import Tuning
+from pipeline.health.findings import Finding
 from pipeline.selection.leaderboard import MethodRun
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
@@ -65,7 +66,9 @@ class Tracker:
         found = client.get_experiment_by_name(name)
         if found and found.lifecycle_stage != "active":
             raise InputError(f"The MLflow experiment '{name}' is deleted. Restore it, or give the study another name.")
-        experiment = found.experiment_id if found else client.create_experiment(name, artifact_location(job.workspace))
+        experiment = (
+            found.experiment_id if found else client.create_experiment(name, artifact_location(client, job.workspace))
+        )
         ours = {_WORKSPACE: job.workspace.identity}
         # Runs of one study queue, so any that this workspace has left open was killed.
         for run in client.search_runs(
@@ -86,6 +89,8 @@ class Tracker:
         """End the parent run when the block ends, as failed if it raises."""
         try:
             yield
+        except StoreUnavailable:
+            raise
         except BaseException:
             # The first fault is the one to report, and the next run closes this one if the store is down.
             with suppress(MlflowException):
@@ -134,6 +139,14 @@ class Tracker:
         """Tag the parent with the advice, and replace its report with the final one."""
         self.client.set_tag(self.run, "decision", advice)
         self.client.log_artifact(self.run, str(report))
+
+    @retried
+    def log_health(self, findings: Sequence[Finding]) -> None:
+        severe = sum(each.severe for each in findings)
+        self.client.set_tag(self.run, "health", "severe" if severe else "warning" if findings else "ok")
+        if findings:
+            self.client.set_tag(self.run, "health.findings", " ".join(each.sentence for each in findings)[:5000])
+        self.log_counts({"health/findings": len(findings), "health/severe": severe})
 
     @retried
     def log_counts(self, counts: Mapping[str, float]) -> None:

@@ -178,6 +178,27 @@ class Promotion(Settings):
     max_drop: Share = 0.3
 
 
+class HealthLimits(Settings):
+    max_change: Annotated[float, Field(gt=1)] = 4.0
+    max_share_rise: Share = 0.2
+    max_rounded_ids: Share = 0.01
+    max_item_loss: Share = 0.5
+    min_users: PositiveInt = 20
+    days: Annotated[int, Field(ge=2)] = 14
+    champions: Annotated[int, Field(ge=1, le=100)] = 14
+
+
+class Alerts(Settings):
+    notify: OneOrMore = ()
+
+    @model_validator(mode="after")
+    def _names_blocks(self) -> Self:
+        for block in self.notify:
+            if not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", block):
+                raise ValueError(f"'{block}' must be a Prefect block's type and name, such as slack-webhook/on-call")
+        return self
+
+
 class Refresh(Settings):
     keep: PositiveInt = 3
 
@@ -197,6 +218,8 @@ class Study(Settings):
     evaluation: Evaluation = Evaluation()
     tuning: Tuning = Tuning()
     promotion: Promotion = Promotion()
+    health: HealthLimits = HealthLimits()
+    alerts: Alerts = Alerts()
     refresh: Refresh = Refresh()
     methods: dict[Name, dict[str, Any]] = Field(default_factory=dict)
 

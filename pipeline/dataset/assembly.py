@@ -11,6 +11,7 @@ from pipeline.dataset.warnings import data_warnings
 from pipeline.features.sources import check_features
 from pipeline.features.stage import Features
 from pipeline.graph.stage import Graph, training_graph, whole_graph
+from pipeline.health.check import Health
 from pipeline.ingest.tables import Tables, build_tables
 from pipeline.metrics.objective import Objective
 from pipeline.splits.split import Split
@@ -35,6 +36,7 @@ class Dataset(Snapshot):
     log_features: Features = field(default_factory=Features)
     updates: dict[str, Stage[UpdateRecord]] = field(default_factory=dict)
     whole: bool = False
+    health: Health | None = None
 
     @property
     def log(self) -> Tables:
@@ -60,6 +62,9 @@ class Dataset(Snapshot):
         warnings = [warning for warning in self.warnings if not warning.startswith(stale)]
         warnings += [stage.record.warning for stage in features.stages.values() if stage.record.warning]
         return replace(self, features=features, log_features=features, warnings=tuple(warnings))
+
+    def with_health(self, health: Health) -> "Dataset":
+        return replace(self, health=health, warnings=(*health.warnings, *self.warnings))
 
 
 def assemble(study: Study, split: Split, graph: Graph, champions_objective: str = "") -> Dataset:

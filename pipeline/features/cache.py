@@ -1,9 +1,11 @@
 """Vectors by content, in a folder per encoder. Files are only ever added, so any number of workers may share it."""
 
+import logging
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,10 +15,14 @@ from tqdm import tqdm
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
-from pipeline.features.encoders import load_encoder
-from pipeline.storage.atomic import replacing
+from pipeline.features.encoders import Encoder, load_encoder
+from pipeline.features.media import raise_unless_the_files_fault
+from pipeline.storage.digests import digest_of_file
+from pipeline.storage.file_digests import FileChanged, watch
 
 _KEPT_EVERY = 128
+
+log = logging.getLogger("recause")
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,12 @@ class VectorCache:
         wanted = pl.Series(list(contents), dtype=pl.String).implode()
         vectors: dict[str, NDArray[np.float32]] = {}
         for path in sorted(self.folder.glob("*.parquet")):
-            rows = store.read(schemas.CACHED_VECTORS, path).filter(pl.col(Col.CONTENT).is_in(wanted))
+            try:
+                rows = _read_part(path).filter(pl.col(Col.CONTENT).is_in(wanted))
+            except (store.ContractError, FileNotFoundError):
+                log.warning("%s is damaged, so its media are encoded again.", path)
+                path.unlink(missing_ok=True)
+                continue
             vectors.update(zip(rows[Col.CONTENT], rows[Col.VECTOR].to_numpy(), strict=True))
         return vectors
 
@@ -44,8 +55,11 @@ class VectorCache:
                 batch = {}
                 for content in contents[start : start + encoder.batch_size]:
                     try:
-                        batch[content] = encoder.load(sources[content])
+                        batch[content] = _loaded(encoder, sources[content], content)
+                    except FileChanged:
+                        raise
                     except Exception as error:  # Decoders raise all kinds of error on a damaged file.
+                        raise_unless_the_files_fault(error)
                         faults[content] = f"{sources[content]} cannot be decoded ({error})"
                     bar.update()
                 if batch:
@@ -60,5 +74,29 @@ class VectorCache:
 
     def _add(self, vectors: Mapping[str, NDArray[np.float32]]) -> None:
         table = pl.DataFrame({Col.CONTENT: list(vectors), Col.VECTOR: np.stack(list(vectors.values()))})
-        with replacing(self.folder / f"{uuid.uuid4().hex}.parquet") as draft:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.folder / f".{uuid.uuid4().hex}.draft"
+        try:
             store.write(schemas.CACHED_VECTORS, table, draft)
+            draft.replace(self.folder / f"part.{digest_of_file(draft)}.parquet")
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _read_part(path: Path) -> pl.DataFrame:
+    """A part is named by its digest, unless an earlier release wrote it."""
+    if (digest := path.stem.partition(".")[2]) and digest != digest_of_file(path):
+        raise store.ContractError(f"{path} is damaged.")
+    return store.read(schemas.CACHED_VECTORS, path)
+
+
+def _loaded(encoder: Encoder, source: str | Path, content: str) -> Any:
+    """A text or a file, ready to encode. Its vector goes under `content`, so the file must still have that digest."""
+    if isinstance(source, str):
+        return encoder.load(source)
+    confirm = watch([source])
+    loaded = encoder.load(source)
+    if digest_of_file(source) != content:
+        raise FileChanged(f"{source} changed while it was being read. Try again when it has been written.")
+    confirm()
+    return loaded

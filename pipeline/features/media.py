@@ -1,5 +1,6 @@
 """Decoding one file of media, within bounds on memory."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -104,3 +105,12 @@ def _shrunk(image: Image.Image) -> Image.Image:
     image = image.crop((left, top, left + width, top + height))
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return image
+
+
+def raise_unless_the_files_fault(error: Exception) -> None:
+    """A file that the machine failed to read is no gap, which would be stored for as long as the file is the same."""
+    of_the_machine = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE, errno.ETIMEDOUT)
+    # FFmpeg reports some damaged files as EIO too.
+    is_disk_fault = type(error) is OSError and error.errno == errno.EIO
+    if isinstance(error, MemoryError) or is_disk_fault or getattr(error, "errno", None) in of_the_machine:
+        raise error

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.features.cache import VectorCache
-from pipeline.features.media import load_vector
+from pipeline.features.media import load_vector, raise_unless_the_files_fault
 from pipeline.features.sources import Material, describe_gaps, encoder_of, gather, require_coverage
 from pipeline.features.tabular import tag_vectors
 from pipeline.ingest.tables import Tables
 from pipeline.storage.digests import digest_of
-from pipeline.storage.file_digests import file_digests
+from pipeline.storage.file_digests import file_digests, rereading, watch
 from pipeline.storage.job import Executor, Job, in_turn
 from pipeline.storage.workspace import Record, Stage
 
@@ -48,9 +48,11 @@ def build_features(job: Job, tables: Tables, names: Collection[str], executor: E
     return Features({name: _feature_stage(job, tables, name, executor) for name in job.study.features if name in names})
 
 
+@rereading
 def _feature_stage(job: Job, tables: Tables, name: str, executor: Executor) -> Stage[FeatureRecord]:
     kind = job.study.features[name].kind
     material = gather(job.study, name, tables)
+    confirm = watch(material.files.values())
     digests = file_digests(job.workspace, material.files.values())
     contents = {item: digests[path] for item, path in material.files.items()}
     if material.cells is not None:
@@ -63,6 +65,7 @@ def _feature_stage(job: Job, tables: Tables, name: str, executor: Executor) -> S
             vectors, encoded = _encoded(material, contents, cache, job.device, name, executor)
         else:
             vectors = _given(material, kind)
+        confirm()
         for item in [item for item, vector in vectors.items() if not vector.any()]:
             material.gaps[item] = "its tags are all too rare" if kind == "tags" else "its vector is all zeros"
             del vectors[item]
@@ -75,7 +78,7 @@ def _feature_stage(job: Job, tables: Tables, name: str, executor: Executor) -> S
         return FeatureRecord(missing=len(gaps), encoded=encoded, warning=warning)
 
     inputs = [name, kind, cache and cache.folder.name, tables.record.catalogue, contents]
-    return job.workspace.stage(f"features:{name}", FeatureRecord, build, version=2, inputs=inputs)
+    return job.workspace.stage(f"features:{name}", FeatureRecord, build, version=3, inputs=inputs)
 
 
 def _cache_for(job: Job, name: str) -> VectorCache | None:
@@ -122,6 +125,7 @@ def _given(material: Material, kind: str) -> Vectors:
         try:
             vectors[item] = load_vector(path)
         except (OSError, ValueError, TypeError, EOFError, AttributeError) as error:
+            raise_unless_the_files_fault(error)
             material.gaps[item] = f"{path} is not a .npy vector ({error})"
     usual = np.bincount([len(vector) for vector in vectors.values()] or [0]).argmax()
     material.gaps |= {

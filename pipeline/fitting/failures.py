@@ -8,6 +8,9 @@ from data_contracts.store import ContractError
 from pipeline.config.errors import FitError
 from pipeline.storage.job import T
 
+# Failures that the same data and settings would give again. Only these may be stored.
+EXPECTED = (FitError, FloatingPointError)
+
 log = logging.getLogger("recause")
 
 
@@ -23,8 +26,7 @@ def isolate_failure(label: str, work: Callable[[], T]) -> T | Failure:
     except (OSError, ContractError):
         raise
     except Exception as error:
-        expected = isinstance(error, FitError | FloatingPointError)
-        reason = str(error) if expected else f"{type(error).__name__}: {error}"
+        reason = str(error) if isinstance(error, EXPECTED) else f"{type(error).__name__}: {error}"
         log.warning("%s failed: %s", label, reason)
         log.debug("The failure's traceback:", exc_info=True)
         return Failure(reason)

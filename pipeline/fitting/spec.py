@@ -33,9 +33,13 @@ class MethodSpec:
 
     def obstacle(self, profile: Profile) -> str | None:
         """Why this data or this machine cannot train it, or None if it can."""
+        return self.unmet_need(profile) or shortfall(self.method.memory(profile, self.settings))
+
+    def unmet_need(self, profile: Profile) -> str | None:
+        """What the data lacks for it, if anything."""
         needs = [*self.method.needs, *SIGNAL_NEEDS]
         if unmet := dict.fromkeys(need.what for need in needs if not need.met(profile, self.settings)):
             return f"needs {' and '.join(unmet)}"
         if unknown := [name for name in self.features(profile) if name not in profile.features]:
             return f"needs the feature '{unknown[0]}'"
-        return shortfall(self.method.memory(profile, self.settings))
+        return None

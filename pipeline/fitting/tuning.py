@@ -4,6 +4,7 @@ Each trial is a stage, and the sampler is seeded. So an interrupted search repla
 and any number of workers gives the same result.
 """
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from pydantic import Field
 
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.criterion import criterion_of
-from pipeline.fitting.failures import Failure, isolate_failure
+from pipeline.fitting.failures import EXPECTED, Failure, isolate_failure
 from pipeline.fitting.fits import data_for, fit_inputs, run_fit
 from pipeline.fitting.penalty import best_penalty
 from pipeline.fitting.spec import MethodSpec
@@ -28,6 +29,7 @@ from pipeline.storage.workspace import Record
 from pipeline.training.loop import Pruned
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
+log = logging.getLogger("recause")
 
 
 class Trial(Record):
@@ -59,29 +61,31 @@ class Tuning:
 def tune_methods(job: Job, dataset: Dataset, specs: Sequence[MethodSpec], executor: Executor = in_turn) -> Tuning:
     budget, parallel = job.study.tuning.trials, job.study.tuning.parallel
     searched = {spec.label: spec for spec in specs if budget and _space(spec)}
-    searches = {
-        label: optuna.create_study(
-            direction="maximize", sampler=optuna.samplers.TPESampler(seed=job.study.seed, n_startup_trials=5)
-        )
-        for label in searched
-    }
+    searches = {label: _search(job.study.seed) for label in searched}
     trials: dict[str, list[Trial]] = {label: [] for label in searched}
     for first in range(0, budget if searched else 0, parallel):
+        # The first trial stays outside the search, which samples together only the settings that all its trials have.
         asked = {
-            f"{label} trial {number + 1}": (spec, searches[label].ask(_space(spec) if number else None))
+            f"{label} trial {number + 1}": (spec, searches[label].ask(_space(spec)) if number else None)
             for label, spec in searched.items()
             for number in range(first, min(budget, first + parallel))
         }
         results = executor(
             {
-                name: partial(_trial, job, dataset, spec, ask.params, list(trials[spec.label]))
+                name: partial(_trial, job, dataset, spec, ask.params if ask else {}, list(trials[spec.label]))
                 for name, (spec, ask) in asked.items()
             }
         )
         for name, (spec, ask) in asked.items():
-            _tell(searches[spec.label], ask, results[name])
+            if ask:
+                _tell(searches[spec.label], ask, results[name])
             trials[spec.label].append(results[name])
     return Tuning(trials)
+
+
+def _search(seed: int) -> optuna.Study:
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=4, multivariate=True)
+    return optuna.create_study(direction="maximize", sampler=sampler)
 
 
 def _space(spec: MethodSpec) -> dict[str, BaseDistribution]:
@@ -103,6 +107,7 @@ def _tell(search: optuna.Study, asked: optuna.Trial, trial: Trial) -> None:
 
 def _trial(job: Job, dataset: Dataset, spec: MethodSpec, params: dict[str, Any], earlier: list[Trial]) -> Trial:
     spec = replace(spec, settings=spec.settings.but(**params))
+    failed = Trial(params=params, state="failed", value=None, curve=[])
 
     def build(folder: Path) -> Trial:
         # A worker cannot reach the search itself, so its pruner is shown the earlier trials.
@@ -117,18 +122,19 @@ def _trial(job: Job, dataset: Dataset, spec: MethodSpec, params: dict[str, Any],
             watched.report(best, epoch)
             return watched.should_prune()
 
-        def attempt() -> Trial:
-            try:
-                fit = run_fit(job, dataset, data_for(job, dataset, spec), spec, job.study.seed, folder, prune)
-            except Pruned as pruned:
-                return Trial(params=params, state="pruned", value=max(pruned.values), curve=pruned.values)
-            value = best_penalty(dataset, fit.readings[criterion_of(dataset, spec).variant], spec, job.device)[1]
-            return Trial(params=params, state="complete", value=value, curve=fit.curves.get("validation", []))
-
-        outcome = isolate_failure(f"A trial of {spec.label}", attempt)
-        return Trial(params=params, state="failed", value=None, curve=[]) if isinstance(outcome, Failure) else outcome
+        try:
+            fit = run_fit(job, dataset, data_for(job, dataset, spec), spec, job.study.seed, folder, prune)
+        except Pruned as pruned:
+            return Trial(params=params, state="pruned", value=max(pruned.values), curve=pruned.values)
+        except EXPECTED as error:
+            log.warning("A trial of %s failed: %s", spec.label, error)
+            return failed
+        value = best_penalty(dataset, fit.readings[criterion_of(dataset, spec).variant], spec, job.device)[1]
+        return Trial(params=params, state="complete", value=value, curve=fit.curves.get("validation", []))
 
     inputs = [fit_inputs(dataset, spec, job.study.seed), spec.settings.popularity_penalty, params, earlier]
+    stage = partial(job.workspace.stage, f"trial:{spec.label}", Trial, build, version=3, inputs=inputs)
     started = time.time()
-    trial = job.workspace.stage(f"trial:{spec.label}", Trial, build, version=2, inputs=inputs).record
+    outcome = isolate_failure(f"A trial of {spec.label}", stage)
+    trial = failed if isinstance(outcome, Failure) else outcome.record
     return trial.model_copy(update={"span": (started, time.time())})

@@ -11,12 +11,14 @@ from pipeline.config.study import Study
 from pipeline.ingest.item_file import ItemFile, read_items
 from pipeline.ingest.numbering import rows_of
 
+LISTED = "listed"
 _SUM_ROW = r"(?i)^((grand |sub)?totals?|sum|summe):?$"
 
 
 def catalogue(study: Study, clicked_or_shown: pl.Series, before: datetime | None = None) -> ItemFile:
     """A numbered row for each item in the log or the item file, their kept columns, and any warnings.
 
+    With an item file, the column `listed` says which items are in it.
     The item file is today's. For the catalogue as it was `before` a time, it adds only the items published by then.
     """
     items, spec = clicked_or_shown.to_frame(Col.ITEM_ID), study.item_file
@@ -43,10 +45,12 @@ def catalogue(study: Study, clicked_or_shown: pl.Series, before: datetime | None
         if len(unknown) == len(items):
             raise InputError(f"{message}, whose ids are like {example}. Check [items] id.")
         warnings.append(f"{message}{', and count as unavailable' if spec.available else ''}.")
+    described = described.with_columns(pl.lit(True).alias(LISTED))
     # An item that is only in the item file has no clicks, so any minimum removes it.
     items = items.join(described, Col.ITEM_ID, "left" if study.log.min_item_clicks else "full", coalesce=True)
     # What was available in the past is not known, so there everything is.
-    items = _numbered(items.with_columns(pl.col(Col.AVAILABLE).fill_null(not spec.available) | bool(before)))
+    available = pl.col(Col.AVAILABLE).fill_null(not spec.available) | bool(before)
+    items = _numbered(items.with_columns(available, pl.col(LISTED).fill_null(False)))
     if not items[Col.AVAILABLE].any():
         raise InputError(f'No item meets available = "{spec.available}".')
     if kept is not None:

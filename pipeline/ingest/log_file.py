@@ -1,6 +1,9 @@
 """One file of the log to clean rows and rejected ones. Each file is a stage, so a new day's costs only itself."""
 
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import polars as pl
 
@@ -11,6 +14,8 @@ from pipeline.ingest.conditions import FileCondition
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold
 from pipeline.ingest.times import read_times
+from pipeline.storage.digests import digest_of_file
+from pipeline.storage.file_digests import FileChanged, file_digests, watch
 from pipeline.storage.workspace import Record, Stage, Workspace
 
 _CONDITIONS = ("where", *Col.FLAGS)
@@ -26,15 +31,33 @@ class FileRecord(Record):
     warnings: list[str]
 
 
-def ingest_file(workspace: Workspace, source: Source, path: Path, name: str, digest: str) -> Stage[FileRecord]:
+def ingest_files(workspace: Workspace, source: Source, names: Mapping[Path, str]) -> Iterator[Stage[FileRecord]]:
+    """The stage of each of these files, which have these names in messages."""
+    confirm = {path: watch([path]) for path in names}
+    for path, digest in file_digests(workspace, names).items():
+        try:
+            yield _ingest_file(workspace, source, path, names[path], digest, confirm[path])
+        except FileChanged:
+            # Today's file may never stop growing, so a copy of it is read.
+            with TemporaryDirectory() as scratch:
+                copy = shutil.copyfile(path, Path(scratch) / path.name)
+                yield _ingest_file(workspace, source, copy, names[path], digest_of_file(copy), watch([copy]))
+
+
+def _ingest_file(
+    workspace: Workspace, source: Source, path: Path, name: str, digest: str, confirm: Callable[[], None]
+) -> Stage[FileRecord]:
     def build(folder: Path) -> FileRecord:
-        rows, rejected, record = read_source(source, path, name)
+        try:
+            rows, rejected, record = read_source(source, path, name)
+        finally:
+            confirm()
         store.write(schemas.SOURCE_ROWS, rows, folder / "rows.parquet")
         store.write(schemas.REJECTED, rejected, folder / "rejected.parquet")
         return record
 
     inputs = [name, digest, source.but(path=(), part=None)]
-    return workspace.stage("ingest", FileRecord, build, version=2, inputs=inputs)
+    return workspace.stage("ingest", FileRecord, build, version=3, inputs=inputs)
 
 
 def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl.DataFrame, FileRecord]:

@@ -12,8 +12,7 @@ from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of, shown
 from pipeline.config.study import Part, Source
-from pipeline.ingest.log_file import FileRecord, ingest_file
-from pipeline.storage.file_digests import file_digests
+from pipeline.ingest.log_file import FileRecord, ingest_files
 from pipeline.storage.job import Job
 from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
 from pipeline.storage.workspace import Stage
@@ -66,11 +65,13 @@ def ingest_log(job: Job) -> Log:
 
 def _ingest_sources(job: Job, sources: Sequence[Source]) -> LogFiles:
     """Parse the files that are new or changed, and raise if too many of all the rows are rejected."""
-    folder, stages, parts = job.study.folder, [], []
+    folder = job.study.folder
+    stages: list[Stage[FileRecord]] = []
+    parts: list[Part | None] = []
     for source in sources:
-        for path, digest in file_digests(job.workspace, files_of(source.path, folder)).items():
-            stages.append(ingest_file(job.workspace, source, path, shown(path, folder), digest))
-            parts.append(source.part)
+        names = {path: shown(path, folder) for path in files_of(source.path, folder)}
+        stages += ingest_files(job.workspace, source, names)
+        parts += [source.part] * len(names)
     files = LogFiles(tuple(stages), tuple(parts))
     _check_rejections(files, job.study.log.max_rejected_share)
     return files

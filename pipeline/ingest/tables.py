@@ -12,7 +12,7 @@ from data_contracts.store import Sizes
 from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of
 from pipeline.config.study import FileSpec, Study
-from pipeline.ingest.catalogue import catalogue
+from pipeline.ingest.catalogue import LISTED, catalogue
 from pipeline.ingest.freshness import first_rows, in_window, item_ages
 from pipeline.ingest.item_file import item_tables
 from pipeline.ingest.log_files import Log, LogFiles, ingest_log
@@ -20,7 +20,7 @@ from pipeline.ingest.minimums import apply_minimums
 from pipeline.ingest.numbering import known_rows, number_rows, number_slates, rows_of, with_moments
 from pipeline.ingest.numbers import read_numbers
 from pipeline.storage.digests import digest_of
-from pipeline.storage.file_digests import file_digests
+from pipeline.storage.file_digests import file_digests, rereading, watch
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 
@@ -56,9 +56,18 @@ def build_tables(job: Job) -> Tables:
     return tables_of(job, ingest_log(job))
 
 
+@rereading
 def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
     """The tables of the whole log, or those that its rows `before` a time would have given then."""
     study, panel = job.study, job.study.randomised_source
+
+    confirm = watch(path for spec in (study.items, study.truth) if spec for path in files_of(spec.path, study.folder))
+
+    def build(folder: Path) -> TablesRecord:
+        try:
+            return _build(folder, study, *log, before)
+        finally:
+            confirm()
 
     def content(spec: FileSpec | None) -> object:
         return spec and [
@@ -74,9 +83,7 @@ def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
         "truth": content(study.truth),
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(
-        name, TablesRecord, lambda folder: _build(folder, study, *log, before), version=3, inputs=inputs
-    )
+    return job.workspace.stage(name, TablesRecord, build, version=4, inputs=inputs)
 
 
 def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, before: datetime | None) -> TablesRecord:
@@ -116,6 +123,8 @@ def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, befo
 
     written = [(schemas.REJECTED, rejected), (schemas.EVENTS, events), (schemas.SLATES, slates), (schemas.USERS, users)]
     written += [(schema, items.select(list(schema.columns))) for schema in (schemas.ITEMS, schemas.ITEM_TRAITS)]
+    if study.item_file:
+        written.append((schemas.UNLISTED_ITEMS, items.filter(~pl.col(LISTED)).select(Col.ITEM)))
     if kept_columns is not None:
         written.append((schemas.ITEM_COLUMNS, kept_columns))
     if firsts is not None:
@@ -161,6 +170,12 @@ def read_optional(tables: Tables, schema: DataFrameSchema) -> pl.DataFrame | Non
     """A table that only some studies have."""
     path = tables.table(str(schema.name))
     return store.read(schema, path) if path.exists() else None
+
+
+def servable_ids(tables: Tables) -> set[str]:
+    """The items that are available and not too old."""
+    items, ages = store.read(schemas.ITEMS, tables.table("items")), read_optional(tables, schemas.ITEM_AGES)
+    return set(items.filter(Col.AVAILABLE, True if ages is None else ~ages[Col.TOO_OLD])[Col.ITEM_ID])
 
 
 def read_truth(spec: FileSpec, folder: Path) -> pl.DataFrame:

@@ -4,6 +4,7 @@ Its stage runs before the champion is registered, and keeps the details. The fir
 when it can say whether the model is live.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -11,12 +12,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from pipeline.config.wording import figure, per_cent
+from pipeline.health.findings import Finding
 from pipeline.report.decision import HEADINGS, Decision, Help, advise, stack_sentences, trade_sentence, what_helped
 from pipeline.report.details import details
 from pipeline.report.glossary import change, few
 from pipeline.report.standing import Standing
 from pipeline.report.verdict import doubts, verdict
 from pipeline.selection.outcome import Outcome
+from pipeline.storage.atomic import replacing
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 
@@ -35,6 +38,10 @@ class ReportRecord(Record):
     verdict: list[str]
     doubts: list[str]
 
+    def held(self, reason: str) -> "ReportRecord":
+        decision = Decision(advice="hold", reason=f"The best model failed a safety check: {reason}.")
+        return self.model_copy(update={"decision": decision})
+
 
 def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     dataset = outcome.dataset
@@ -51,7 +58,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     def build(folder: Path) -> ReportRecord:
         html = _templates().get_template("details.html.jinja").render(verdict=record.verdict, **details(job, outcome))
         (folder / _DETAILS).write_text(html, encoding="utf-8")
-        _write_page(record, folder, None, folder)
+        _write_page(record, folder, None, folder, ())
         return record
 
     inputs = [
@@ -67,12 +74,16 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     return job.workspace.stage("report", ReportRecord, build, version=5, inputs=inputs)
 
 
-def write_final_page(report: Stage[ReportRecord], standing: Standing, folder: Path) -> Path:
-    """Write the report into `folder`, with the champion's standing on its first screen."""
-    return _write_page(report.record, report.folder, standing, folder)
+def write_final_page(
+    report: Stage[ReportRecord], standing: Standing, folder: Path, findings: Sequence[Finding] = ()
+) -> Path:
+    """Write the report into `folder`, with the champion's standing and the data's health on its first screen."""
+    return _write_page(report.record, report.folder, standing, folder, findings)
 
 
-def _write_page(record: ReportRecord, stage: Path, standing: Standing | None, folder: Path) -> Path:
+def _write_page(
+    record: ReportRecord, stage: Path, standing: Standing | None, folder: Path, findings: Sequence[Finding]
+) -> Path:
     html = (
         _templates()
         .get_template("page.html.jinja")
@@ -80,10 +91,12 @@ def _write_page(record: ReportRecord, stage: Path, standing: Standing | None, fo
             **dict(record),
             heading=HEADINGS[record.decision["advice"]],
             standing=standing,
+            findings=findings,
             details=Markup((stage / _DETAILS).read_text(encoding="utf-8")),
         )
     )
-    (folder / FILE_NAME).write_text(html, encoding="utf-8")
+    with replacing(folder / FILE_NAME) as draft:
+        draft.write_text(html, encoding="utf-8")
     return folder / FILE_NAME
 
 

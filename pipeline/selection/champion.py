@@ -1,12 +1,12 @@
 """Choosing the champion: on validation, with one look at test to confirm that a challenger beats the incumbent."""
 
+import math
 from dataclasses import dataclass
 
 from pipeline.config.study import Study
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.results import TestResults
-from pipeline.evaluation.stage import Evaluation
 from pipeline.fitting.recipe import Incumbent
 from pipeline.metrics.statistics import paired_difference
 from pipeline.selection.guard import keeps_guard
@@ -76,24 +76,30 @@ def decide(
         )
         if looks.number > 1:
             reason += f", where look {looks.number} at these test rows needs p under {looks.alpha:.2g}"
-    return Choice(pick, winner, reason, _hold(study, dataset, leaderboard.validation[winner], incumbent), looks)
+    return Choice(pick, winner, reason, _hold(study, dataset, leaderboard, winner, incumbent), looks)
 
 
-def shrinkage(study: Study, clicks: int, incumbent: Incumbent) -> str | None:
-    """Why a model of this many clicks must not take the champion's place, if it must not."""
-    limit = study.promotion.max_shrink
-    if clicks >= (1 - limit) * incumbent.clicks:
-        return None
-    return f"the data shrank from {incumbent.clicks:,} clicks to {clicks:,}, by more than max_shrink = {limit}"
-
-
-def _hold(study: Study, dataset: Dataset, winner: Evaluation, incumbent: Incumbent) -> str | None:
-    value, limits = winner.objective(dataset), study.promotion
-    if reason := shrinkage(study, dataset.log.record.data.clicks, incumbent):
-        return reason
-    if incumbent.objective == str(dataset.objective) and value < (1 - limits.max_drop) * incumbent.value:
+def _hold(study: Study, dataset: Dataset, leaderboard: Leaderboard, winner: str, incumbent: Incumbent) -> str | None:
+    if dataset.health and dataset.health.hold:
+        return dataset.health.hold
+    if leaderboard.incumbent_failure:
         return (
-            f"{dataset.objective} on validation dropped from {figure(incumbent.value)} to {figure(value)}, "
-            f"by more than max_drop = {limits.max_drop}"
+            f"the champion's recipe ({incumbent.recipe.name}) failed to train, so nothing could be compared with it: "
+            f"{leaderboard.incumbent_failure}"
+        )
+    objective, limit = dataset.objective, study.promotion.max_drop
+    result = leaderboard.validation[winner].find(objective.view, objective.metric)
+    if result is None or incumbent.objective != str(objective):
+        return None
+    # Chance has an AUC of a half, so a share of the whole figure would let a model fall all the way to it.
+    floor = 0.5 if objective.metric == "auc" else 0.0
+    drop, noise = (
+        incumbent.value - result["value"],
+        math.sqrt(2) * ((result["high"] or result["value"]) - result["value"]),
+    )
+    if drop > max(limit * (incumbent.value - floor), noise):
+        return (
+            f"{objective} on validation dropped from {figure(incumbent.value)} to {figure(result['value'])}, "
+            f"by more than max_drop = {limit}"
         )
     return None

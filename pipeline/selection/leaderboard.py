@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from data_contracts.names import Parts
@@ -24,25 +25,28 @@ class MethodRun:
     """What training one method gave: its models' metrics on validation, or the reason for its `failure`.
 
     The work on model n lasted from `times[n]` to `times[n + 1]`, in seconds since 1970. The first includes the fit.
+    With `needs_unmet`, the failure is that the study no longer gives what the champion's recipe needs.
     """
 
     label: str
     evaluations: tuple[Evaluation, ...]
     times: tuple[float, ...]
     failure: str | None = None
+    needs_unmet: bool = False
 
 
 @dataclass(frozen=True)
 class Leaderboard:
     """`validation` has every trained model, by name. `incumbent` names the one that follows the champion's recipe.
 
-    `biases` is the plan's.
+    `incumbent_failure` says why that recipe failed, unless the study no longer meets its needs. `biases` is the plan's.
     """
 
     validation: dict[str, Evaluation]
     statuses: tuple[Status, ...]
     biases: dict[str, str]
     incumbent: str | None = None
+    incumbent_failure: str | None = None
 
 
 def features_needed(dataset: Dataset, plan: Plan, incumbent: Recipe | None) -> set[str]:
@@ -91,6 +95,8 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
     while name in trained or any(row["method"] == name for row in plan.statuses):
         # The suffix is in stored summaries and recipes, so it keeps its older word for the incumbent.
         name += "-sitting"
+    if unmet := _unmet_need(recipe, dataset, plan):
+        return MethodRun(name, (), (time.time(), time.time()), unmet, needs_unmet=True)
 
     def models() -> Iterator[TrainedModel]:
         components = tuple(
@@ -114,7 +120,8 @@ def leaderboard_of(plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun |
         return Leaderboard(validation, tuple(statuses), plan.biases)
     if incumbent.failure:
         statuses.append(Status(method=incumbent.label, status="failed", reason=incumbent.failure))
-        return Leaderboard(validation, tuple(statuses), plan.biases)
+        failure = None if incumbent.needs_unmet else incumbent.failure
+        return Leaderboard(validation, tuple(statuses), plan.biases, incumbent_failure=failure)
     if incumbent.evaluations:
         statuses.append(Status(method=incumbent.label, status="ok", reason="the incumbent champion's recipe"))
     return Leaderboard(_evaluations([*runs, incumbent]), tuple(statuses), plan.biases, incumbent.label)
@@ -142,6 +149,20 @@ def _run(job: Job, dataset: Dataset, label: str, models: Callable[[], Iterable[T
     if failure := isolate_failure(label, work):
         return MethodRun(label, (), (times[0], time.time()), failure.reason)
     return MethodRun(label, tuple(evaluations), tuple(times))
+
+
+def _unmet_need(recipe: Recipe, dataset: Dataset, plan: Plan) -> str | None:
+    """What the recipe lacks for good. Too little memory or a failed import may pass, so neither counts."""
+    for each in recipe.ingredients:
+        if each.method not in plan.known.names():
+            return f"Unknown method '{each.method}'."
+        with suppress(InputError):
+            spec = MethodSpec.of(each.label, plan.known.find(each.method), each.settings)
+            if unmet := spec.unmet_need(dataset.profile):
+                return f"{spec.label} {unmet}"
+            if each.reading not in (MAIN, *(variant.suffix for variant in spec.variants(dataset.profile))):
+                return f"{spec.label} no longer has the variant '{each.reading}'"
+    return None
 
 
 def _specs_of(recipe: Recipe, dataset: Dataset, plan: Plan) -> list[MethodSpec]:

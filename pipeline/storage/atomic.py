@@ -1,4 +1,4 @@
-"""Writing a file so that no reader sees half of it."""
+"""Writing a file so that no reader sees half of it, and reading it back."""
 
 import json
 import uuid
@@ -9,6 +9,9 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from data_contracts.files import naming
+from pipeline.config.errors import InputError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -16,7 +19,8 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        yield draft
+        with naming(path):
+            yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -25,3 +29,10 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as draft:
         draft.write_text(json.dumps(to_jsonable_python(value), indent=1), encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except ValueError:
+        raise InputError(f"{path} is damaged. Restore it from a backup, or delete it.") from None

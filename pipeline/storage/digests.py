@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,3 +17,9 @@ def digest_of(value: Any) -> str:
 def digest_of_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+
+
+def changed_file(folder: Path, digests: Mapping[str, str]) -> Path | None:
+    """The first of these files that is missing from the folder or has another digest."""
+    paths = {folder / name: digest for name, digest in digests.items()}
+    return next((path for path, digest in paths.items() if not path.is_file() or digest_of_file(path) != digest), None)

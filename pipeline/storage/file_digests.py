@@ -1,10 +1,15 @@
-"""Digests of the user's files, remembered so that a nightly run reads only what is new."""
+"""Digests of the user's files, remembered so that a nightly run reads only what is new.
+
+A stage is named by a file's digest and then reads the file, which its owner may change in between. `watch` notices.
+"""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_fixed
 
 from data_contracts import schemas, store
 from pipeline.config.errors import InputError
@@ -16,15 +21,41 @@ from pipeline.storage.workspace import Workspace
 _SETTLED_NANOSECONDS = 2 * 10**9
 
 
+class FileChanged(InputError):
+    """A file of the user's changed while it was read, so what was read must not be stored."""
+
+
+rereading = retry(
+    retry=retry_if_exception_type(FileChanged), stop=stop_after_attempt(3), wait=wait_fixed(1), reraise=True
+)
+
+
+def watch(paths: Iterable[Path]) -> Callable[[], None]:
+    """Call this before the files' digests are taken. The function returned raises if any has been written to since."""
+    states = {path: _state(path) for path in paths}
+
+    def confirm() -> None:
+        for path, state in states.items():
+            if _state(path) != state:
+                raise FileChanged(f"{path} changed while it was being read. Try again when it has been written.")
+
+    return confirm
+
+
+def _state(path: Path) -> str:
+    stat = path.stat()
+    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+
+
 def file_digests(workspace: Workspace, paths: Iterable[Path]) -> dict[Path, str]:
     """The digest of each file's content. A file is read again only if its size, times or inode have changed."""
     memo = workspace.root / "cache" / "file_digests.parquet"
-    rows = store.read(schemas.FILE_DIGESTS, memo).iter_rows() if memo.exists() else ()
-    known = {path: (state, digest) for path, state, digest in rows}
+    known = {}
+    with suppress(OSError, store.ContractError):
+        known = {path: (state, digest) for path, state, digest in store.read(schemas.FILE_DIGESTS, memo).iter_rows()}
     digests, learnt = {}, False
     for path in paths:
-        stat = path.stat()
-        state = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+        state = _state(path)
         # As a URI, a path is plain text even if its bytes are in no encoding.
         key = path.absolute().as_uri()
         known_state, digests[path] = known.get(key, ("", ""))
@@ -33,7 +64,7 @@ def file_digests(workspace: Workspace, paths: Iterable[Path]) -> dict[Path, str]
                 digests[path] = digest_of_file(path)
             except PermissionError:
                 raise InputError(f"No permission to read {path}.") from None
-            if time.time_ns() - stat.st_ctime_ns > _SETTLED_NANOSECONDS:
+            if time.time_ns() - path.stat().st_ctime_ns > _SETTLED_NANOSECONDS:
                 known[key], learnt = (state, digests[path]), True
     if learnt:
         table = pl.DataFrame(

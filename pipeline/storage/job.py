@@ -34,19 +34,25 @@ class Job:
 
 
 @contextmanager
-def open_job(study: Study, workspace: Workspace, device: str, command: str = "run") -> Iterator[Job]:
-    """Wait for any other run or refresh of this study in this workspace, then start the record of a new one."""
-    turn = workspace.lock(f"study-{study.name}")
+def turn_of(workspace: Workspace, study: str) -> Iterator[None]:
+    """Wait for any run or refresh of this study in this workspace, and keep others waiting while the block lasts."""
+    turn = workspace.lock(f"study-{study}")
     try:
         turn.acquire(timeout=0)
     except Timeout:
-        log.info("Waiting for another run of '%s' to end ...", study.name)
+        log.info("Waiting for another run of '%s' to end ...", study)
         turn.acquire()
     try:
-        with workspace.recording(study.name, command) as recorded:
-            yield Job(study, recorded, device, command)
+        yield
     finally:
         turn.release()
+
+
+@contextmanager
+def open_job(study: Study, workspace: Workspace, device: str, command: str = "run") -> Iterator[Job]:
+    """Wait for the study's turn, then start the record of a new run."""
+    with turn_of(workspace, study.name), workspace.recording(study.name, command) as recorded:
+        yield Job(study, recorded, device, command)
 
 
 class Executor(Protocol):

@@ -1,7 +1,8 @@
 """Where stages keep their results.
 
 A stage is a function from stored tables to a folder, named by a hash of all that it depends on. It works in
-`<hash>.partial` under a lock, and the folder gets its name only when it is whole.
+`<hash>.partial` under a lock, and the folder gets its name only when it is whole. Its files are checked against
+their digests whenever it is reused.
 """
 
 import json
@@ -11,7 +12,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,9 +21,10 @@ from typing import Any, Generic, Self, TypedDict, TypeVar
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
 
+from data_contracts.files import naming
 from pipeline.config.errors import InputError
-from pipeline.storage.atomic import write_json
-from pipeline.storage.digests import digest_of, digest_of_file
+from pipeline.storage.atomic import read_json, write_json
+from pipeline.storage.digests import changed_file, digest_of, digest_of_file
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
@@ -83,14 +85,14 @@ class Workspace:
                 write_json(marker, {"format": FORMAT_VERSION, "id": uuid.uuid4().hex})
             except (FileExistsError, NotADirectoryError, PermissionError) as error:
                 raise InputError(f"Cannot make a workspace at {root}: {error.strerror}.") from None
-        if (version := json.loads(marker.read_text(encoding="utf-8"))["format"]) > FORMAT_VERSION:
+        if (version := read_json(marker)["format"]) > FORMAT_VERSION:
             raise InputError(f"The workspace {root} has format {version}, which needs a newer recause.")
         return cls(root)
 
     @property
     def identity(self) -> str:
         """Tells this workspace's runs from others' in a shared MLflow store."""
-        return json.loads((self.root / _MARKER).read_text(encoding="utf-8"))["id"]
+        return read_json(self.root / _MARKER)["id"]
 
     def studies(self) -> list[str]:
         """The names of the studies that have been checked or run here."""
@@ -112,7 +114,7 @@ class Workspace:
             running.release()
 
     def stage(self, name: str, record: type[R], build: Callable[[Path], R], *, version: int, inputs: Any) -> Stage[R]:
-        """The result of `build(folder)`, which runs only if no earlier run has left it here.
+        """The result of `build(folder)`, which runs only if no earlier run has left it here whole.
 
         `name` is the kind of stage, with its subject after a colon. `build` writes its files and returns a
         `record`. `inputs` must hold all that the result depends on. Raise `version` when the same inputs come to give
@@ -123,12 +125,16 @@ class Workspace:
         folder = self.root / "stages" / kind / digest_of([version, inputs])
         self._note(folder)
         with FileLock(folder.with_suffix(".lock")):
+            if folder.exists() and (damaged := damaged_file(folder)):
+                log.warning("%s is damaged or missing, so its stage is built again.", damaged)
+                shutil.rmtree(folder)
             reused = folder.exists()
             if not reused:
                 log.info("%s ...", name)
-                _build(folder, build)
+                with naming(folder.with_suffix(".partial")):
+                    _build(folder, build)
+            manifest = read_json(folder / _MANIFEST)
         self._note(folder, name=name, reused=reused, seconds=round(time.perf_counter() - started, 3))
-        manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
         return Stage(folder, manifest["digests"], record.model_validate(manifest["facts"]))
 
     def stages_run(self) -> list[StageRun]:
@@ -142,14 +148,30 @@ class Workspace:
 
     def _note(self, folder: Path, **outcome: Any) -> None:
         if self.run:
-            with self.lock("clean"), (self.run / JOURNAL).open("a", encoding="utf-8") as journal:
+            path = self.run / JOURNAL
+            with naming(path), self.lock("clean"), path.open("a", encoding="utf-8") as journal:
                 journal.write(json.dumps({"folder": folder.relative_to(self.root).as_posix(), **outcome}) + "\n")
 
 
 def read_journal(run: Path) -> list[dict[str, Any]]:
-    path = run / JOURNAL
-    # What follows the last newline is empty, or was cut short by a crash.
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]] if path.exists() else []
+    path, lines = run / JOURNAL, []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        # A crash or a full disk may have cut a line short.
+        with suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
+
+
+def damaged_file(folder: Path) -> Path | None:
+    """A file of a finished stage that is missing or no longer as it was written, if there is one."""
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        digests, facts = manifest["digests"], digest_of(manifest["facts"])
+    except (FileNotFoundError, ValueError, KeyError):
+        return folder / _MANIFEST
+    if manifest.get("facts_digest", facts) != facts:
+        return folder / _MANIFEST
+    return changed_file(folder, digests)
 
 
 def _build(folder: Path, build: Callable[[Path], Record]) -> None:
@@ -161,7 +183,8 @@ def _build(folder: Path, build: Callable[[Path], Record]) -> None:
     record = build(partial)
     shutil.rmtree(partial / CHECKPOINTS, ignore_errors=True)
     digests = {path.name: digest_of_file(path) for path in sorted(partial.iterdir())}
-    write_json(partial / _MANIFEST, {"format": FORMAT_VERSION, "digests": digests, "facts": record})
+    manifest = {"format": FORMAT_VERSION, "digests": digests, "facts": record, "facts_digest": digest_of(record)}
+    write_json(partial / _MANIFEST, manifest)
     for path in partial.iterdir():
         # Without this, a power cut could leave the new name on files that never reached the disk.
         with path.open("rb+") as file:

@@ -9,8 +9,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from pipeline.scoring.frozen import save_arrays
+from pipeline.storage.digests import digest_of_file
 
 FILE_NAME = "checkpoint.safetensors"
+_DIGEST = "checkpoint.digest"
 
 
 @dataclass
@@ -33,10 +35,14 @@ class Progress:
         arrays |= {f"best/{name}": array for name, array in self.best.items()}
         draft = folder / "draft"
         save_arrays(arrays, draft, {"history": json.dumps([self.best_epoch, self.losses, self.values])})
+        (folder / _DIGEST).write_text(digest_of_file(draft), encoding="ascii")
         draft.replace(folder / FILE_NAME)
 
     def restore(self, folder: Path, device: torch.device) -> None:
-        if not (folder / FILE_NAME).exists():
+        """Go on from the checkpoint, if there is one and it is whole."""
+        if not ((folder / FILE_NAME).exists() and (folder / _DIGEST).exists()):
+            return
+        if (folder / _DIGEST).read_bytes() != digest_of_file(folder / FILE_NAME).encode():
             return
         with torch.device(device), safe_open(folder / FILE_NAME, "pt", str(device)) as stored:
             self.best_epoch, self.losses, self.values = json.loads(stored.metadata()["history"])

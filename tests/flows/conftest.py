@@ -9,8 +9,6 @@ from flows.cli import main
 def cli(capsys, monkeypatch, tmp_path):
     """Run a command in this process, from `tmp_path`. Returns its output, parsed if it is JSON."""
     monkeypatch.chdir(tmp_path)
-    # The test runner's own handling of SIGTERM must stay.
-    monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def call(*arguments, status=0):
         capsys.readouterr()

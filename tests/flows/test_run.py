@@ -15,7 +15,7 @@ from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 
 import recause
-from flows.mlflow import registration, retries
+from flows.mlflow import retries, version_files
 from flows.mlflow.registry import open_registry
 from tests.flows.processes import METHODS, answers, free_port, running, shop_in, until
 from tests.studies import shop_log
@@ -118,7 +118,8 @@ def test_prefect_has_a_task_for_each_stage_with_its_true_time_and_its_upstream(s
         "split log": {"ingest"},
         "build graph": {"split log"},
         "extract features": {"ingest"},
-        "tune": {"build graph", "extract features"},
+        "check health": {"extract features"},
+        "tune": {"build graph", "check health"},
         **{name: {"tune"} for name in trains},
         "evaluate": trains,
         "select champion": {"evaluate"},
@@ -266,7 +267,7 @@ def test_shrunken_data_leaves_the_alias_and_says_why(summary, cli, tmp_path):
 
 
 def test_the_alias_never_moves_to_a_model_that_does_not_load(summary, cli, tmp_path, monkeypatch):
-    save_model = registration.save_model
+    save_model = version_files.save_model
 
     def damaged(source, scratch):
         model = save_model(source, scratch)
@@ -275,7 +276,7 @@ def test_the_alias_never_moves_to_a_model_that_does_not_load(summary, cli, tmp_p
 
     add_a_day(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(registration, "save_model", damaged)
+        patch.setattr(version_files, "save_model", damaged)
         with pytest.raises(Exception, match="header"):
             recause.run("study.toml", methods=["ease"])
     assert champion() == 1

@@ -1,0 +1,69 @@
+"""Telling someone that a night went wrong: a Prefect event, and a message through the study's notification blocks."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from prefect.blocks.abstract import NotificationBlock
+from prefect.blocks.core import Block
+from prefect.events import emit_event
+
+from pipeline.config.study import Study
+
+HELD, SEVERE, FAILED = "recause.promotion.held", "recause.health.severe", "recause.run.failed"
+_SUBJECTS = {HELD: "the new version is not live", SEVERE: "the data or the champion is broken", FAILED: "a run failed"}
+
+log = logging.getLogger("recause")
+
+
+@dataclass(frozen=True)
+class Alerter:
+    """The alerts of one study. `blocks` names its notification blocks, each as type/name."""
+
+    study: str
+    blocks: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, study: Study) -> "Alerter":
+        return cls(study.name, study.alerts.notify)
+
+    def check_blocks(self) -> None:
+        """Warn now of a block that could not notify on the night when it is needed."""
+        for name in self.blocks:
+            with _warning_on_error(name):
+                _load(name)
+
+    def send(self, event: str, message: str) -> None:
+        resource = {"prefect.resource.id": f"recause.study.{self.study}", "prefect.resource.name": self.study}
+        emit_event(event, resource, payload={"study": self.study, "message": message})
+        for name in self.blocks:
+            with _warning_on_error(name):
+                _load(name).notify(message, f"recause, {self.study}: {_SUBJECTS[event]}")
+
+    @contextmanager
+    def on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.send(FAILED, str(error) or type(error).__name__)
+            raise
+
+
+def _load(name: str) -> Any:
+    block = Block.load(name)
+    if not isinstance(block, NotificationBlock):
+        raise TypeError("it is not a notification block")
+    return block
+
+
+@contextmanager
+def _warning_on_error(block: str) -> Iterator[None]:
+    """A message that cannot be sent must neither fail a run nor hide why one failed."""
+    try:
+        yield
+    except Exception as error:
+        # An HTTP error quotes the webhook's address, which is a secret.
+        reason = str(error).partition(" for url")[0] or type(error).__name__
+        log.warning(f"Cannot notify through the Prefect block '{block}': {reason}")

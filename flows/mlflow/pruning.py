@@ -1,0 +1,43 @@
+"""Deleting old versions with their files. One that has an alias always stays."""
+
+from mlflow.entities.model_registry import ModelVersion
+
+from flows.mlflow.registry import RECIPE_TAG, REFRESH_TAG, Registry
+from flows.mlflow.retries import retried
+from flows.mlflow.version_files import MODEL, delete_files
+
+
+@retried
+def delete_old_refreshes(registry: Registry, keep: int) -> list[int]:
+    """Delete all but the newest `keep` refresh versions, and their runs."""
+    refreshes = [each for each in registry.versions() if REFRESH_TAG in each.tags]
+    return _delete(registry, refreshes[keep:], _aliased(registry))
+
+
+@retried
+def delete_old_versions(registry: Registry, keep: int) -> list[int]:
+    """Delete all but the newest `keep` trained versions and their refreshes. Their runs and reports stay.
+
+    So does the version that an aliased refresh was made from, since the next refresh starts from it.
+    """
+    ours, aliased = [each for each in registry.versions() if RECIPE_TAG in each.tags], _aliased(registry)
+    recent = [str(each.version) for each in ours if REFRESH_TAG not in each.tags][:keep]
+    origins = {each.tags.get(REFRESH_TAG, "") for each in ours if str(each.version) in aliased}
+    old = [each for each in ours if each.tags.get(REFRESH_TAG, str(each.version)) not in recent]
+    return _delete(registry, old, aliased | origins)
+
+
+def _aliased(registry: Registry) -> set[str]:
+    model = registry.model()
+    return set(map(str, model.aliases.values())) if model else set()
+
+
+def _delete(registry: Registry, versions: list[ModelVersion], spared: set[str]) -> list[int]:
+    client, doomed = registry.client, [each for each in versions if str(each.version) not in spared]
+    for version in doomed:
+        run, is_refresh = str(version.run_id), REFRESH_TAG in version.tags
+        delete_files(client, run, None if is_refresh else MODEL)
+        if is_refresh and client.get_run(run).info.lifecycle_stage == "active":
+            client.delete_run(run)
+        client.delete_model_version(registry.name, version.version)
+    return [int(each.version) for each in doomed]

@@ -1,0 +1,25 @@
+"""`python tether.py MODULE ARGUMENTS` runs a server that ends when its standard input is closed.
+
+Its parent holds the other end of that pipe, so the server goes with it however it ends, `kill -9` included.
+"""
+
+import os
+import runpy
+import sys
+import threading
+from contextlib import suppress
+
+import psutil
+
+
+def _end_with_the_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -1,0 +1,102 @@
+"""Checking the data's health: every finding, and the history that this run's version will store."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from data_contracts import schemas, store
+from data_contracts.names import Col
+from pipeline.config.study import HealthLimits, Study
+from pipeline.features.stage import Features
+from pipeline.health import whole
+from pipeline.health.counts import Day, RowCounts, count_rows, days_of
+from pipeline.health.daily import daily_findings, split_off_future
+from pipeline.health.findings import Finding
+from pipeline.health.history import History, Vitals, hashes_of, sample_of
+from pipeline.ingest.tables import Tables, servable_ids
+from pipeline.storage.digests import digest_of
+from pipeline.storage.job import Job
+
+
+@dataclass(frozen=True)
+class Health:
+    """The worst finding of each measure, the severe ones first."""
+
+    findings: tuple[Finding, ...]
+    history: History
+
+    @property
+    def warnings(self) -> list[str]:
+        return [each.sentence for each in self.findings]
+
+    @property
+    def hold(self) -> str | None:
+        """Why the alias must not move to a model of this data, if it must not."""
+        return "; ".join(each.clause for each in self.findings if each.severe) or None
+
+
+def check_health(job: Job, tables: Tables, features: Features, past: History | None) -> Health:
+    """`past` is the champion's history. Without a champion there is nothing to fall back on, so nothing is severe."""
+    study, limits, counts = job.study, job.study.health, count_rows(job, tables)
+    days, findings = split_off_future(days_of(counts), job.started.date())
+    now = _vitals(job, tables, features, counts.record, days)
+    hashes = {
+        str(schema.name): hashes_of(store.read(schema, tables.table(str(schema.name)))[column])
+        for schema, column in ((schemas.USERS, Col.USER_ID), (schemas.ITEMS, Col.ITEM_ID))
+    }
+    definitions, thresholds = _definitions(study), digest_of([limits, study.promotion])
+    # A change of limits is often how a fall was accepted, so the champions before it no longer count.
+    same_rules = past is not None and (past.definitions, past.limits) == (definitions, thresholds)
+    findings += _of_days(days, past, limits)
+    recent: tuple[Vitals, ...] = ()
+    if past:
+        recent = past.recent if same_rules else past.recent[-1:]
+        findings += [*whole.size_findings(study, now, recent), *whole.time_findings(now, recent[-1])]
+        findings += whole.id_findings(hashes, past.samples, now, recent[-1], limits)
+        if past.definitions == definitions:
+            findings += whole.row_findings(now, recent, limits)
+
+    accepted = tuple(each.key for each in findings if each.severe and each.key)
+    findings = [each if past and each.key not in past.accepted else each.as_warning() for each in findings]
+    # A version with a severe finding goes live only by hand, and its data is then the new normal.
+    if any(each.severe for each in findings) or not same_rules:
+        recent = ()
+    kept = (*(each for each in recent if not each.is_refresh), now)[-limits.champions :]
+    samples = {kind: sample_of(each) for kind, each in hashes.items()}
+    history = History(recent=kept, samples=samples, accepted=accepted, definitions=definitions, limits=thresholds)
+    return Health(_worst(findings), history)
+
+
+def _definitions(study: Study) -> str:
+    return digest_of(sorted({(each.where, each.click, each.engaged, each.like) for each in study.log.all_sources}))
+
+
+def _of_days(days: list[Day], past: History | None, limits: HealthLimits) -> list[Finding]:
+    """The days that the champion has not seen whole, and at least the last two. Those that it has seen only warn."""
+    if not days:
+        return []
+    span = past.recent[-1].span if past else None
+    unseen = span[1].date() if span else days[-2:][0].day
+    found = daily_findings(days, min(unseen, days[-2:][0].day), limits)
+    return [finding if day >= unseen else finding.as_warning() for day, finding in found]
+
+
+def _vitals(job: Job, tables: Tables, features: Features, counts: RowCounts, days: list[Day]) -> Vitals:
+    available = store.read(schemas.ITEMS, tables.table("items"))[Col.AVAILABLE]
+    return Vitals(
+        clicks=tables.record.data.clicks,
+        counts=counts,
+        span=(days[0].first, days[-1].last) if days else None,
+        available=int(available.sum()),
+        servable=len(servable_ids(tables)),
+        has_item_file=bool(job.study.item_file),
+        missing={name: stage.record.missing / len(available) for name, stage in features.stages.items()},
+        checked=job.started,
+        is_refresh=job.command == "refresh",
+    )
+
+
+def _worst(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    worst: dict[str, Finding] = {}
+    for finding in sorted(findings, key=lambda each: not each.severe):
+        worst.setdefault(finding.measure, finding)
+    return tuple(worst.values())

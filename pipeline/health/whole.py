@@ -1,0 +1,99 @@
+"""The whole log and its catalogue, against what recent champions saw."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from statistics import median
+
+from pipeline.config.study import HealthLimits, Study
+from pipeline.config.wording import per_cent
+from pipeline.health.findings import Finding, Share, fault_rises, graded, log_ratio, rate_change, rates_of
+from pipeline.health.history import Vitals
+
+_WHERE = "in the log", "for recent champions"
+_STALE = timedelta(days=3)
+# The added rows may all be a few users', and it is not known whose.
+_ROWS_AS_ONE = 3
+
+
+def size_findings(study: Study, now: Vitals, recent: Sequence[Vitals]) -> Iterator[Finding]:
+    """Clicks count against the most that any recent champion had, so that small losses cannot add up unseen."""
+    limits, shrink = study.health, study.promotion.max_shrink
+    most = max(recent, key=lambda then: then.clicks * _still_covered(then, now))
+    loss = 1 - now.clicks / max(most.clicks * _still_covered(most, now), 1)
+    clause = f"the data shrank from {most.clicks:,} clicks to {now.clicks:,}"
+    yield from graded("clicks", clause + f", by more than max_shrink = {shrink}" * (loss > shrink), loss, shrink)
+    if _still_covered(recent[-1], now) < 1:
+        clause = f"the data shrank from {recent[-1].clicks:,} clicks to {now.clicks:,}"
+        yield from _fall("clicks", clause, recent[-1].clicks, now.clicks, limits)
+
+    available = median(then.available * (1 if then.has_item_file else _still_covered(then, now)) for then in recent)
+    clause = f"{now.available:,} items are available, and recent champions had about {available:,.0f}"
+    yield from graded("items", clause, log_ratio(available, now.available), log_ratio(1, 1 - limits.max_item_loss))
+    servable = min(then.servable for then in recent)
+    clause = f"{now.servable:,} items can be served, and recent champions had at least {servable:,}"
+    yield from _fall("items", clause, servable, now.servable, limits)
+
+    for name, share in now.missing.items():
+        before = min((then.missing[name] for then in recent if name in then.missing), default=share)
+        clause = f"the feature '{name}' is missing for {per_cent(share)} of the items, up from {per_cent(before)}"
+        yield from graded(f"feature {name}", clause, share - before, limits.max_share_rise)
+
+
+def row_findings(now: Vitals, recent: Sequence[Vitals], limits: HealthLimits) -> Iterator[Finding]:
+    """Only for champions whose study gave clicks and likes the same meaning."""
+    counts, earlier = now.counts, [then.counts for then in recent if then.counts]
+    if counts is None or not earlier:
+        return
+    for name, rate in rates_of(counts).items():
+        before = [rates_of(each)[name] for each in earlier]
+        yield from rate_change(name, rate, before, _WHERE, limits)
+        # Without days to tell them by, the newest rows are those that the champion did not have.
+        added = Share(rate.part - before[-1].part, rate.whole - before[-1].whole)
+        if (not now.span or now.span == recent[-1].span) and 0 <= added.part <= added.whole:
+            where = "in the rows added since the champion", "before"
+            yield from (each.as_warning() for each in rate_change(name, added, before, where, limits, _ROWS_AS_ONE))
+    if now.has_item_file != recent[-1].has_item_file:
+        counts = counts.model_copy(update={"unlisted": 0})
+    yield from fault_rises(counts, counts.rows, earlier, _WHERE, limits)
+
+
+def time_findings(now: Vitals, champion: Vitals) -> Iterator[Finding]:
+    if not (now.span and now.checked and champion.span and champion.checked):
+        return
+    last, champions_last = now.span[1].date(), champion.span[1].date()
+    clause = f"the log ends on {last}, and the champion's went on to {champions_last}"
+    if last < champions_last:
+        yield Finding("last day", clause, (champions_last - last).days)
+    elif now.checked.date() - last > _STALE >= champion.checked.date() - champions_last:
+        yield Finding("last day", f"the log has had no new rows since {last}", 1)
+
+
+def id_findings(
+    hashes: Mapping[str, set[int]],
+    samples: Mapping[str, list[int]],
+    now: Vitals,
+    champion: Vitals,
+    limits: HealthLimits,
+) -> Iterator[Finding]:
+    """Whether the champion's users and items are still there, as they are not when ids come to be spelled anew."""
+    for kind, sample in samples.items():
+        kept = len(hashes[kind].intersection(sample)) / len(sample)
+        clause = f"about {per_cent(1 - kept)} of the champion's {kind} are no longer in the data"
+        expected = _still_covered(champion, now)
+        if expected * len(sample) >= limits.min_users:
+            yield from _fall(f"ids of {kind}", clause, expected, kept, limits)
+
+
+def _fall(measure: str, clause: str, before: float, now: float, limits: HealthLimits) -> Iterator[Finding]:
+    """For what swings widely in a sound log: nothing up to `max_change`, and severe beyond it."""
+    if before > limits.max_change * now:
+        yield Finding(measure, clause, math.inf)
+
+
+def _still_covered(then: Vitals, now: Vitals) -> float:
+    """The share of an earlier log's days that a rolling log should still hold. It drops no more days than it gains."""
+    if not (then.span and now.span):
+        return 1.0
+    moved = min(time - before for time, before in zip(now.span, then.span, strict=True))
+    return min(1.0, max(0.0, 1 - moved / max(then.span[1] - then.span[0], timedelta(seconds=1))))

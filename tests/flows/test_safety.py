@@ -1,0 +1,315 @@
+"""Bad nights, each of which must leave a sound champion and say what happened."""
+
+import json
+import shutil
+import threading
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+from prefect.blocks.notifications import CustomWebhookNotificationBlock
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+import recause
+from flows.mlflow.registry import open_registry
+from pipeline.methods import registry as methods
+from tests.flows.processes import until
+from tests.nights import nightly_shop, renamed_likes, rewritten_while_read, rounded_ids, user_id, write_day, write_items
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("safety"), pytest.mark.usefixtures("with_prefect")]
+
+
+@pytest.fixture(scope="module")
+def first_night(tmp_path_factory, prefect_url):
+    folder = tmp_path_factory.mktemp("nights")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_API_URL", prefect_url)
+        summary = recause.run(nightly_shop(folder), workspace=folder / "workspace")
+    assert summary["champion"]["method"] == "ease"
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _copied(first_night, tmp_path, monkeypatch):
+    shutil.copytree(first_night, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def champion():
+    return int(open_registry("shop", "workspace").champion().version)
+
+
+def lists():
+    return recause.load_model("shop").recommend([user_id(1), user_id(2)])
+
+
+@contextmanager
+def fitting_by(name, fit):
+    """A built-in method fits in another way, under the same name in every stage."""
+    method = methods.BUILT_IN[name]
+    fit.__module__, fit.__qualname__ = method.fit.__module__, method.fit.__qualname__
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(methods.BUILT_IN, name, replace(method, fit=fit))
+            methods._find_installed.cache_clear()
+            yield
+    finally:
+        methods._find_installed.cache_clear()
+
+
+def out_of_memory():
+    def fit(*_):
+        raise MemoryError
+
+    return fitting_by("ease", fit)
+
+
+def zero_weights(path):
+    content = path.read_bytes()
+    header = 8 + int.from_bytes(content[:8], "little")
+    path.write_bytes(content[:header].ljust(len(content), b"\0"))
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:100])
+
+
+def stored(pattern):
+    found = list(Path("workspace").glob(pattern))
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("command", ["run", "refresh"])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: write_items(Path(), 3), "not in the item file"),
+        (lambda: write_day(Path(), 10, lambda rows: rounded_ids(renamed_likes(rows))), "like rate is 0.0%"),
+    ],
+    ids=["item file cut", "ids rounded and likes renamed"],
+)
+def test_broken_data_holds_the_alias_and_is_reported_everywhere(command, fault, message, cli, with_prefect):
+    fault()
+    summary = cli(command, "study.toml", "--json")
+    assert (summary["champion"]["promoted"], champion()) == (False, 1)
+    assert message in summary["champion"]["reason"]
+    assert message in " ".join(summary["warnings"])
+    registry = open_registry("shop", "workspace")
+    tags = registry.client.get_run(registry.versions()[0].run_id).data.tags
+    assert (tags["health"], message in tags["health.findings"]) == ("severe", True)
+    wanted = {"logs": {"flow_run_id": {"any_": [tags["prefect.flow_run_id"]]}, "level": {"ge_": 30}}}
+    until(lambda: message in httpx.post(f"{with_prefect}/logs/filter", json=wanted, trust_env=False).text, seconds=30)
+    if command == "run":
+        assert summary["decision"]["advice"] == "hold"
+        assert message in Path(summary["report"]).read_text(encoding="utf-8").partition('id="health"')[2][:2000]
+
+
+def test_a_held_version_that_is_promoted_by_hand_is_the_new_normal(cli):
+    write_day(Path(), 10, renamed_likes)
+    cli("run", "study.toml")
+    cli("promote", "shop", "--version", "2")
+    cli("promote", "shop", "--unpin")
+    write_day(Path(), 11, renamed_likes)
+    assert cli("run", "study.toml", "--json")["champion"]["promoted"]
+
+
+def test_a_log_that_shrinks_a_little_each_night_is_held(cli):
+    promoted = []
+    for files in (7, 5, 4):
+        for path in sorted(Path().glob("day*.csv"))[:-files]:
+            path.unlink()
+        promoted.append(cli("run", "study.toml", "--json")["champion"]["promoted"])
+    assert promoted[1:] == [False, False]
+
+
+def test_a_failure_of_the_champions_method_holds_the_alias_for_that_night_only(cli):
+    write_day(Path(), 10)
+    with out_of_memory():
+        held = cli("run", "study.toml", "--json")["champion"]
+    assert (held["method"], held["promoted"], "MemoryError" in held["reason"], champion()) == (
+        "popularity",
+        False,
+        True,
+        1,
+    )
+    again = cli("run", "study.toml", "--json")["champion"]
+    assert (again["method"], again["promoted"]) == ("ease", True)
+
+
+def test_a_recipe_whose_needs_are_no_longer_met_is_replaced(cli):
+    cli("run", "study.toml", "--set", "name=liked", "--methods", "ease-deep")
+    summary = cli("run", "study.toml", "--set", "name=liked", "--set", "log.like=''", "--methods", "ease", "--json")
+    assert (summary["champion"]["promoted"], "cannot be trained any more" in summary["champion"]["reason"]) == (
+        True,
+        True,
+    )
+
+
+def test_a_model_whose_scores_are_all_the_same_is_held(cli):
+    real = methods.BUILT_IN["ease"].fit
+
+    def zeros_in_the_refit(data, settings, context):
+        flat = recause.Fit({recause.MAIN: recause.ItemScores(torch.zeros(len(data.popularity)))})
+        return real(data, settings, context) if context.validator else flat
+
+    write_day(Path(), 10)
+    with fitting_by("ease", zeros_in_the_refit):
+        summary = cli("run", "study.toml", "--json")
+    assert "gives every item the same score" in summary["champion"]["reason"]
+    assert (summary["decision"]["advice"], champion()) == ("hold", 1)
+    assert "Decision: Hold" in Path(summary["report"]).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("damage", [zero_weights, truncate, Path.unlink])
+def test_damaged_stages_are_built_again_and_change_nothing(damage, cli):
+    before = lists()
+    for path in stored("stages/*/*/*.safetensors"):
+        damage(path)
+    assert "nothing has changed" in cli("run", "study.toml", "--json")["champion"]["reason"]
+    assert (champion(), lists()) == (1, before)
+
+
+@pytest.mark.parametrize("command", ["run", "refresh"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda: shutil.rmtree("workspace/mlartifacts"), lambda: zero_weights(*stored("mlartifacts/**/*.safetensors"))],
+    ids=["deleted", "zeroed"],
+)
+def test_a_damaged_champion_is_reported_by_recommend_and_repaired_by_the_next_night(damage, command, cli):
+    before = lists()
+    damage()
+    assert "Version 1 of 'shop' is damaged" in cli("recommend", "shop", "--all", status=2)
+    assert "repaired from its stage" in cli(command, "study.toml")
+    assert (champion(), lists()) == (1, before)
+
+
+def test_on_a_held_night_a_damaged_champion_is_repaired_or_else_reported(cli):
+    write_items(Path(), 3)
+    shutil.rmtree("workspace/mlartifacts")
+    cli("run", "study.toml")
+    assert (champion(), len(lists())) == (1, 20)
+    shutil.rmtree("workspace/mlartifacts")
+    cli("clean", "--keep", "0")
+    assert "cannot be served or repaired" in cli("run", "study.toml", "--json")["warnings"][0]
+    assert "is damaged" in cli("refresh", "study.toml", status=2)
+
+
+def test_clean_frees_old_models_and_spares_aliases_recent_versions_and_what_a_refresh_needs(cli):
+    registry = open_registry("shop", "workspace")
+    for day, command in enumerate(("run", "run", "refresh"), 10):
+        write_day(Path(), day)
+        cli(command, "study.toml")
+    registry.client.set_registered_model_alias("shop", "canary", "1")
+    write_items(Path(), 3)
+    cli("run", "study.toml")
+    cli("clean")
+    assert len(registry.versions()) == 5
+    assert "Deleted 1 old versions of 'shop'" in cli("clean", "--models", "1")
+    assert ([int(each.version) for each in registry.versions()], champion()) == ([5, 4, 3, 1], 4)
+    assert (len(stored("mlartifacts/**/MLmodel")), len(stored("mlartifacts/**/report.html"))) == (4, 4)
+
+
+@pytest.fixture
+def webhook(with_prefect):
+    """The messages that reach a webhook on loopback, through the block `custom-webhook/on-call`."""
+    received = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url, body = f"http://127.0.0.1:{server.server_port}/", {"text": "{{subject}} | {{body}}"}
+        with temporary_settings({PREFECT_API_URL: with_prefect}):
+            CustomWebhookNotificationBlock(name="on-call", url=url, json_data=body).save("on-call", overwrite=True)
+        yield received
+        server.shutdown()
+
+
+def test_a_hold_a_severe_finding_and_a_failure_each_emit_an_event_and_notify(webhook, cli, with_prefect):
+    run = "run", "study.toml", "--set", "name=alerted", "--set", "alerts.notify=custom-webhook/on-call"
+    cli(*run)
+    cli(*run)
+    assert not webhook
+    write_day(Path(), 10, renamed_likes)
+    cli(*run)
+    with out_of_memory():
+        Path("day10.csv").unlink()
+        write_day(Path(), 11)
+        cli(*run, "--methods", "ease", status=1)
+    Path("day11.csv").write_text("visitor,article\n1,2\n")
+    cli(*run, status=2)
+    expected = [
+        ("is broken", "like rate"),
+        ("not live", "like rate"),
+        ("failed", "MemoryError"),
+        ("failed", "day11.csv"),
+    ]
+    assert [[word in text for word in words] for words, text in zip(expected, webhook, strict=True)] == [[True] * 2] * 4
+
+    def events():
+        wanted = {"filter": {"resource": {"id": ["recause.study.alerted"]}, "order": "ASC"}}
+        return [
+            each["event"]
+            for each in httpx.post(f"{with_prefect}/events/filter", json=wanted, trust_env=False).json()["events"]
+        ]
+
+    until(lambda: len(events()) == 4, seconds=30)
+    assert events() == ["recause.health.severe", "recause.promotion.held", "recause.run.failed", "recause.run.failed"]
+
+
+def test_a_block_that_does_not_exist_is_named_and_fails_nothing(cli):
+    assert "Cannot notify through the Prefect block 'slack-webhook/nobody'" in cli(
+        "run", "study.toml", "--set", "alerts.notify=slack-webhook/nobody"
+    )
+
+
+def precision(model):
+    """The share of the places, in 40 users' lists, that go to the user's own tenth of the catalogue."""
+    rows = model.recommend(
+        [user_id(user) for user in range(0, 400, 10)] + [user_id(user) for user in range(3, 400, 10)]
+    )
+    assert len(rows) == 800
+    return sum(row["user_id"][-1] == str(-int(row["item_id"][-1]) % 10) for row in rows) / len(rows)
+
+
+def test_twenty_nights_with_faults_mixed_in(cli):
+    def lose_days():
+        for path in sorted(Path().glob("day*.csv"))[:-5]:
+            path.unlink()
+
+    held = {
+        11: lambda night: write_items(Path(), 3),
+        13: lambda night: write_day(Path(), night, lambda rows: rounded_ids(renamed_likes(rows))),
+        16: lambda night: stack.enter_context(out_of_memory()),
+        20: lambda night: lose_days(),
+        23: lambda night: write_day(Path(), night, renamed_likes),
+        27: lambda night: (write_items(Path(), stocked=20), shutil.rmtree("workspace/mlartifacts")),
+    }
+    harmless = {
+        14: lambda night: [zero_weights(path) for path in stored("stages/*/*/*.safetensors")],
+        18: lambda night: shutil.rmtree("workspace/mlartifacts"),
+        21: lambda night: [truncate(path) for path in stored("stages/*/*/*") + stored("cache/*.parquet")],
+        25: lambda night: stack.enter_context(rewritten_while_read(Path(f"day{night}.csv"))),
+    }
+    best, mended = precision(recause.load_model("shop")), []
+    for night in range(10, 30):
+        for day in {night, *mended}:
+            write_day(Path(), day)
+        write_items(Path())
+        with ExitStack() as stack:
+            (held | harmless).get(night, lambda night: None)(night)
+            summary = cli("refresh" if night % 4 == 3 else "run", "study.toml", "--json")
+        assert summary["champion"]["promoted"] == (night not in held), (night, summary["champion"])
+        quality = precision(recause.load_model("shop"))
+        assert quality > best - 0.05, night
+        best, mended = max(best, quality), range(night + 1) if night in held else []
+    assert best > 0.8

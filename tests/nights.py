@@ -1,0 +1,90 @@
+"""A shop whose log grows by a file a day, and the ways in which its exports break."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import polars as pl
+
+from pipeline.ingest import files
+from tests.studies import DAY, FEED_START, write_study
+
+USERS, ITEMS = 400, 300
+LOG = {"path": "day*.csv", "time": "time", "click": "event <> 'shown'", "like": "event = 'like'"}
+_USER, _ITEM = 7_100_000_000_000_000_000, -2_382_580_000_000_000_000
+
+
+def user_id(number):
+    return str(_USER + 10**15 * number + number)
+
+
+def item_id(number):
+    return str(_ITEM + 10**15 * number + number)
+
+
+def day_of(number, visitors=80):
+    """Users mostly click the items of their own tenth of the catalogue. Day 0 is a Saturday."""
+    rng = np.random.default_rng(number)
+    user = np.repeat(rng.choice(USERS, visitors, replace=False), 12)
+    item = rng.integers(ITEMS // 10, size=len(user)) * 10
+    item += np.where(rng.random(len(user)) < 0.5, user % 10, rng.integers(10, size=len(user)))
+    click = rng.random(len(user)) < np.where(item % 10 == user % 10, 0.6, 0.05)
+    event = np.where(click, np.where(rng.random(len(user)) < 0.4, "like", "click"), "shown")
+    time = FEED_START + number * DAY + rng.integers(DAY, size=len(user))
+    return pl.DataFrame(
+        {"user": map(user_id, user.tolist()), "item": map(item_id, item.tolist()), "time": time, "event": event}
+    )
+
+
+def write_day(folder, number, change=lambda rows: rows, **options):
+    change(day_of(number, **options)).write_csv(folder / f"day{number:02}.csv")
+
+
+def write_items(folder, count=ITEMS, stocked=ITEMS):
+    rows = "".join(f"{item_id(item)},{int(item < stocked)},shelf {item % 10}\n" for item in range(count))
+    (folder / "items.csv").write_text(f"id,stock,shelf\n{rows}")
+
+
+def nightly_shop(folder, days=10, log=None, **tables):
+    keys = {
+        "items": {"path": "items.csv", "id": "id", "available": "stock > 0"},
+        "evaluation": {"objective": "natural/ndcg@10"},
+        "methods": {"popularity": {}, "ease": {}},
+    }
+    keys = {key: value for key, value in (keys | tables).items() if value is not None}
+    study = write_study(folder, LOG | (log or {}), **keys)
+    for number in range(days):
+        write_day(folder, number)
+    write_items(folder)
+    return study
+
+
+def rounded_ids(rows):
+    """As a spreadsheet saves long numbers."""
+    return rows.with_columns(pl.col("user", "item").map_elements(lambda text: f"{int(text):.5E}", pl.String))
+
+
+def renamed_likes(rows):
+    return rows.with_columns(pl.col("event").replace("like", "thumbs_up"))
+
+
+def one_user(rows):
+    return rows.with_columns(user=pl.when(pl.int_range(pl.len()) % 2 == 0).then(pl.lit("guest")).otherwise("user"))
+
+
+@contextmanager
+def rewritten_while_read(path):
+    """Each time that the file is parsed where it lies, it holds only its first rows until the parser is done."""
+    content, real = path.read_bytes(), files.read_file
+
+    def read(given, *arguments):
+        if given.resolve() != path.resolve():
+            return real(given, *arguments)
+        path.write_bytes(b"".join(content.splitlines(keepends=True)[:20]))
+        try:
+            return real(given, *arguments)
+        finally:
+            path.write_bytes(content)
+
+    with mock.patch("pipeline.ingest.layouts.read_file", read):
+        yield

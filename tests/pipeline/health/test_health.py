@@ -1,0 +1,204 @@
+"""The data-health check, night after night, without any training."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import polars as pl
+import pytest
+
+from pipeline.config.study_file import load_study
+from pipeline.features.stage import build_features
+from pipeline.health.check import check_health
+from pipeline.health.history import History, Vitals
+from pipeline.ingest.tables import build_tables
+from tests.nights import nightly_shop, one_user, renamed_likes, rounded_ids, write_day, write_items
+from tests.studies import DAY, FEED_START, feed_log, job_of, write_study
+
+
+class Nights:
+    """Each call checks the study's data, and makes it the champion's unless it is held."""
+
+    def __init__(self, study):
+        self.study, self.past = study, None
+
+    def __call__(self, *overrides, now=None):
+        job = replace(job_of(self.study), study=load_study(self.study, overrides), started=now or datetime.now(UTC))
+        tables = build_tables(job)
+        self.last = check_health(job, tables, build_features(job, tables, job.study.features), self.past)
+        if not self.last.hold:
+            self.accept()
+        return self.last
+
+    def accept(self):
+        self.past = History.model_validate_json(self.last.history.model_dump_json())
+
+
+def started(folder, **keys):
+    nights = Nights(nightly_shop(folder, **keys))
+    assert not nights().findings
+    return nights
+
+
+def renamed(column):
+    return lambda rows: rows.with_columns(pl.format("new-{}", column).alias(column))
+
+
+BAD_DAYS = {
+    "rounded ids": (rounded_ids, "spelled as a rounded number"),
+    "a few rounded ids": (lambda rows: pl.concat([rounded_ids(rows[:40]), rows[40:]]), "spelled as a rounded number"),
+    "likes renamed": (renamed_likes, "the like rate is 0.0% on 2023-12-19"),
+    "impressions lost": (lambda rows: rows.filter(pl.col("event") != "shown"), "the click rate is 100%"),
+    "clicks lost": (lambda rows: rows.with_columns(event=pl.lit("shown")), "the click rate is 0.0%"),
+    "users hashed anew": (renamed("user"), "rows with known users is 0.0%"),
+    "items spelled anew": (renamed("item"), "not in the item file"),
+    "one user for guests": (one_user, "belong to one user"),
+    "one user for all": (lambda rows: rows.with_columns(user=pl.lit("guest")), "belong to one user"),
+    "a time in 2099": (
+        lambda rows: pl.concat([rows, rows[:1].with_columns(time=pl.lit(4_090_000_000, pl.Int64))]),
+        "in the future",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_DAYS)
+def test_a_broken_day_holds_until_it_is_mended_or_accepted(fault, tmp_path):
+    nights, (change, message) = started(tmp_path), BAD_DAYS[fault]
+    before = nights.past
+    write_day(tmp_path, 10, change)
+    assert message in nights().hold
+    write_day(tmp_path, 11)
+    assert message in nights().hold
+    nights.accept()
+    write_day(tmp_path, 12)
+    assert not nights().hold
+
+    nights.past = before
+    write_day(tmp_path, 10)
+    assert not nights().findings
+
+
+def test_new_items_are_noticed_without_an_item_file(tmp_path):
+    nights = started(tmp_path, items=None)
+    write_day(tmp_path, 10, renamed("item"))
+    assert "rows with known items is 0.0%" in nights().hold
+
+
+def test_without_a_champion_a_broken_day_only_warns(tmp_path):
+    nights = Nights(nightly_shop(tmp_path))
+    write_day(tmp_path, 10, renamed_likes)
+    assert (nights().hold, nights().warnings) == (None, [nights.last.findings[0].sentence])
+    assert nights.last.warnings[0].startswith("The like rate is 0.0% on 2023-12-19")
+
+
+def test_a_lost_or_thin_day_warns_and_holds_nothing(tmp_path):
+    nights = started(tmp_path)
+    write_day(tmp_path, 12)
+    assert (nights().warnings, nights.last.hold) == (["The log has no rows from 2023-12-19 to 2023-12-20."], None)
+    write_day(tmp_path, 13, visitors=5)
+    assert ("2023-12-22 has 60 rows" in " ".join(nights().warnings), nights.last.hold) == (True, None)
+
+
+def test_a_feed_that_has_stopped_warns_and_an_old_data_set_does_not(tmp_path):
+    live, old = Nights(nightly_shop(tmp_path)), Nights(tmp_path / "study.toml")
+    morning = datetime.fromtimestamp(FEED_START + 10 * DAY, UTC)
+    assert [live(now=morning).findings, old().findings, old().findings] == [()] * 3
+    assert live(now=morning + timedelta(days=4)).warnings == ["The log has had no new rows since 2023-12-18."]
+
+
+@pytest.mark.parametrize(
+    ("items", "message"), [({"count": 3}, "not in the item file"), ({"stocked": 100}, "100 items are available")]
+)
+def test_a_broken_item_file_holds(items, message, tmp_path):
+    nights = started(tmp_path)
+    write_items(tmp_path, **items)
+    assert message in nights().hold
+
+
+def test_lost_media_hold(tmp_path):
+    nights = started(tmp_path, features={"shelf": {"kind": "tags", "column": "shelf"}})
+    items = pl.read_csv(tmp_path / "items.csv")
+    items.with_columns(shelf=pl.when(pl.int_range(pl.len()) < 100).then("shelf")).write_csv(tmp_path / "items.csv")
+    assert nights().hold == "the feature 'shelf' is missing for 67% of the items, up from 0.0%"
+
+
+@pytest.mark.parametrize("lost", [range(10), range(9, -1, -1)], ids=["oldest first", "newest first"])
+def test_small_losses_cannot_add_up(lost, tmp_path):
+    nights, holds = started(tmp_path), []
+    for number in lost[:7]:
+        (tmp_path / f"day{number:02}.csv").unlink()
+        holds.append(nights().hold)
+    assert holds[0] is None
+    assert all("the data shrank" in hold for hold in holds[4:])
+
+
+def test_a_fall_that_was_let_through_once_is_the_new_normal(tmp_path):
+    nights = started(tmp_path)
+    for number in range(6):
+        (tmp_path / f"day{number:02}.csv").unlink()
+    assert nights().hold
+    assert not nights("promotion.max_shrink=0.9").hold
+    assert not nights().findings
+
+
+def test_a_whole_log_with_other_ids_holds(tmp_path):
+    nights = started(tmp_path)
+    for number in range(10):
+        write_day(tmp_path, number, renamed("user"))
+    assert nights().hold == "about 100% of the champion's users are no longer in the data"
+
+
+def test_a_log_without_times_is_judged_by_the_rows_that_were_added(tmp_path):
+    nights = started(tmp_path, log={"time": None})
+    write_day(tmp_path, 10, renamed_likes)
+    assert nights().warnings[0].startswith("The like rate is 0.0% in the rows added")
+    write_day(tmp_path, 11, rounded_ids)
+    assert "rounded number" in nights().hold
+
+
+def test_a_study_that_stops_counting_likes_has_no_broken_data(tmp_path):
+    assert not started(tmp_path)("log.like=''").findings
+
+
+def test_a_version_of_an_earlier_release_knows_only_its_clicks(tmp_path):
+    nights = started(tmp_path)
+    clicks = nights.past.recent[-1].clicks
+    for factor, held in ((1, False), (2, True)):
+        nights.past = History(recent=(Vitals(clicks=factor * clicks),))
+        assert bool(nights().hold) == held
+
+
+@pytest.mark.parametrize("window", ["", "3d"])
+def test_growth_weekends_and_a_day_just_begun_raise_nothing(window, tmp_path):
+    nights = Nights(nightly_shop(tmp_path, days=0, log={"window": window}))
+    for number in range(2, 17):
+        visitors = int(60 * 1.1**number / (2 if number % 7 < 2 else 1))
+        write_day(tmp_path, number, lambda rows: rows.sort("time").head(25), visitors=visitors)
+        if number > 4:
+            assert not nights().findings
+        write_day(tmp_path, number, visitors=visitors)
+        assert not nights().findings
+
+
+def test_a_business_that_is_closed_at_weekends_raises_nothing(tmp_path):
+    nights = Nights(nightly_shop(tmp_path, days=0))
+    for number in (number for number in range(2, 19) if number % 7 > 1):
+        write_day(tmp_path, number)
+        assert not nights().findings
+
+
+def test_a_news_catalogues_turnover_raises_nothing(tmp_path):
+    nights = Nights(write_study(tmp_path, {"time": "time", "click": "click = 1"}, items={"max_age": "2d"}))
+    rows = feed_log(users=300)
+    for day in range(1, 13):
+        rows.filter(pl.col("time") < FEED_START + day * DAY).write_csv(tmp_path / "log.csv")
+        assert not nights().findings
+
+
+def test_movielens_raises_nothing_as_it_grows(real_data, tmp_path):
+    rows = pl.read_csv(real_data / "ml-latest-small" / "ratings.csv")
+    nights = Nights(
+        write_study(tmp_path, {"user": "userId", "item": "movieId", "time": "timestamp", "like": "rating >= 4"})
+    )
+    for end in rows["timestamp"].sort().gather_every(8000, 4000):
+        rows.filter(pl.col("timestamp") <= end).write_csv(tmp_path / "log.csv")
+        assert not nights().findings
