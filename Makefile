@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test test-slow test-all
+.PHONY: install demo lint test test-slow test-all test-lowest
 
 install: $(INSTALLED)
 
@@ -27,3 +27,11 @@ test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 test-all: test test-slow
+
+# Only the product's dependencies are at their lowest, and the test tools are current.
+test-lowest:
+	uv venv --clear --python 3.11 .venv-lowest
+	uv pip compile --quiet --python-version 3.11 --resolution lowest-direct --only-binary :all: --extra dask \
+		pyproject.toml --output-file .venv-lowest/lowest.txt
+	uv pip install --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[dask,dev]"
+	.venv-lowest/bin/pytest --numprocesses 2 --dist loadgroup -m "not slow"

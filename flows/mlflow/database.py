@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.exceptions import MlflowException
+from mlflow.store.db.utils import _get_latest_schema_revision
 from sqlalchemy.exc import DatabaseError
 
 from flows.mlflow.location import ARTIFACTS, DATABASE
@@ -63,12 +63,10 @@ def _draft(folder: Path) -> Path:
 
 
 def _upgrade(database: Path) -> None:
-    try:
-        MlflowClient(uri_of(database))
-        return
-    except MlflowException as error:
-        if "out-of-date database schema" not in str(error):
-            raise
+    """MLflow would refuse an old database, or if it lacks a table migrate it in place, which a crash could ruin."""
+    with closing(sqlite3.connect(database, timeout=60)) as connection:
+        if connection.execute("SELECT version_num FROM alembic_version").fetchone() == (_get_latest_schema_revision(),):
+            return
     log.info(f"Upgrading {database} for this version of MLflow. The old one is kept as {BACKUP}.")
     draft = shutil.copyfile(database, _draft(database.parent))
     command = [sys.executable, "-P", "-m", "mlflow", "db", "upgrade", uri_of(draft)]

@@ -1,6 +1,5 @@
 """Checking the lists that a model really gives, before it goes live."""
 
-import math
 from collections.abc import Collection
 from itertools import groupby
 
@@ -19,10 +18,12 @@ def fault_in_lists(model: Recommender, servable: Collection[str]) -> str | None:
     modelled = model.modelled.nonzero()[:, 0]
     rows = modelled[torch.linspace(0, len(modelled) - 1, min(_USERS, len(modelled))).long()].tolist()
     users = [model.user_ids[row] for row in rows]
-    answered = groupby(model.recommend(users, _LENGTH), lambda row: row[Col.USER_ID])
-    by_user = {user: list(listed) for user, listed in answered}
+    try:
+        answers, strangers = model.recommend(users, _LENGTH), model.recommend(k=_LENGTH, history=[])
+    except FloatingPointError as error:
+        return str(error)
+    by_user = {user: list(listed) for user, listed in groupby(answers, lambda row: row[Col.USER_ID])}
     lists = [by_user.get(user, []) for user in users]
-    strangers = model.recommend(k=_LENGTH, history=[])
 
     seen = [{model.item_ids[item] for item in model.seen.pairs(torch.tensor([row]))[1].tolist()} for row in rows]
     for listed, past in zip([*lists, strangers], [*seen, set()], strict=True):
@@ -31,8 +32,6 @@ def fault_in_lists(model: Recommender, servable: Collection[str]) -> str | None:
             return f"its lists have items that are unknown or may not be served, such as '{odd[0]}'"
         if len(listed) < due:
             return f"one of its lists has {len(listed)} items, where {due} could be served"
-        if not all(math.isfinite(row[Col.SCORE]) for row in listed):
-            return "its scores are not finite"
     ranked = [listed for listed in lists if len(listed) > 1]
     if 2 * (flat := sum(map(_is_flat, ranked))) > len(ranked):
         return f"it gives every item the same score, in {flat} of the {len(ranked)} lists that were tried"

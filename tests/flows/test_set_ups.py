@@ -13,11 +13,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 import httpx
-import mlflow
 import psutil
 import pytest
 from alembic import command
-from mlflow import MlflowClient
 from mlflow.store.db.utils import _get_alembic_config
 
 from flows.mlflow import retries
@@ -63,8 +61,6 @@ def test_the_working_folders_uv_project_stays_out_of_the_model(trained):
 @pytest.mark.xdist_group("trained")
 def test_the_database_of_an_older_mlflow_is_upgraded_and_a_copy_kept(lists, tmp_path):
     make_old(database := tmp_path / "workspace" / "mlflow.db")
-    with pytest.raises(mlflow.MlflowException, match="out-of-date"):
-        MlflowClient(f"sqlite:///{shutil.copy(database, tmp_path)}")
     assert recause(tmp_path, "recommend", "shop", "--user", "u4") == lists
     with closing(sqlite3.connect(database.with_name("mlflow-before-upgrade.db"))) as backup:
         assert backup.execute("SELECT count(*) FROM model_versions").fetchone() == (1,)

@@ -1,6 +1,7 @@
 """Real files through real encoders."""
 
 import wave
+from unittest import mock
 
 import av
 import numpy as np
@@ -176,3 +177,42 @@ def test_an_image_that_would_blow_up_memory_is_refused(tmp_path):
         media.load_image(tmp_path / "huge.png")
     Image.new("RGB", (30_000, 1)).save(tmp_path / "strip.png")
     assert media.load_image(tmp_path / "strip.png").size == (4, 1)
+
+
+def pictures_in(folder):
+    for item, colour in zip(IDS, COLOURS, strict=False):
+        picture(colour).save(folder / f"{item}.png")
+    return {"kind": "image", "files": "{id}.png"}
+
+
+def test_damaged_vectors_are_encoded_again(tmp_path):
+    stage, vectors, _ = extract(tmp_path, **pictures_in(tmp_path))
+    for path in [stage.table("vectors"), *tmp_path.glob("workspace/cache/vectors/*/*")]:
+        path.write_bytes(path.read_bytes()[:-2000] + bytes(100) + path.read_bytes()[-1900:])
+    again, mended, _ = extract(tmp_path, **pictures_in(tmp_path))
+    assert (again.record.encoded, mended["7"].tolist()) == (4, vectors["7"].tolist())
+
+
+def test_running_out_of_memory_is_not_stored_as_a_gap(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(media, "load_image", mock.Mock(side_effect=[picture("red")] * 3 + [MemoryError]))
+        with pytest.raises(MemoryError):
+            extract(tmp_path, **pictures_in(tmp_path))
+    assert len(extract(tmp_path, **pictures_in(tmp_path))[1]) == 4
+
+
+def test_a_picture_that_is_swapped_while_it_is_read_keeps_its_own_vector(tmp_path, monkeypatch):
+    feature, load_image, swaps = pictures_in(tmp_path), media.load_image, [tmp_path / "7.png"]
+
+    def swapping(path):
+        if path not in swaps:
+            return load_image(path)
+        content = swaps.pop().read_bytes()
+        picture("red").save(path)
+        image = load_image(path)
+        path.write_bytes(content)
+        return image
+
+    monkeypatch.setattr(media, "load_image", swapping)
+    vectors = extract(tmp_path, **feature)[1]
+    assert (swaps, vectors["7"] @ vectors["007"] < 0.99) == ([], True)

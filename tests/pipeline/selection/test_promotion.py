@@ -4,7 +4,8 @@ import pytest
 
 from benchmarks.common import outcome_of
 from pipeline.fitting.recipe import Incumbent
-from tests.studies import TIMED, job_in, shop_log
+from pipeline.selection import leaderboard
+from tests.studies import TIMED, feed_log, job_in, shop_log
 
 METHODS = {"popularity": {}, "ease": {"ridge": 1e4}, "twin": {"method": "ease", "ridge": 100}, "blend": {}}
 
@@ -64,3 +65,31 @@ def test_a_lead_that_would_pass_a_first_look_fails_a_late_one(night):
     late = night(["ease"], champion=["popularity"], looks=worn).choice
     assert (late.winner, "at these test rows needs p under" in late.reason) == ("popularity", True)
     assert night(["ease"], champion=["ease"], looks=worn).choice.looks == worn
+
+
+def test_a_fall_in_auc_counts_from_chance_and_must_be_more_than_noise(tmp_path):
+    job = job_in(
+        tmp_path, {"click": "click = 1", "slate": "page", "time": "time"}, evaluation={"objective": "slate/auc"}
+    )
+    feed_log(users=600).write_csv(tmp_path / "log.csv")
+    first = outcome_of(job, ["popularity"])
+    result = first.leaderboard.validation["popularity"].find("slate", "auc")
+
+    def hold(value):
+        incumbent = Incumbent(recipe=first.winner.recipe, clicks=1, objective="slate/auc", value=value)
+        return outcome_of(job, ["popularity"], incumbent).choice.hold
+
+    assert abs(result["value"] - 0.5) < 0.03
+    assert hold(result["high"]) is None
+    assert "dropped from 0.6500" in hold(0.65)
+
+
+def test_too_little_memory_for_the_champions_recipe_holds_the_alias(night, monkeypatch):
+    train_incumbent = leaderboard.train_incumbent
+
+    def on_a_smaller_machine(*arguments):
+        monkeypatch.setenv("RECAUSE_MEMORY_GB", "1e-6")
+        return train_incumbent(*arguments)
+
+    monkeypatch.setattr(leaderboard, "train_incumbent", on_a_smaller_machine)
+    assert "GB of memory" in night(["popularity"], champion=["ease"]).choice.hold

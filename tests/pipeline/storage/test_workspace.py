@@ -1,11 +1,16 @@
 import errno
+import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import polars as pl
 import pytest
 
+from data_contracts import schemas, store
 from pipeline.config.errors import InputError
 from pipeline.storage.cleaning import SUMMARY, clean
+from pipeline.storage.digests import digest_of_file
 from pipeline.storage.file_digests import file_digests
 from pipeline.storage.workspace import CHECKPOINTS, Record, Workspace
 
@@ -39,7 +44,7 @@ def test_after_a_full_disk_only_the_checkpoints_are_kept(workspace):
         (folder / "half.parquet").write_text("PAR1")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*stages/step"):
         workspace.stage("step", Found, fills_the_disk, version=1, inputs=0)
     done = stage(workspace, 0)
     assert (done.record.names, done.digests) == ([CHECKPOINTS], {})
@@ -84,3 +89,48 @@ def test_a_newer_or_absent_workspace_is_refused(workspace, tmp_path):
         Workspace.open(workspace.root)
     with pytest.raises(InputError, match="is not a workspace"):
         Workspace.open(tmp_path / "elsewhere", create=False)
+
+
+def written(folder):
+    (folder / "weights").write_bytes(b"\x01" * 100)
+    return Found(names=["one"])
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("weights", lambda path: path.write_bytes(bytes(100))),
+        ("weights", lambda path: path.write_bytes(b"\x01")),
+        ("weights", Path.unlink),
+        ("stage.json", Path.unlink),
+        ("stage.json", lambda path: path.write_bytes(b"\xff{")),
+        ("stage.json", lambda path: path.write_text(path.read_text().replace("one", "two"))),
+    ],
+)
+def test_a_damaged_stage_is_built_again_and_named(file, damage, workspace, caplog):
+    first = workspace.stage("step", Found, written, version=1, inputs=0)
+    damage(first.folder / file)
+    with caplog.at_level("WARNING", "recause"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logging.getLogger("recause"), "propagate", True)
+        assert workspace.stage("step", Found, written, version=1, inputs=0) == first
+    assert (first.folder / "weights").read_bytes() == b"\x01" * 100
+    assert f"{first.folder / file} is damaged" in caplog.text
+
+
+def test_a_damaged_memo_of_digests_is_forgotten(workspace):
+    (workspace.root / "cache").mkdir()
+    (workspace.root / "cache" / "file_digests.parquet").write_bytes(b"PAR1")
+    assert file_digests(workspace, [Path(__file__)]) == {Path(__file__): digest_of_file(Path(__file__))}
+
+
+def test_a_damaged_marker_is_named(workspace):
+    (workspace.root / "workspace.json").write_text("")
+    with pytest.raises(InputError, match=r"workspace\.json is damaged"):
+        Workspace.open(workspace.root)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no device that is always full")
+def test_a_table_that_meets_a_full_disk_is_named(tmp_path):
+    (path := tmp_path / "users.parquet").symlink_to("/dev/full")
+    with pytest.raises(OSError, match=r"No space.*users\.parquet"):
+        store.write(schemas.MEDIA_GAPS, pl.DataFrame({"item_id": ["a"], "reason": ["b"]}), path)

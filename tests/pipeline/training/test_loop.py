@@ -81,3 +81,13 @@ def test_asking_for_absent_cuda_is_a_clear_error():
     assert choose_device("auto") == "cpu"
     with pytest.raises(InputError, match="no CUDA device"):
         choose_device("cuda")
+
+
+def test_a_damaged_checkpoint_is_not_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(loop.Pruned):
+        fitted("mf", DATA, VIEW, FitContext(checkpoints=tmp_path, prune=lambda epoch, _: epoch == 3), epochs=5)
+    path = tmp_path / "checkpoint.safetensors"
+    path.write_bytes(path.read_bytes()[:-400] + bytes(400))
+    resumed = fitted("mf", DATA, VIEW, FitContext(checkpoints=tmp_path), epochs=5)
+    assert resumed.curves == fitted("mf", DATA, VIEW, epochs=5).curves

@@ -1,0 +1,40 @@
+import pytest
+
+from pipeline.config.errors import FitError
+from pipeline.dataset.assembly import prepare_data
+from pipeline.fitting import tuning
+from pipeline.fitting.plan import MethodChoice, plan_methods
+from tests.studies import job_in, shop_log
+
+
+def tune(folder, trials):
+    job = job_in(folder, methods={"mf": {"epochs": 1, "dim": 4}}, tuning={"trials": trials})
+    shop_log().write_csv(folder / "log.csv")
+    dataset = prepare_data(job)
+    return tuning.tune_methods(job, dataset, plan_methods(job.study, dataset.profile, MethodChoice()).specs).trials[
+        "mf"
+    ]
+
+
+@pytest.mark.parametrize(("error", "next_time"), [(MemoryError, "complete"), (FitError, "failed")])
+def test_only_a_failure_that_would_recur_is_stored(error, next_time, tmp_path, monkeypatch):
+    def fail(*_):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning, "run_fit", fail)
+        assert [trial.state for trial in tune(tmp_path, 2)] == ["failed"] * 2
+    assert [trial.state for trial in tune(tmp_path, 2)] == [next_time] * 2
+
+
+def test_settings_are_sampled_together(tmp_path, monkeypatch):
+    spaces, sample = [], tuning.optuna.samplers.TPESampler.sample_relative
+
+    def watched(sampler, study, trial, space):
+        spaces.append(set(params := sample(sampler, study, trial, space)))
+        return params
+
+    monkeypatch.setattr(tuning.optuna.samplers.TPESampler, "sample_relative", watched)
+    last = tune(tmp_path, 6)[-1]
+    assert len(last.params) > 1
+    assert spaces[-1] == set(last.params)
