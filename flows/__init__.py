@@ -23,6 +23,7 @@ _DEFAULTS = {
     # A model states its own requirements. Those of a uv project in the working folder are not its.
     "MLFLOW_UV_AUTO_DETECT": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",

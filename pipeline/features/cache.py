@@ -15,8 +15,9 @@ from tqdm import tqdm
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
-from pipeline.features.encoders import Encoder, load_encoder
+from pipeline.features.encoders import Encoder
 from pipeline.features.media import raise_unless_the_files_fault
+from pipeline.features.pretrained import load_encoder
 from pipeline.storage.digests import digest_of_file
 from pipeline.storage.file_digests import FileChanged, watch
 
@@ -27,9 +28,12 @@ log = logging.getLogger("recause")
 
 @dataclass(frozen=True)
 class VectorCache:
+    """`revision` is the encoder's commit on the hub, or the digest of its folder."""
+
     folder: Path
     kind: str
     encoder: str
+    revision: str
 
     def read(self, contents: Collection[str]) -> dict[str, NDArray[np.float32]]:
         """The vectors that are here, of those with these digests."""
@@ -47,7 +51,7 @@ class VectorCache:
 
     def encode(self, sources: Mapping[str, str | Path], device: str, label: str) -> dict[str, str]:
         """Add these texts or files, by digest, and return the reason for each that cannot be decoded."""
-        encoder = load_encoder(self.kind, self.encoder, device)
+        encoder = load_encoder(self.kind, self.encoder, device, self.revision)
         contents, faults = list(sources), {}
         fresh: dict[str, NDArray[np.float32]] = {}
         with tqdm(desc=label, total=len(contents), unit="item", leave=False, disable=None) as bar:

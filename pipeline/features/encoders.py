@@ -1,7 +1,6 @@
-"""Pretrained networks from transformers, each turning a batch of media into a vector apiece."""
+"""Pretrained networks, each turning a batch of media into a vector apiece."""
 
 from abc import ABC, abstractmethod
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pipeline.config.errors import InputError
 from pipeline.features import media
 
-MOST_TOKENS = 256
+_LETTERS_PER_TOKEN = 20
+MOST_TOKENS = 8192
+_TOKENS_PER_BATCH = 8192
 
 
 class Encoder(ABC):
@@ -31,51 +31,88 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, batch: list[Any]) -> Tensor: ...
 
+    @abstractmethod
+    def example(self) -> Any:
+        """Something to try the model on."""
+
 
 class TextEncoder(Encoder):
-    """The mean of the last layer over the tokens."""
+    """A model of sentence-transformers, with its own pooling, prompt and length. It gives any other the mean."""
 
     batch_size = 32
 
     def load(self, source: str | Path) -> str:
-        return (media.load_text(source) if isinstance(source, Path) else source)[: 20 * MOST_TOKENS]
+        return (media.load_text(source) if isinstance(source, Path) else source)[: _LETTERS_PER_TOKEN * MOST_TOKENS]
 
     def encode(self, batch: list[str]) -> Tensor:
-        length = min(MOST_TOKENS, self.prepare.model_max_length)
-        tokens = self.prepare(batch, padding=True, truncation=True, max_length=length, return_tensors="pt").to(
-            self.model.device
+        prompt = next((name for name in ("document", "passage", "corpus") if self.model.prompts.get(name)), None)
+        size = max(1, _TOKENS_PER_BATCH // self.model.max_seq_length)
+        return self.model.encode(
+            batch, prompt_name=prompt, batch_size=size, convert_to_tensor=True, show_progress_bar=False
         )
-        real = tokens["attention_mask"][..., None]
-        return (self.model(**tokens).last_hidden_state * real).sum(1) / real.sum(1)
+
+    def example(self) -> str:
+        return "An item"
+
+
+class TextTower(TextEncoder):
+    """The text side of a model such as CLIP, through its projection."""
+
+    def encode(self, batch: list[str]) -> Tensor:
+        config = self.model.config.get_text_config()
+        # SigLIP pools the last place, so it was trained, and must be used, with every text padded to the full length.
+        tokens = self.prepare(
+            batch,
+            padding="max_length",
+            truncation=True,
+            max_length=min(config.max_position_embeddings, self.prepare.model_max_length),
+            return_tensors="pt",
+        )
+        return self.model.get_text_features(**tokens.to(self.model.device)).pooler_output
 
 
 class ImageEncoder(Encoder):
-    """The class token of a transformer, or the pooled last layer of a convolutional network."""
+    """What the model's own head would be given: its projection, its pooled output or its class token."""
 
     def load(self, source: Path) -> Any:
         return media.load_image(source)
 
     def encode(self, batch: list[Any]) -> Tensor:
-        pixels = self.prepare(images=batch, return_tensors="pt")["pixel_values"].to(self.model.device)
-        hidden = getattr(self.model, "vision_model", self.model)(pixel_values=pixels).last_hidden_state
-        return hidden.mean((2, 3)) if hidden.dim() == 4 else hidden[:, 0]
+        inputs = self.prepare(images=batch, return_tensors="pt").to(self.model.device)
+        output = getattr(self.model, "get_image_features", self.model)(**inputs)
+        # ViT's pooler is a dense layer that its classifier does not use, and that most checkpoints leave untrained.
+        if getattr(output, "pooler_output", None) is not None and not hasattr(
+            getattr(self.model, "pooler", None), "dense"
+        ):
+            return output.pooler_output.flatten(1)
+        hidden = output.last_hidden_state
+        if hidden.dim() == 4:
+            return hidden.mean((2, 3))
+        has_class_token = any("cls_token" in name for name, _ in self.model.named_parameters())
+        return hidden[:, 0] if has_class_token else hidden.mean(1)
+
+    def example(self) -> Any:
+        return Image.new("RGB", (64, 64), "red")
 
 
 class VideoEncoder(ImageEncoder):
-    """The mean of the keyframes' vectors."""
+    """The mean of some frames' vectors."""
 
     batch_size = 4
 
     def load(self, source: Path) -> list[Image.Image]:
-        return media.load_keyframes(source)
+        return media.load_frames(source)
 
     def encode(self, batch: list[list[Image.Image]]) -> Tensor:
         frames = normalize(super().encode([frame for video in batch for frame in video]))
         return torch.stack([video.mean(0) for video in frames.split([len(video) for video in batch])])
 
+    def example(self) -> list[Image.Image]:
+        return [super().example()]
+
 
 class AudioEncoder(Encoder):
-    """The mean of the last layer over the time that the clip lasts."""
+    """The model's projection or pooled output, or else the mean of the last layer while the clip lasts."""
 
     batch_size = 4
 
@@ -86,40 +123,17 @@ class AudioEncoder(Encoder):
         window = getattr(self.prepare, "n_samples", None)
         if window is None:
             # Padding would change what such a network makes of a clip, so each goes alone.
-            return torch.cat([self._hidden([clip]).mean(1) for clip in batch])
-        hidden = self._hidden(batch)
+            outputs = (self._output([clip]) for clip in batch)
+            return torch.cat(
+                [each.pooler_output if "pooler_output" in each else each.last_hidden_state.mean(1) for each in outputs]
+            )
+        hidden = self._output(batch).last_hidden_state
         steps = [max(1, round(hidden.shape[1] * len(clip) / window)) for clip in batch]
         return torch.stack([clip[:count].mean(0) for clip, count in zip(hidden, steps, strict=True)])
 
-    def _hidden(self, clips: list[NDArray[np.float32]]) -> Tensor:
-        inputs = self.prepare(clips, sampling_rate=self.prepare.sampling_rate, return_tensors="pt").to(
-            self.model.device
-        )
-        return self.model(**inputs).last_hidden_state
+    def example(self) -> NDArray[np.float32]:
+        return np.sin(np.arange(self.prepare.sampling_rate, dtype=np.float32))
 
-
-@lru_cache(maxsize=1)
-def load_encoder(kind: str, name: str, device: str) -> Encoder:
-    """`name` is a folder or a name on the hub. Only safetensors weights are read, and no code that comes with them."""
-    import transformers
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    encoder, preparer = {
-        "text": (TextEncoder, transformers.AutoTokenizer),
-        "image": (ImageEncoder, AutoImageProcessor),
-        "video": (VideoEncoder, AutoImageProcessor),
-        "audio": (AudioEncoder, transformers.AutoFeatureExtractor),
-    }[kind]
-    try:
-        prepare = preparer.from_pretrained(name, trust_remote_code=False)
-        model = transformers.AutoModel.from_pretrained(
-            name, trust_remote_code=False, use_safetensors=True, dtype=torch.float32
-        )
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot load '{name}' as an encoder of {kind}: {str(error).strip().splitlines()[0]} "
-            "Set `encoder` to a model on huggingface.co, or to a folder that holds one."
-        ) from None
-    return encoder((model.get_encoder() if model.config.is_encoder_decoder else model).to(device).eval(), prepare)
+    def _output(self, clips: list[NDArray[np.float32]]) -> Any:
+        inputs = self.prepare(clips, sampling_rate=self.prepare.sampling_rate, return_tensors="pt")
+        return getattr(self.model, "get_audio_features", self.model)(**inputs.to(self.model.device))

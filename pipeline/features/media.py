@@ -2,9 +2,10 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import contextmanager, suppress
+from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -15,7 +16,7 @@ from PIL import Image, ImageOps
 from pipeline.ingest.files import read_text
 
 MOST_PIXELS = 50_000_000
-KEYFRAMES = 8
+FRAMES = 8
 AUDIO_SECONDS = 30
 _LONGEST_SIDE = 768
 _MOST_ASPECT = 4
@@ -50,24 +51,54 @@ def load_image(path: Path) -> Image.Image:
     return _shrunk(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"))
 
 
-def load_keyframes(path: Path) -> list[Image.Image]:
-    """Up to `KEYFRAMES`, spread over the whole video."""
+def load_frames(path: Path) -> list[Image.Image]:
+    """Up to `FRAMES`, at even steps of time, and turned as a player would show them."""
     with _opened(path) as container:
         if not container.streams.video:
             raise ValueError("it has no picture")
         stream = container.streams.video[0]
         _refuse_huge(stream.codec_context.width, stream.codec_context.height)
-        stream.codec_context.skip_frame = "NONKEY"
-        frames: list[Image.Image] = []
-        stride = 1
-        for number, frame in enumerate(container.decode(stream)):
-            if number % stride == 0:
-                frames.append(_shrunk(frame.to_image()))
-            if len(frames) > KEYFRAMES:
-                frames, stride = frames[::2], 2 * stride
+        frames = _at_even_times(container, stream) if stream.duration or container.duration else []
+    if not frames:
+        # A recording that was never closed has neither a length nor an index.
+        with _opened(path) as container:
+            frames = _thinned(_decoded(container, container.streams.video[0]))
     if not frames:
         raise ValueError("it has no frames")
+    return [_shrunk(frame.to_image()).rotate(frame.rotation, expand=True) for frame in frames]
+
+
+def _at_even_times(container: InputContainer, stream: av.VideoStream) -> list[av.VideoFrame]:
+    length = stream.duration or int((container.duration or 0) / av.time_base / (stream.time_base or 1))
+    frames: list[av.VideoFrame] = []
+    for step in range(FRAMES):
+        # The middles of the steps, since a clip often starts and ends in black.
+        target = (stream.start_time or 0) + length * (2 * step + 1) // (2 * FRAMES)
+        with suppress(av.FFmpegError):
+            container.seek(target, stream=stream)
+            later = (
+                frame for frame in _decoded(container, stream) if (frame.pts or 0) + (frame.duration or 0) >= target
+            )
+            frames += islice(later, 1)
+    return frames if len(frames) > FRAMES / 2 else []
+
+
+def _thinned(decoded: Iterator[av.VideoFrame]) -> list[av.VideoFrame]:
+    frames, stride = [], 1
+    for number, frame in enumerate(decoded):
+        if number % stride == 0:
+            frames.append(frame)
+        if len(frames) > FRAMES:
+            frames, stride = frames[::2], 2 * stride
     return frames
+
+
+def _decoded(container: InputContainer, stream: Any) -> Iterator[Any]:
+    """A stream's frames. Like a player, this skips a bad packet, and stops where the file is cut off."""
+    with suppress(av.FFmpegError):
+        for packet in container.demux(stream):
+            with suppress(av.FFmpegError):
+                yield from packet.decode()
 
 
 def load_sound(path: Path, rate: int) -> NDArray[np.float32]:
@@ -75,8 +106,7 @@ def load_sound(path: Path, rate: int) -> NDArray[np.float32]:
     with _opened(path) as container:
         if not container.streams.audio:
             raise ValueError("it has no sound")
-        resampler = av.AudioResampler("flt", "mono", rate)
-        pieces = (piece.to_ndarray()[0] for frame in container.decode(audio=0) for piece in resampler.resample(frame))
+        pieces = _resampled(_decoded(container, container.streams.audio[0]), rate)
         samples = np.fromiter(
             islice((sample for piece in pieces for sample in piece.tolist()), rate * AUDIO_SECONDS), np.float32
         )
@@ -86,9 +116,17 @@ def load_sound(path: Path, rate: int) -> NDArray[np.float32]:
     return np.pad(np.nan_to_num(samples), (0, max(0, rate // 10 - len(samples))))
 
 
+def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[NDArray[Any]]:
+    """A resampler takes one format, and a damaged or joined file may change it half way."""
+    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        resampler = av.AudioResampler("flt", "mono", rate)
+        yield from (piece.to_ndarray()[0] for frame in alike for piece in resampler.resample(frame))
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[InputContainer]:
-    with path.open("rb") as file, av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}) as container:
+    options = {"format_whitelist": _CONTAINERS}
+    with path.open("rb") as file, av.open(file, "r", container_options=options, metadata_errors="replace") as container:
         yield container
 
 

@@ -68,7 +68,7 @@ def encoder_of(study: Study, name: str) -> str | Path:
     if not spec.encoder:
         return DEFAULT_ENCODERS.get(spec.kind, "")
     if (folder := study.folder / Path(spec.encoder).expanduser()).is_dir():
-        return folder
+        return folder.absolute()
     if spec.encoder.startswith((".", "/", "~")):
         raise InputError(f"[features.{name}] encoder: there is no folder {folder}.")
     return spec.encoder

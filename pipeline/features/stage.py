@@ -13,6 +13,7 @@ from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.features.cache import VectorCache
 from pipeline.features.media import load_vector, raise_unless_the_files_fault
+from pipeline.features.pretrained import revision_of
 from pipeline.features.sources import Material, describe_gaps, encoder_of, gather, require_coverage
 from pipeline.features.tabular import tag_vectors
 from pipeline.ingest.tables import Tables
@@ -23,7 +24,7 @@ from pipeline.storage.workspace import Record, Stage
 
 SHARD_ITEMS = 2048
 # Raise it when the same encoder comes to give other vectors.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 Vectors = dict[str, NDArray[np.float32]]
 
@@ -85,12 +86,14 @@ def _cache_for(job: Job, name: str) -> VectorCache | None:
     kind, encoder = job.study.features[name].kind, encoder_of(job.study, name)
     if not encoder:
         return None
-    identity: object = encoder
     if isinstance(encoder, Path):
-        identity = list(file_digests(job.workspace, sorted(filter(Path.is_file, encoder.iterdir()))).values())
-    return VectorCache(
-        job.workspace.root / "cache" / "vectors" / digest_of([_CACHE_VERSION, kind, identity]), kind, str(encoder)
-    )
+        files = (path for path in sorted(encoder.rglob("*")) if path.is_file())
+        own = [path for path in files if not any(part[0] == "." for part in path.relative_to(encoder).parts)]
+        revision = digest_of(list(file_digests(job.workspace, own).values()))
+    else:
+        revision = revision_of(kind, encoder)
+    name = digest_of([_CACHE_VERSION, kind, revision, None if isinstance(encoder, Path) else encoder])
+    return VectorCache(job.workspace.root / "cache" / "vectors" / name, kind, str(encoder), revision)
 
 
 def _encoded(

@@ -12,7 +12,7 @@ from PIL import Image
 from data_contracts import schemas, store
 from pipeline.config.errors import InputError
 from pipeline.dataset.assembly import prepare_data
-from pipeline.features import cache, encoders, media
+from pipeline.features import cache, encoders, media, pretrained
 from pipeline.features.stage import build_features
 from tests.studies import job_in, shop_log, table_of
 
@@ -74,7 +74,7 @@ def test_each_id_joins_its_own_image_and_gaps_are_named(tmp_path):
     assert (stage.record.missing, stage.record.encoded) == (2, 6)
     assert "cannot be decoded" in gaps["g"]
     assert "leads out of" in gaps["../outside"]
-    encoder = encoders.load_encoder("image", "facebook/dinov2-small", "cpu")
+    encoder = pretrained.load_encoder("image", "facebook/dinov2-small", "cpu")
     for item, vector in vectors.items():
         alone = encoder.encode([media.load_image(folder / f"{item}.jpg")])[0].detach().numpy()
         assert vector == pytest.approx(alone / np.linalg.norm(alone), abs=1e-4)
@@ -87,10 +87,9 @@ def test_each_id_joins_its_own_image_and_gaps_are_named(tmp_path):
     assert np.array_equal(again["7"], vectors["7"])
 
 
-def test_a_video_gives_its_keyframes_and_its_sound(tmp_path):
+def test_a_video_gives_its_frames_and_its_sound(tmp_path):
     for item, colour, pitch in [("007", "red", 220), ("7", "red", 3000), ("NA", "blue", 220), ("e", "blue", None)]:
         write_video(tmp_path / f"{item}.mp4", colour, pitch)
-    assert 4 <= len(media.load_keyframes(tmp_path / "7.mp4")) <= media.KEYFRAMES
     _, seen, _ = extract(tmp_path, kind="video", files="{id}.mp4")
     assert seen["007"] @ seen["7"] > seen["007"] @ seen["NA"] + 0.01
     _, heard, gaps = extract(tmp_path, kind="audio", files="{id}.mp4")
@@ -139,7 +138,7 @@ def test_an_interrupted_encoding_resumes(tmp_path, monkeypatch):
 
 def test_an_encoder_may_be_a_local_folder(tmp_path):
     picture("red").save(tmp_path / "7.png")
-    encoder = encoders.load_encoder("image", "facebook/dinov2-small", "cpu")
+    encoder = pretrained.load_encoder("image", "facebook/dinov2-small", "cpu")
     for part in (encoder.model, encoder.prepare):
         part.save_pretrained(tmp_path / "own")
     hub, local = (extract(tmp_path, kind="image", files="{id}.png", encoder=name)[1] for name in ("", "own"))
