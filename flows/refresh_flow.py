@@ -72,7 +72,7 @@ def register(
     job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health, model: Stage[RefreshRecord]
 ) -> Champion:
     with tracking(job) as tracker:
-        tracker.log_counts({f"data/{key}": value for key, value in today.tables.record.data})
+        tracker.log_counts({f"data/{key}": value for key, value in today.tables.record.data.numbers.items()})
         tracker.log_health(health.findings)
         champion = registration.register(
             registry, tracker, job.workspace, refreshed_candidate(lineage, today, health, model)

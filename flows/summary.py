@@ -31,6 +31,7 @@ class CheckSummary(TypedDict):
     name: str
     objective: str
     data: dict[str, Any]
+    overview: dict[str, Any]
     split: dict[str, Any]
     tables: dict[str, str]
     methods: list[Status]
@@ -81,6 +82,7 @@ def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) ->
         "name": study.name,
         "objective": str(dataset.objective),
         "data": dataset.log.record.data.model_dump(),
+        "overview": dataset.log.record.overview.as_json(),
         "split": dataset.split.record.model_dump(mode="json", exclude_none=True),
         "tables": {name: str(path) for name, path in tables.items()},
         "methods": list(statuses),

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from flows.cli.signals import stopping_promptly
 from pipeline.config.errors import FitError, InputError
+from pipeline.config.wording import printable
 
 _DEFAULT = " (default: %(default)s)"
 
@@ -22,6 +23,11 @@ _DEFAULT = " (default: %(default)s)"
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
 
 
 def _whole_number(least: int, most: int = 2**31) -> Callable[[str], int]:
@@ -45,7 +51,11 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, does: str, *, takes: str = "", as_json: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.", allow_abbrev=False)
         if takes:
-            subjects = {"study": "the study file", "name": "the study's name", "log": "a log file, or a quoted glob"}
+            subjects = {
+                "study": "the study file",
+                "name": "the study's name",
+                "log": "a log file, a folder or a quoted glob",
+            }
             sub.add_argument(takes, metavar=takes.upper(), help=subjects[takes])
         sub.add_argument("--workspace", default="workspace", metavar="DIR", help="where results are kept" + _DEFAULT)
         if as_json:
@@ -139,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     stdout = sys.stdout
 
     def fail(message: str, status: int) -> int:
-        print(f"recause: {message}", file=sys.stderr)
+        print(f"recause: {printable(message)}", file=sys.stderr)
         if "--json" in argv:
             print(json.dumps({"error": message}), file=stdout, flush=True)
         return status
@@ -156,6 +166,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log, progress = logging.getLogger("recause"), logging.StreamHandler()
     # The terminal has a progress bar for the epochs, and gets the results at the end.
     progress.addFilter(lambda record: record.name == "recause")
+    progress.setFormatter(_Printable())
     log.addHandler(progress)
     log.propagate = False
     try:
@@ -174,7 +185,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (FitError, OSError) as error:
         return fail(str(error), 1)
     except Exception as error:
-        traceback.print_exc()
+        print(*map(printable, traceback.format_exc().split("\n")), sep="\n", end="", file=sys.stderr)
         return fail(f"{type(error).__name__}: {error}", 1)
     finally:
         log.removeHandler(progress)

@@ -16,6 +16,7 @@ from flows.summary import (
     leaderboard,
     registration_sentence,
 )
+from pipeline.config.wording import per_cent, printable
 
 
 def _console() -> Console:
@@ -26,29 +27,25 @@ def _console() -> Console:
     return console
 
 
-def _printable(text: str) -> str:
-    """Control characters in a user's text must not reach the terminal as commands."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for name in header:
         table.add_column(name, overflow="fold")
     for row in rows:
-        table.add_row(*map(_printable, row))
+        table.add_row(*map(printable, row))
     _console().print(table)
 
 
 def _say(*sentences: str) -> None:
     for sentence in sentences:
-        print(_printable(sentence))
+        print(printable(sentence))
 
 
 def _counts(summary: CheckSummary | RefreshSummary) -> list[str]:
     data = summary["data"]
     return [
-        f"{summary['name']}: {data['rows']:,} rows read, {data['rejected']:,} rejected.",
+        f"{summary['name']}: {data['rows']:,} rows read, {data['rejected']:,} rejected"
+        + (f", {data['anonymous']:,} without a user." if data["anonymous"] else "."),
         f"{data['users']:,} users, {data['items']:,} items, {data['clicks']:,} clicks and {data['likes']:,} likes.",
     ]
 
@@ -57,10 +54,26 @@ def _warnings(summary: CheckSummary | RefreshSummary) -> list[str]:
     return [f"Warning: {warning}" for warning in summary["warnings"]]
 
 
+def _show_overview(summary: CheckSummary) -> None:
+    data, overview = summary["data"], summary["overview"]
+    _say(
+        f"Times run from {data['first_time']} to {data['last_time']}." if data["first_time"] else "There are no times."
+    )
+    for kind in ("user", "item"):
+        ids = overview[kind]
+        _say(
+            f"{kind.capitalize()}s include {', '.join(map(repr, ids['examples']))}. "
+            f"The busiest, {ids['busiest']!r}, has {per_cent(ids['share'])} of the clicks."
+        )
+    counts = ("rows", "clicks", "engaged", "likes")
+    _table(["event", *counts], ([row["kind"], *(f"{row[key]:,}" for key in counts)] for row in overview["events"]))
+
+
 def show_check(summary: CheckSummary) -> None:
     data, views = summary["data"], summary["split"]["test"]["views"]
+    _say(*_counts(summary))
+    _show_overview(summary)
     _say(
-        *_counts(summary),
         f"Hold-out: {summary['split']['holdout']}. Objective: {summary['objective']}.",
         f"Test users in each view: {', '.join(f'{view} {users:,}' for view, users in views.items())}.",
     )

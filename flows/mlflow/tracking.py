@@ -125,7 +125,7 @@ class Tracker:
             "champion": winner,
             "data_fingerprint": dataset.fingerprint,
         }
-        counts = {f"data/{key}": value for key, value in dataset.log.record.data}
+        counts = {f"data/{key}": value for key, value in dataset.log.record.data.numbers.items()}
         counts |= {f"balanced/{key}": value for key, value in dataset.split.record.test.balance}
         metrics = counts | _metrics(Parts.TEST, [*outcome.test[winner].results, *outcome.cold])
         self._log(self.run, _Values(params, metrics), now)

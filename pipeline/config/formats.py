@@ -1,5 +1,6 @@
 """Known data sets: each is a set of defaults for the ordinary study keys, given the folder as its makers ship it."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -89,10 +90,11 @@ def _coat(places: list[Path]) -> Keys:
 def _recbole(places: list[Path]) -> Keys:
     files = _files(places, "*.inter")
     with files[0].open("rb") as file:
-        timed = b"timestamp:" in file.readline(10_000)
+        header = file.readline(10_000).decode("latin-1")
     log = {"path": _names(files), "layout": "recbole", "user": "user_id", "item": "item_id"}
-    items = {"path": _beside(files, "*.item"), "layout": "recbole", "id": "item_id"}
-    return _with_items(log | ({"time": "timestamp"} if timed else {}), items)
+    log |= {"time": "timestamp"} if re.search(r"(^|\s)timestamp:", header) else {}
+    log |= {"click": "label > 0"} if re.search(r"(^|\s)label:", header) else {}
+    return _with_items(log, {"path": _beside(files, "*.item"), "layout": "recbole", "id": "item_id"})
 
 
 _NEWS_FEATURES: dict[str, Keys] = {

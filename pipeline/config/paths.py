@@ -7,6 +7,8 @@ from pathlib import Path
 
 from pipeline.config.errors import InputError
 
+_MARKERS = ("_SUCCESS", "_metadata", "_common_metadata")
+
 
 def matching(pattern: str, folder: Path) -> list[Path]:
     """What a path or glob names, in order. A name that exists is never taken for a glob."""
@@ -23,15 +25,31 @@ def matching(pattern: str, folder: Path) -> list[Path]:
 
 
 def files_of(patterns: Iterable[str], folder: Path) -> list[Path]:
-    """Each file once, however many patterns name it."""
+    """Each file once, however many patterns name it. A folder stands for the part files in it and below it."""
     files: dict[Path, Path] = {}
     for pattern in patterns:
-        found = matching(pattern, folder)
-        if not any(path.is_file() for path in found):
-            raise InputError(f"{found[0]} is a folder. Name a file, a glob such as '{pattern}/*.csv', or a `format`.")
-        for path in filter(Path.is_file, found):
+        places = matching(pattern, folder)
+        found = [path for path in places if path.is_file() and path.name not in _MARKERS]
+        found = found or [path for place in places for path in _parts_in(place)]
+        if not found:
+            raise InputError(f"{places[0]} holds no data file.")
+        for path in found:
             files.setdefault(path.resolve(), path)
     return list(files.values())
+
+
+def _parts_in(folder: Path) -> list[Path]:
+    """Spark, Hive and their like start the names of their own files with a dot or an underscore."""
+    if (folder / "_delta_log").exists():
+        raise InputError(f"{folder} is a Delta table, whose folder also holds deleted rows. Export it as parquet.")
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.stat().st_size)
+    parts = [path for path in files if not any(name[0] in "._" for name in path.relative_to(folder).parts)]
+    if len(types := {path.suffix.lower() for path in parts}) > 1:
+        raise InputError(
+            f"{folder} is a folder with several types of file. "
+            f"Name a file, a glob such as '{folder.name}/*{max(types)}', or a `format`."
+        )
+    return parts
 
 
 def shown(path: Path, folder: Path) -> str:

@@ -32,6 +32,8 @@ class Settings(BaseModel):
                 # A union adds the names of its branches to the location, and they are no keys of the user's.
                 key = ".".join(str(part) for part in problem["loc"] if not set("[(") & set(str(part)))
                 message = problem["msg"].removeprefix("Value error, ").replace("Field required", "this key is missing")
+                if problem["type"] == "tuple_type":
+                    message = f"this must be a list, as in [{problem['input']!r}]"
                 problems.setdefault(key, f"{key}: {message}" if key else message)
             raise InputError(f"{where}: {'; '.join(problems.values())}") from None
 

@@ -14,10 +14,16 @@ from pipeline.config.profile import FeatureType, Kind, Role
 from pipeline.config.settings import Settings
 
 Format = Literal["movielens", "kuairand", "coat", "recbole", "mind", "ebnerd"]
-Layout = Literal["matrix", "vectors", "recbole", "mind-slates", "mind-history", "ebnerd-slates", "ebnerd-history"]
+Layout = Literal[
+    "lists", "matrix", "vectors", "recbole", "mind-slates", "mind-history", "ebnerd-slates", "ebnerd-history"
+]
 Holdout = Literal["random", "time", "intervened", "given", "backtest"]
 Part = Literal["train", "validation", "test"]
 Signal = Literal["like", "engaged"]
+
+# What `init` writes where it cannot know.
+UNKNOWN = "?"
+NO_USER = ("NA", "N/A", "#N/A", "<NA>", "NaN", "NULL", "(null)", "None", "undefined", "(not set)", "\\N")
 
 
 def safe_name(text: str) -> str:
@@ -37,6 +43,18 @@ def _sql(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        b"\0\0\0\0".decode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise ValueError(f'\'{name}\' is no text encoding. Try "utf-8", "utf-16", "cp1252" or "cp1251"') from None
+    return name
+
+
+def _ids(value: Any) -> Any:
+    return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
 Name = Annotated[str, AfterValidator(safe_name)]
 OneOrMore = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Condition = Annotated[str, BeforeValidator(_sql)]
@@ -49,7 +67,7 @@ class FileSpec(Settings):
     path: OneOrMore = ()
     columns: tuple[str, ...] = ()
     separator: str = ""
-    encoding: str = ""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] = ""
     decimal: Literal["", ".", ","] = ""
     time_format: str = ""
     sheet: str = ""
@@ -59,13 +77,18 @@ class FileSpec(Settings):
 class Source(FileSpec):
     user: str = ""
     item: str = ""
-    time: str = ""
+    time: str | tuple[str, ...] = ""
+    anonymous: Annotated[tuple[str, ...], BeforeValidator(_ids)] = NO_USER
     slate: OneOrMore = ()
     where: Condition = ""
     click: Condition = ""
     engaged: Condition = ""
     like: Condition = ""
     part: Part | None = None
+
+    @property
+    def time_columns(self) -> list[str]:
+        return list(_listed(self.time))
 
     def inheriting(self, log: "Source") -> "Source":
         """This source, with the keys that it does not set taken from `[log]`."""
@@ -93,6 +116,9 @@ class Log(Source):
         for source in self.all_sources:
             if missing := [key for key in ("path", "user", "item") if not getattr(source, key)]:
                 raise ValueError(f"set {' and '.join(f'`{key}`' for key in missing)}")
+            if unknown := [key for key in ("user", "item", "click") if getattr(source, key) == UNKNOWN]:
+                keys = " and ".join(f"`{key}`" for key in unknown)
+                raise ValueError(f"set {keys}, which `init` could not tell. Its comments say what it saw")
         return self
 
 

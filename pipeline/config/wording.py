@@ -1,4 +1,4 @@
-"""Numbers and lists as they stand in a sentence or a table."""
+"""Numbers, lists and users' text, as they stand in a sentence or a table."""
 
 import math
 from collections.abc import Iterable
@@ -22,3 +22,8 @@ def per_cent(share: float, sign: str = "") -> str:
 def listed(words: Iterable[str]) -> str:
     *others, last = words
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def printable(text: str) -> str:
+    """Control characters in a user's text must not reach a terminal as commands."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -69,7 +69,7 @@ class Dataset(Snapshot):
 
 def assemble(study: Study, split: Split, graph: Graph, champions_objective: str = "") -> Dataset:
     """The dataset, with no feature extracted yet. Raises if the data cannot give the objective or a feature."""
-    objective, notes = choose_objective(study, split.record, champions_objective)
+    objective, notes = choose_objective(study, split.record, champions_objective, split.log.record.data.sentence)
     guard, profile = guard_of(study, split.record, objective), _profile(study, split, split.tables, graph)
     warnings = [*data_warnings(study, split, profile), *check_features(study, split.log), *notes]
     return Dataset(split.tables, graph, Features(), split, profile, objective, guard, tuple(dict.fromkeys(warnings)))

@@ -40,13 +40,13 @@ def labelled_view(split: SplitRecord, objective: Objective) -> str | None:
     return next((view for view in usable if split.validation.views.get(view, 0) >= _FEWEST_LABELLED_USERS), None)
 
 
-def choose_objective(study: Study, split: SplitRecord, champions: str) -> tuple[Objective, list[str]]:
+def choose_objective(study: Study, split: SplitRecord, champions: str, counts: str = "") -> tuple[Objective, list[str]]:
     """The study's objective, else that of its champion, else the default for the data; and any warning about that."""
     if study.evaluation.objective:
-        return parse_objective(study.evaluation.objective, split.views), []
+        return parse_objective(study.evaluation.objective, split.views, counts), []
     preferred = (view for view in (Views.RANDOMISED, Views.POST_CLICK, Views.SLATE) if can_choose(split, view))
     default = usual_objective(split, next(preferred, Views.NATURAL if split.holdout == "backtest" else Views.BALANCED))
-    default = parse_objective(str(default), split.views)
+    default = parse_objective(str(default), split.views, counts)
     if champions in ("", str(default)):
         return default, []
     if champions.partition("/")[0] not in split.views:

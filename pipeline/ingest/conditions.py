@@ -1,7 +1,8 @@
-"""A study's SQL conditions, on a file whose cells are still text."""
+"""A study's SQL conditions and expressions, on a file whose cells are still text."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import polars as pl
@@ -9,7 +10,7 @@ import polars as pl
 from pipeline.config.errors import InputError
 from pipeline.config.study import FileSpec
 from pipeline.ingest.numbers import present, read_numbers
-from pipeline.ingest.raw import RawTable, as_text
+from pipeline.ingest.raw import RawTable, as_text, fold
 from pipeline.ingest.times import read_times
 from pipeline.scoring.conditions import QUOTING, Condition, Use
 from pipeline.scoring.errors import RequestError
@@ -28,7 +29,7 @@ class FileCondition:
     def __init__(self, key: str, text: str) -> None:
         with _as_input_error():
             self._condition = Condition(key, text)
-        self.columns = self._condition.columns
+        self.columns, self.columns_of_words = self._condition.columns, self._condition.columns_of_words
 
     def on(self, table: RawTable, spec: FileSpec) -> Outcome:
         fault = pl.repeat(None, len(table.rows), dtype=pl.String, eager=True)
@@ -41,13 +42,20 @@ class FileCondition:
                 fault = fault.set(wrong, f"{cells.name} is not a {use}")
             return values
 
-        def time_of(word: str) -> int | None:
-            return read_times(pl.Series([word]), "", self._condition.name).cast(pl.Int64)[0]
-
         with _as_input_error():
-            met = self._condition.met(len(table.rows), read, time_of, table.name)
+            met = self._condition.met(len(table.rows), read, self._time_of, table.name)
         self._warn_of_letter_case(table)
         return Outcome(met, fault)
+
+    def value(self, table: RawTable, spec: FileSpec) -> pl.Series:
+        def read(column: str, use: Use) -> pl.Series:
+            return read_as(table, table.column(column, QUOTING), use, spec)[0]
+
+        with _as_input_error():
+            return self._condition.value(len(table.rows), read, self._time_of, table.name)
+
+    def _time_of(self, word: str) -> int | None:
+        return read_times(pl.Series([word]), "", self._condition.name).cast(pl.Int64)[0]
 
     def _warn_of_letter_case(self, table: RawTable) -> None:
         for column, words in self._condition.words():
@@ -60,6 +68,26 @@ class FileCondition:
                     f"{table.name}: {len(near)} cells such as '{near[0]}' differ from the text in "
                     f"{self._condition.name} only in letter case, and do not match it. LOWER({column}) ignores case."
                 )
+
+
+def columns_of(text: str) -> list[str]:
+    """The columns to read for a key such as `user`, which is a column's name or else an expression."""
+    with suppress(InputError):
+        return [text, *FileCondition("", text).columns] if _is_expression(text) else [text]
+    return [text]
+
+
+def with_value(table: RawTable, key: str, text: str, spec: FileSpec) -> RawTable:
+    """The table with a column called `text`, which is worked out unless the file has one of that name."""
+    if table.has(text) or not _is_expression(text):
+        if fields := [name for name in table.header if fold(name).startswith(f"{fold(text)}.")]:
+            raise InputError(f"{table.name}: '{text}' is an object. Set `{key}` to one of: {', '.join(fields[:20])}.")
+        return table
+    return table.with_columns(FileCondition(key, text).value(table, spec).alias(text))
+
+
+def _is_expression(text: str) -> bool:
+    return bool(re.search(r'[("|*/+]|^\s*case\s+when\s', text, re.IGNORECASE))
 
 
 def read_as(table: RawTable, cells: pl.Series, use: Use, spec: FileSpec) -> tuple[pl.Series, pl.Series | None]:

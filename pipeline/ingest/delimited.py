@@ -17,6 +17,7 @@ from pipeline.ingest.header import HEAD_ROWS, find_header
 from pipeline.ingest.raw import FAULT_COLUMNS, LINE, RawTable, keep_wanted
 
 SEPARATORS = (",", "\t", ";", "|", "::")
+SPACES = "spaces"
 _SPELLED_OUT = {"\\t": "\t", "tab": "\t"}
 # The parsers take one byte, so a longer separator is replaced by one that text does not use.
 _STAND_IN = "\x1e"
@@ -29,41 +30,66 @@ def read_delimited(name: str, data: bytes, spec: FileSpec, wanted: Sequence[str]
     """`data` is UTF-8. Every cell stays text."""
     head = list(islice(_LINE_PATTERN.finditer(data), HEAD_ROWS))
     lines = [line[1].decode() for line in head]
-    separators = [_SPELLED_OUT.get(spec.separator, spec.separator)] if spec.separator else SEPARATORS
-    rows = {separator: [_cells(line, separator) for line in lines] for separator in separators}
-    if spec.columns:
-        names, skipped = list(spec.columns), 0
-        separator = max(rows, key=lambda each: sum(len(row) == len(names) for row in rows[each]))
-    else:
-        headers = {each: find_header(rows[each], wanted or ()) for each in rows}
-        separator = max(headers, key=lambda each: headers[each][:-1])
-        names, skipped = headers[separator].names, headers[separator].row + 1
-        data = data[head[skipped - 1].end() :]
+    given = _SPELLED_OUT.get(spec.separator, spec.separator)
+    separator, names, skipped = _layout(lines, [given] if given else SEPARATORS, spec, wanted)
+    # Spaces come last, since they are also in times and titles.
+    if not given and not any(separator in line for line in lines):
+        spaced = _layout(lines, [SPACES], spec, wanted)
+        if len(spaced[1]) > 1 and not keep_wanted(names if len(names) == 1 else [], wanted or ()):
+            separator, names, skipped = spaced
     if not any(names):
         raise InputError(f"{name} is empty.")
 
+    data = data[head[skipped - 1].end() :] if skipped else data
     delimiter = separator if len(separator.encode()) == 1 else _STAND_IN
     if delimiter != separator:
-        data = data.replace(separator.encode(), delimiter.encode())
+        data = _with_stand_in(data, separator)
     # Where every line has the right number of separators, quotes hide none, and a stray one must swallow nothing.
     body, faults = _parse(data, names, wanted, delimiter, quoted=False)
-    if len(faults) and b'"' in data:
-        if (broken := _broken_quote(data, delimiter)) is None:
+    if (len(faults) and b'"' in data) or b'\\"' in data:
+        broken = _broken_quote(data, delimiter)
+        if broken is None and len(faults):
             body, faults = _parse(data, names, wanted, delimiter, quoted=True)
-        elif separator not in ("\t", "::"):
+        elif broken and b'\\"' in data and _broken_quote(data, delimiter, "\\") is None:
+            body, faults = _parse(data, names, wanted, delimiter, quoted=True, escape="\\")
+        elif broken and len(faults) and separator not in ("\t", "::"):
             raise InputError(f'{name}, line {broken + skipped}: a quote (") opens a cell and is not closed at its end.')
+    if delimiter != separator:
+        body = body.with_columns(
+            pl.col(pl.String).str.replace_all(_STAND_IN, " " if separator == SPACES else separator)
+        )
     body, faults = body.with_columns(pl.col(LINE) + skipped), faults.with_columns(pl.col(Col.LINE) + skipped)
-    return RawTable(name, names, body, faults, separator)
+    return RawTable(name, names, body, faults, separator, ends_open=not data.endswith((b"\n", b"\r", b'"')))
+
+
+def _layout(
+    lines: list[str], separators: Sequence[str], spec: FileSpec, wanted: Sequence[str] | None
+) -> tuple[str, list[str], int]:
+    """The separator that fits these lines best, the columns' names, and how many lines come before the data."""
+    rows = {separator: [_cells(line, separator) for line in lines] for separator in separators}
+    if spec.columns:
+        return max(rows, key=lambda each: sum(len(row) == len(spec.columns) for row in rows[each])), [*spec.columns], 0
+    headers = {each: find_header(rows[each], wanted or ()) for each in rows}
+    separator = max(headers, key=lambda each: headers[each][:-1])
+    return separator, headers[separator].names, headers[separator].row + 1
+
+
+def _with_stand_in(data: bytes, separator: str) -> bytes:
+    if separator == SPACES:
+        return re.sub(rb" +", _STAND_IN.encode(), re.sub(rb"(?m)^ +| +(?=\r?$)", b"", data))
+    return data.replace(separator.encode(), _STAND_IN.encode())
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line.replace(separator, _STAND_IN)], delimiter=_STAND_IN, skipinitialspace=True), [])
+    marked = _with_stand_in(line.encode(), separator).decode()
+    cells = next(csv.reader([marked], delimiter=_STAND_IN, skipinitialspace=True), [])
+    return [cell.replace(_STAND_IN, " " if separator == SPACES else separator) for cell in cells]
 
 
-def _broken_quote(data: bytes, delimiter: str) -> int | None:
+def _broken_quote(data: bytes, delimiter: str, escape: str | None = None) -> int | None:
     """The line on which the first badly quoted row starts. Arrow's parser would read on past it in silence."""
-    reader = csv.reader(io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""), delimiter=delimiter, strict=True)
-    line = 0
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
+    reader, line = csv.reader(text, delimiter=delimiter, escapechar=escape, strict=True), 0
     try:
         for _ in reader:
             line = reader.line_num
@@ -73,7 +99,7 @@ def _broken_quote(data: bytes, delimiter: str) -> int | None:
 
 
 def _parse(
-    data: bytes, names: list[str], wanted: Sequence[str] | None, delimiter: str, *, quoted: bool
+    data: bytes, names: list[str], wanted: Sequence[str] | None, delimiter: str, *, quoted: bool, escape: str = ""
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The rows that are not empty, and the faults: those with another number of cells than `names`."""
     invalid: list[tuple[int, int, str]] = []
@@ -89,6 +115,7 @@ def _parse(
         arrow_csv.ParseOptions(
             delimiter=delimiter,
             quote_char='"' if quoted else False,
+            escape_char=escape or False,
             newlines_in_values=quoted,
             ignore_empty_lines=False,
             invalid_row_handler=note,

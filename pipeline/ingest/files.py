@@ -1,109 +1,105 @@
 """Opening a user's table, by the ending of its name."""
 
-import codecs
-import gzip
-import io
-import json
 import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from io import BytesIO
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 import fastexcel
 import polars as pl
+import pyarrow as pa
 from bs4.dammit import UnicodeDammit
 
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.study import FileSpec
 from pipeline.ingest.delimited import read_delimited
 from pipeline.ingest.header import HEAD_ROWS, find_header
-from pipeline.ingest.raw import FAULT_COLUMNS, LINE, LIST_SEPARATOR, RawTable, keep_wanted
-from pipeline.storage.limits import BYTES_PER_LOG_ROW, memory_limit, require_memory
+from pipeline.ingest.json_rows import read_json_rows
+from pipeline.ingest.packed import TOO_LARGE, UNPACKING_ERRORS, is_packed, opened, read_bytes, refuse_bomb
+from pipeline.ingest.parquet import read_parquet
+from pipeline.ingest.raw import LINE, RawTable, keep_wanted
+from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
-# Real logs shrink 5 to 30 times. Past this, a file that unpacks to more than `_SMALL` is taken for a bomb.
-MAX_EXPANSION = 200
-_SMALL = 2**26
-_COPIES_WHILE_READING = 5
-_ADVICE = "Split it into several files, or use a larger machine."
+READING_ERRORS = (*UNPACKING_ERRORS, pa.ArrowException, pl.exceptions.PolarsError, fastexcel.FastExcelError)
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 def read_file(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -> RawTable:
-    """The `wanted` columns, or all if that is None. `name` is what messages call the file."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    """The `wanted` columns, or all if that is None. `name` is its path as the study gives it, and as messages do."""
     try:
-        if suffix in PARQUET_SUFFIXES:
-            return _parquet(path, name, wanted)
-        if suffix in WORKBOOK_SUFFIXES:
-            return _workbook(path, name, spec, wanted)
-        data, warnings = read_text(path, name, spec.encoding)
-    except (OSError, EOFError, zlib.error, pl.exceptions.PolarsError, fastexcel.FastExcelError) as error:
-        raise InputError(f"Cannot read {name}: {str(error).splitlines()[0]}") from None
-    require_memory(f"Reading {name}", data.count(b"\n") * BYTES_PER_LOG_ROW, _ADVICE)
-    is_json = suffix in (".jsonl", ".ndjson", ".json")
-    table = _json_lines(name, data, wanted) if is_json else read_delimited(name, data, spec, wanted)
+        return _with_partitions(_read(path, name, spec, wanted), wanted)
+    except READING_ERRORS as error:
+        raise InputError(f"Cannot read {name}: {str(error).strip().partition(chr(10))[0]}") from None
+
+
+def _read(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -> RawTable:
+    with opened(path) as (_, unpacked):
+        suffix = Path(unpacked).suffix.lower()
+    if suffix in PARQUET_SUFFIXES:
+        return read_parquet(pa.BufferReader(read_bytes(path, name)) if is_packed(path) else path, name, wanted)
+    if suffix in WORKBOOK_SUFFIXES:
+        return _workbook(path, name, spec, wanted)
+    data, warnings = read_text(path, name, spec.encoding)
+    require_memory(f"Reading {name}", data.count(b"\n") * BYTES_PER_LOG_ROW, TOO_LARGE)
+    is_json = suffix in _JSON_SUFFIXES
+    table = read_json_rows(name, data, wanted) if is_json else read_delimited(name, data, spec, wanted)
+    if (
+        spec.encoding
+        and data
+        and b"\n" not in data
+        and b"\r" not in data
+        and wanted
+        and not any(map(table.has, wanted))
+    ):
+        raise InputError(
+            f'{name} has no lines when it is read with encoding = "{spec.encoding}". Try without that key.'
+        )
     return replace(table, warnings=warnings)
+
+
+def _with_partitions(table: RawTable, wanted: Sequence[str] | None) -> RawTable:
+    """A folder called `date=2024-03-01` gives its files a column."""
+    folders = (unquote(folder).partition("=") for folder in PurePosixPath(table.name).parent.parts)
+    values = {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, equals, value in folders if equals}
+    keys = [key for key in values if not table.has(key)]
+    rows = table.rows.with_columns(pl.lit(values[key]).alias(key) for key in keep_wanted(keys, wanted))
+    return replace(table, header=[*table.header, *keys], rows=rows)
 
 
 def read_text(path: Path, name: str, encoding: str) -> tuple[bytes, list[str]]:
     """A file's text as UTF-8, and a warning if its encoding was a guess."""
-    data = _unzipped(path, name) if path.suffix.lower() == ".gz" else _plain(path, name)
+    data = read_bytes(path, name)
     warnings = []
     if encoding:
         try:
-            text = codecs.decode(data, encoding).removeprefix("\ufeff")
-        except (LookupError, UnicodeError, TypeError) as error:
-            raise InputError(f'{name} cannot be read with encoding = "{encoding}": {error}') from None
+            text = data.decode(encoding).removeprefix("\ufeff")
+        except UnicodeError as error:
+            raise InputError(
+                f'{name} cannot be read with encoding = "{encoding}" ({error}). Try without that key.'
+            ) from None
     else:
         decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"])
         text = decoded.unicode_markup or ""
         if not (decoded.original_encoding or "utf").startswith("utf"):
             warnings.append(f"{name} is not UTF-8 and was read as Windows-1252. If that is wrong, set `encoding`.")
     if "\0" in text:
-        raise InputError(f'{name} is not plain text. If it is UTF-16 without a BOM, set encoding = "utf-16-le".')
+        raise InputError(
+            f"{name} is not plain text, and is not named like parquet, a workbook or a compressed file. "
+            'If it is UTF-16 without a BOM, set encoding = "utf-16-le".'
+        )
     return text.encode(), warnings
 
 
-def _plain(path: Path, name: str) -> bytes:
-    require_memory(f"Reading {name}", path.stat().st_size * _COPIES_WHILE_READING, _ADVICE)
-    return path.read_bytes()
-
-
-def _most_unpacked(path: Path) -> int:
-    return min(max(_SMALL, MAX_EXPANSION * path.stat().st_size), memory_limit() // _COPIES_WHILE_READING)
-
-
-def _refuse_bomb(path: Path, name: str, unpacked: int) -> None:
-    if unpacked > (limit := _most_unpacked(path)):
-        raise InputError(f"{name} unpacks to more than {limit / 1e6:,.0f} MB, the limit for its size and this machine.")
-
-
-def _unzipped(path: Path, name: str) -> bytes:
-    data = io.BytesIO()
-    with gzip.open(path) as file:
-        while block := file.read(2**24):
-            data.write(block)
-            _refuse_bomb(path, name, data.tell())
-    return data.getvalue()
-
-
-def _parquet(path: Path, name: str, wanted: Sequence[str] | None) -> RawTable:
-    table = pl.scan_parquet(path, glob=False, hive_partitioning=False)
-    require_memory(f"Reading {name}", table.select(pl.len()).collect().item() * BYTES_PER_LOG_ROW, _ADVICE)
-    header = table.collect_schema().names()
-    columns = [pl.nth(header.index(column)) for column in keep_wanted(header, wanted)]
-    return RawTable(name, header, table.select(pl.int_range(1, pl.len() + 1).alias(LINE), *columns).collect())
-
-
 def _workbook(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -> RawTable:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            _refuse_bomb(path, name, sum(member.file_size for member in archive.infolist()))
-    book = fastexcel.read_excel(path)
+    data = read_bytes(path, name)
+    if zipfile.is_zipfile(BytesIO(data)):
+        with zipfile.ZipFile(BytesIO(data)) as archive:
+            refuse_bomb(path, name, sum(member.file_size for member in archive.infolist()))
+    book = fastexcel.read_excel(data)
     if spec.sheet and spec.sheet not in book.sheet_names:
         raise InputError(f"{name} has no sheet '{spec.sheet}'. {suggest(spec.sheet, book.sheet_names)}")
     sheets = {
@@ -127,35 +123,3 @@ def _workbook(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | Non
     kept = {column: pl.nth(names.index(column)) for column in keep_wanted(names, wanted)}
     rows = cells.with_columns(pl.int_range(1, pl.len() + 1).alias(LINE)).slice(skipped).filter(filled)
     return RawTable(name, names, rows.select(LINE, **kept))
-
-
-def _json_lines(name: str, data: bytes, wanted: Sequence[str] | None) -> RawTable:
-    # Numbers stay as written, so that an id of 20 digits loses none.
-    decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
-    header: dict[str, Any] = {}
-    pieces, faults = [pl.DataFrame(schema={LINE: pl.Int64})], []
-    lines = enumerate(io.BytesIO(data), 1)
-    while chunk := list(islice(lines, 100_000)):
-        records = {}
-        for number, line in chunk:
-            try:
-                records[number] = record = {**decode(line.decode())}
-                header.update(record)
-            except (ValueError, TypeError, RecursionError):
-                if line.strip():
-                    faults.append((number, "is not a JSON object on one line", line.decode().strip()))
-        columns = {key: [_cell(record.get(key)) for record in records.values()] for key in keep_wanted(header, wanted)}
-        pieces.append(
-            pl.DataFrame({LINE: list(records), **columns}, {LINE: pl.Int64, **dict.fromkeys(columns, pl.String)})
-        )
-    if not header:
-        raise InputError(f"{name} is not JSON Lines, which has one object on each line.")
-    return RawTable(
-        name, list(header), pl.concat(pieces, how="diagonal"), pl.DataFrame(faults, FAULT_COLUMNS, orient="row")
-    )
-
-
-def _cell(value: Any) -> str | None:
-    if value is None or isinstance(value, str):
-        return value
-    return LIST_SEPARATOR.join(map(str, value)) if isinstance(value, list) else json.dumps(value)

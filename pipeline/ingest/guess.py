@@ -1,8 +1,9 @@
 """`recause init`: a study file for a log, with guesses at its columns."""
 
 import json
+import logging
 import re
-import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 
 import polars as pl
@@ -10,41 +11,27 @@ import polars as pl
 from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of
-from pipeline.config.study import FileSpec, Source
-from pipeline.ingest.files import read_file
+from pipeline.config.study import UNKNOWN, FileSpec, Log, Source
+from pipeline.config.wording import printable
+from pipeline.ingest import guess_keys as keys
+from pipeline.ingest.guess_columns import Columns, has_header, is_a_list_a_line
+from pipeline.ingest.guess_keys import Line
+from pipeline.ingest.layouts import read_table
 from pipeline.ingest.log_file import read_source
-from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.periods import suited_period
-from pipeline.ingest.raw import RawTable
-from pipeline.ingest.times import read_times
+from pipeline.ingest.raw import LIST_SEPARATOR, RawTable
 
-# Matched against a name in lower case with all but letters and digits removed. The earlier pattern wins.
-_NAMES = {
-    "user": (
-        "user(id|idx|key)?|uid",
-        "(customer|visitor|client|member|account|reader|reviewer)(id|key|no)?",
-        ".*userid",
-    ),
-    "item": (
-        "item(id|idx|key)?|iid",
-        "(movie|product|video|article|news|song|track|book|content|post|artist|game|business)(id|key|no)|sku|asin|isbn",
-        "movie|product|video|article|song|track|book|artist|game|stockcode|.*(item|article|product)id",
-    ),
-    "time": (
-        "timestamp|time|ts|timems|datetime|eventtime|createdat",
-        ".*timestamp.*|.+edat|unix.*time",
-        "date|day|.+date",
-    ),
-    "click": ("(is|was|has)?click(ed)?", "label"),
-    "engaged": ("(is)?(engaged|longview|finish(ed)?|completed?)",),
-    "like": ("(is)?(liked?|purchased?|bought|favou?rited?)",),
-    "rating": (".*rating|stars|score|overall",),
-    "event": ("(event|action|behaviou?r|interaction)(type|name)?",),
-    "slate": ("(slate|request|impression|feed)(id)?",),
+log = logging.getLogger("recause")
+
+_EXAMPLES = {
+    "click": Line("click", "clicked = 1", "by default every row is a click", used=False),
+    "engaged": Line("engaged", "seconds > 30", used=False),
+    "like": Line("like", "rating >= 4", used=False),
 }
-_SHOWN = ("impression", "shown", "exposure", "skip")
-_LIKED = ("like", "purchase", "buy", "order", "transaction", "favorite", "favourite")
-
+_UNUSED_COLUMNS = {
+    "position": "where each item was shown. Top places draw clicks, and `where` can keep only some",
+    "propensity": "the chance that each item was shown. If that is uniform, the rows can be the [randomised_log]",
+}
 _LOG_KEYS = """\
 # window = "90d"                  # keep only the newest rows
 # where = "country = 'DE'"        # keep only these rows
@@ -79,114 +66,106 @@ _OTHER_TABLES = """\
 
 
 def draft_study(pattern: str) -> str:
-    path = files_of([pattern], Path.cwd())[0]
-    table = read_file(path, path.name, FileSpec(), None)
-    name = re.sub(r"\W+", "-", path.name.partition(".")[0])[:64].strip("-") or "study"
-    lines = [f"name = {_toml(name)}", "", "[log]", f"path = {_toml(str(Path(pattern).expanduser().absolute()))}"]
+    """Whatever is in doubt is also logged. A key that cannot be told is written as one that `check` refuses."""
+    paths = [path.absolute() for path in files_of([pattern], Path.cwd())]
+    given = Path(pattern).expanduser().absolute()
+    name = (
+        re.sub(r"\W+", "-", (given if given.exists() else paths[0]).name.partition(".")[0])[:64].strip("-") or "study"
+    )
+    spec, table = _shape_of(paths[0])
     if len(table.header) < 2:
-        raise InputError(f"{path.name} seems to have one column, and a log needs at least a user and an item.")
-    if any(re.fullmatch(r"[\d.,:/ -]+", column) for column in table.header) and not _named(table, "user"):
-        columns = _columns_by_position(len(table.header))
-        table = read_file(path, path.name, FileSpec(columns=columns), None)
-        lines.append(f"columns = {_toml(columns)}  # the file has no header: check this order")
-    lines += [*_id_lines(table), _time_line(table), *_feedback_lines(table)]
-    lines.append(f"# slate = {_toml(_named(table, 'slate') or 'request_id')}  # rows that were shown together")
-    log = tomllib.loads("\n".join(lines))["log"]
-    return "\n".join([*lines, _LOG_KEYS, _split_table(Source(**log)), _OTHER_TABLES])
+        raise InputError(f"{paths[0].name} seems to have one column, and a log needs at least a user and an item.")
+    columns = Columns(table)
+    lines = [Line("path", str(given))]
+    lines += [Line("layout", spec.layout)] * bool(spec.layout)
+    lines += [Line("columns", spec.columns, "the file has no header")] * bool(spec.columns)
+    lines += _log_lines(paths, spec, table, columns)
+    split, rejections = _tried(paths, lines)
+    lines += rejections
+    for line in (line for line in lines if line.doubt):
+        log.warning(f"`{line.key}`: {line.comment.rstrip('.')}.")
+    notes = [
+        f"# {printable(column)} seems to hold {what}."
+        for role, what in _UNUSED_COLUMNS.items()
+        for column in columns.named(role)[:1]
+    ]
+    return "\n".join(
+        [f"name = {_toml(name)}", "", "[log]", *map(_written, lines), *notes, _LOG_KEYS, split, _OTHER_TABLES]
+    )
 
 
-def _split_table(source: Source) -> str:
-    """A log with times is replayed, as a live feed would meet it."""
+def _shape_of(path: Path) -> tuple[FileSpec, RawTable]:
+    """How to read the file, and all that it then holds."""
+    spec = FileSpec()
+    table = read_table(path, path.as_posix(), spec, None)
+    if all(re.search(r":(token|float)(_seq)?$", name) for name in table.header):
+        spec = FileSpec(layout="recbole")
+    elif len(table.header) > 1 and not has_header(table):
+        partitions = sum("=" in folder for folder in path.parent.parts)
+        spec = FileSpec(columns=tuple(f"column_{place + 1}" for place in range(len(table.header) - partitions)))
+        if is_a_list_a_line(read_table(path, path.name, spec, None)):
+            spec = FileSpec(layout="lists")
+    return spec, table if spec == FileSpec() else read_table(path, path.as_posix(), spec, None)
+
+
+def _log_lines(paths: list[Path], spec: FileSpec, table: RawTable, columns: Columns) -> Iterator[Line]:
+    ids = keys.id_columns(columns, by_place=bool(spec.columns))
+    wanted = [name for name in (*(str(line.value) for line in ids.values()), columns.event) if name and name != UNKNOWN]
+    # Another day's file may have other kinds of event, or spell its ids in another way.
+    tables = [table, *(read_table(path, path.as_posix(), spec, wanted) for path in paths[1:])]
+    values = {
+        name: pl.concat(each.text(name) for each in tables).str.split(LIST_SEPARATOR).explode() for name in wanted
+    }
+    for line in ids.values():
+        yield keys.tidied(line, values[str(line.value)]) if line.value in values else line
+    if (user := str(ids["user"].value)) in values:
+        yield from keys.anonymous_line(values[user])
+    if (item := str(ids["item"].value)) in values and columns.event and values[item].has_nulls():
+        yield Line("where", f"{keys.sql(item)} IS NOT NULL", f"{values[item].null_count():,} events have no item")
+    yield from keys.time_lines(columns)
+
+    # MovieLens' order is the one that files without a header keep to.
+    is_rated = (
+        len(spec.columns) == 4 and columns.time_columns()[0] == [spec.columns[3]] and spec.columns[2] not in wanted
+    )
+    rating = spec.columns[2] if is_rated else next(iter(columns.named("rating")), None)
+    feedback = keys.event_lines(columns.event, values[columns.event]) if columns.event else {}
+    yield from (_EXAMPLES | keys.joined(feedback, keys.flag_lines(table, columns, rating))).values()
+    yield Line("slate", next(iter(columns.named("slate")), "request_id"), "rows that were shown together", used=False)
+
+
+def _tried(paths: list[Path], lines: list[Line]) -> tuple[str, list[Line]]:
+    """The `[split]` table and any key for rejected rows, from reading the log as these lines say.
+
+    A log with times is replayed, as a live feed would meet it.
+    """
+    source = Source.model_validate({line.key: line.value for line in lines if line.used})
     period, why = None, "random, time, intervened, given or backtest"
-    if source.time:
-        try:
-            rows = pl.concat(read_source(source, path, path.name)[0] for path in files_of(source.path, Path.cwd()))
-            clicks = rows.filter(Col.CLICK).select(pl.col(Col.USER_ID).rank("dense"), Col.TIME).cast(pl.Int64)
-            period, why = suited_period(*clicks.to_numpy().T), "too few users return in the last part of this log"
-        except InputError:
-            why = "choose its `period` once `recause check` reads the log"
+    rejections: list[Line] = []
+    try:
+        usable, rejected, records = zip(*(read_source(source, path, path.as_posix()) for path in paths), strict=True)
+        limit = Log.model_fields["max_rejected_share"].default
+        rejections += keys.rejections_line(pl.concat(rejected), sum(record.rows for record in records), limit)
+        if source.time:
+            clicks = pl.concat(usable).filter(Col.CLICK).select(pl.col(Col.USER_ID).rank("dense"), Col.TIME)
+            period = suited_period(*clicks.cast(pl.Int64).to_numpy().T)
+            why = "too few users return in the last part of this log"
+    except InputError:
+        why = "choose its `period` once `recause check` reads the log"
     if period is None:
-        return f'# [split]\n# holdout = "backtest"            # {why}\n'
+        return f'# [split]\n# holdout = "backtest"            # {why}\n', rejections
     return (
         '[split]\nholdout = "backtest"              # replays the last periods, with a refresh before each\n'
         f"{f'period = {_toml(period)}':34}# best set to how often you will refresh\n"
-    )
+    ), rejections
+
+
+def _written(line: Line) -> str:
+    comment = f"  # {printable(line.comment)}" if line.comment else ""
+    return f"{'' if line.used else '# '}{line.key} = {_toml(line.value)}{comment}"
 
 
 def _toml(value: object) -> str:
     """JSON's strings and lists are TOML's too."""
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _sql(column: str) -> str:
-    plain = re.fullmatch(r"[A-Za-z_]\w*", column, re.ASCII) and column.lower() != "like"
-    return column if plain else '"' + column.replace('"', '""') + '"'
-
-
-def _columns_by_position(count: int) -> tuple[str, ...]:
-    return (
-        ("user", "item", "rating", "time")
-        if count == 4
-        else ("user", "item", *(f"column_{n}" for n in range(3, count + 1)))
-    )
-
-
-def _named(table: RawTable, role: str) -> str | None:
-    bare = {column: re.sub(r"[\W_]", "", column.lower()) for column in table.header}
-    return next((column for pattern in _NAMES[role] for column in bare if re.fullmatch(pattern, bare[column])), None)
-
-
-def _id_lines(table: RawTable) -> list[str]:
-    known = {role: _named(table, role) for role in _NAMES}
-    others = (column for column in table.header if column and column not in known.values())
-    lines = []
-    for role in ("user", "item"):
-        if not (column := known[role] or next(others, None)):
-            raise InputError(f"{table.name} has no column that could be the {role}. It has: {', '.join(table.header)}.")
-        lines.append(f"{role} = {_toml(column)}" + ("" if known[role] else "  # a guess from its position: check it"))
-    return lines
-
-
-def _time_line(table: RawTable) -> str:
-    column = _named(table, "time")
-    if column is None:
-        return '# time = "timestamp"'
-    try:
-        if read_times(table.column(column), "", "").null_count() <= 0.01 * len(table.rows):
-            return f"time = {_toml(column)}"
-    except InputError:
-        pass
-    return f'# time = {_toml(column)}\n# time_format = "%d/%m/%Y"  # these times cannot be read without their format'
-
-
-def _feedback_lines(table: RawTable) -> list[str]:
-    conditions = {}
-    if column := _named(table, "event"):
-        kinds = set(table.text(column).str.to_lowercase().unique())
-        for key, words, test in (("click", _SHOWN, "NOT IN"), ("like", _LIKED, "IN")):
-            if found := ", ".join(f"'{word}'" for word in words if word in kinds):
-                conditions[key] = f"LOWER({_sql(column)}) {test} ({found})"
-    for role in ("rating", "click", "engaged", "like"):
-        if (column := _named(table, role)) and (top := _largest(table, column)):
-            test = (
-                "> 0" if role != "rating" or top <= 1 else f">= {0.8 * (5 if top <= 5 else 10 if top <= 10 else top):g}"
-            )
-            conditions["like" if role == "rating" else role] = f"{_sql(column)} {test}"
-    examples = {
-        "click": '"clicked = 1"  # by default every row is a click',
-        "engaged": '"seconds > 30"',
-        "like": '"rating >= 4"',
-    }
-    return [
-        f"{key} = {_toml(conditions[key])}" if key in conditions else f"# {key} = {example}"
-        for key, example in examples.items()
-    ]
-
-
-def _largest(table: RawTable, column: str) -> float | None:
-    """None unless the column holds numbers."""
-    try:
-        numbers, wrong = read_numbers(table, table.column(column), "")
-    except InputError:
-        return None
-    return None if wrong.sum() > 0.01 * len(wrong) else numbers.quantile(1.0)
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in text)

@@ -29,7 +29,7 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header:
     for index, row in enumerate(rows):
         names = [cell.strip() for cell in row]
         agreement = widths.count(len(row)) / len(widths) if len(row) > 1 and widths else 0.0
-        headers.append(
-            Header(len(set(keep_wanted(names, wanted))), round(agreement, 1), sum(map(bool, names)), -index, names)
-        )
+        # pandas and R leave the name of their index column empty.
+        filled = len(names) if len(names) > 2 and all(names[1:]) else sum(map(bool, names))
+        headers.append(Header(len(set(keep_wanted(names, wanted))), round(agreement, 1), filled, -index, names))
     return max(headers, default=Header(0, 0.0, 0, 0, []))

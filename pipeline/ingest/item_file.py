@@ -12,7 +12,7 @@ from data_contracts.schemas import Time
 from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of, shown
 from pipeline.config.study import FileSpec, Items
-from pipeline.ingest.conditions import FileCondition
+from pipeline.ingest.conditions import FileCondition, columns_of, with_value
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.numbers import present, read_numbers
 from pipeline.ingest.raw import RawTable
@@ -27,7 +27,8 @@ def item_tables(
 ) -> Iterator[tuple[Path, RawTable]]:
     """Each file's rows. An item file has no table of rejected rows, so a row that cannot be used is an error."""
     for path in files_of(spec.path, folder):
-        table = read_table(path, shown(path, folder), spec, [id_column, *filter(None, columns)])
+        table = read_table(path, shown(path, folder), spec, [*columns_of(id_column), *filter(None, columns)])
+        table = with_value(table, "id", id_column, spec)
         nameless = table.text(id_column).is_null()
         if len(table.faults):
             line, reason, _ = table.faults.row(0)

@@ -8,7 +8,7 @@ import polars as pl
 
 from pipeline.config.errors import InputError
 from pipeline.config.study import FileSpec
-from pipeline.ingest.files import read_file, read_text
+from pipeline.ingest.files import READING_ERRORS, read_file, read_text
 from pipeline.ingest.raw import LINE, RawTable, keep_wanted
 
 
@@ -18,7 +18,7 @@ def read_table(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | No
         return read_file(path, name, spec, wanted)
     try:
         table = _LAYOUTS[spec.layout](path, name, spec)
-    except pl.exceptions.PolarsError as error:
+    except READING_ERRORS as error:
         raise InputError(f"{name} does not have the layout '{spec.layout}': {str(error).splitlines()[0]}") from None
     header = [column for column in table.rows.columns if column != LINE]
     return replace(table, header=header, rows=table.rows.select(LINE, *keep_wanted(header, wanted)))
@@ -40,6 +40,14 @@ def _matrix(path: Path, name: str, spec: FileSpec) -> RawTable:
     cells = table.rows.select(LINE, user="item", rating=pl.col("vector").str.extract_all(r"\S+")).explode("rating")
     cells = cells.with_columns(item=pl.int_range(pl.len()).over("user"))
     return replace(table, rows=cells.filter(pl.col("rating").cast(pl.Float64) != 0))
+
+
+def _lists(path: Path, name: str, spec: FileSpec) -> RawTable:
+    """A line per user: their id, and then their items."""
+    table = _vectors(path, name, spec)
+    ids = pl.col("vector").str.extract_all(r"[^\s,;|]+")
+    rows = table.rows.select(LINE, user=ids.list.first(), item=ids.list.slice(1))
+    return replace(table, rows=rows.filter(pl.col("item").list.len() > 0))
 
 
 def _recbole(path: Path, name: str, spec: FileSpec) -> RawTable:
@@ -108,6 +116,7 @@ def _ebnerd_history(path: Path, name: str, spec: FileSpec) -> RawTable:
 
 
 _LAYOUTS: dict[str, Callable[[Path, str, FileSpec], RawTable]] = {
+    "lists": _lists,
     "vectors": _vectors,
     "matrix": _matrix,
     "recbole": _recbole,

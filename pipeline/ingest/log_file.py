@@ -1,7 +1,8 @@
 """One file of the log to clean rows and rejected ones. Each file is a stage, so a new day's costs only itself."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,10 +11,11 @@ import polars as pl
 from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.config.study import Source
-from pipeline.ingest.conditions import FileCondition
+from pipeline.ingest.conditions import FileCondition, columns_of, with_value
+from pipeline.ingest.kinds import EVENT_COLUMNS, Kind, count_kinds
 from pipeline.ingest.layouts import read_table
-from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold
-from pipeline.ingest.times import read_times
+from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold, keep_wanted
+from pipeline.ingest.times import read_event_times
 from pipeline.storage.digests import digest_of_file
 from pipeline.storage.file_digests import FileChanged, file_digests, watch
 from pipeline.storage.workspace import Record, Stage, Workspace
@@ -23,11 +25,16 @@ _QUOTED_LENGTH = 500
 
 
 class FileRecord(Record):
-    """How many rows one file has, and how many of them are rejected and usable. `where` leaves out the rest."""
+    """How many rows one file has, and how many of them are rejected, anonymous and usable.
+
+    `where` leaves out the rest. A row with a list of items counts once for each.
+    """
 
     rows: int
     rejected: int
+    anonymous: int
     usable: int
+    kinds: list[Kind]
     warnings: list[str]
 
 
@@ -57,22 +64,22 @@ def _ingest_file(
         return record
 
     inputs = [name, digest, source.but(path=(), part=None)]
-    return workspace.stage("ingest", FileRecord, build, version=3, inputs=inputs)
+    return workspace.stage("ingest", FileRecord, build, version=4, inputs=inputs)
 
 
 def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl.DataFrame, FileRecord]:
     """The usable rows, the rejected ones, and counts."""
     conditions = {key: FileCondition(key, text) for key in _CONDITIONS if (text := getattr(source, key))}
-    wanted = [source.user, source.item, source.time, *source.slate]
+    values = [("user", source.user), ("item", source.item), *(("time", text) for text in source.time_columns)]
+    wanted = [*source.slate, *EVENT_COLUMNS, *(column for _, text in values for column in columns_of(text))]
     wanted += [column for condition in conditions.values() for column in condition.columns]
     table = read_table(path, name, source, list(filter(None, wanted)))
+    for key, text in values:
+        table = with_value(table, key, text, source)
+    table = _one_item_a_row(table, source.item)
     user, item = table.text(source.user), table.text(source.item)
     outcomes = {key: condition.on(table, source) for key, condition in conditions.items()}
-    time = (
-        read_times(table.column(source.time), source.time_format, f"{name}, column '{source.time}'")
-        if source.time
-        else None
-    )
+    time = read_event_times(table, source.time_columns, source.time_format) if source.time else None
     slate = [pl.lit(table.text(column)) for column in source.slate]
 
     rows = pl.DataFrame(
@@ -87,24 +94,66 @@ def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl
     is_header = (user.str.to_lowercase() == fold(source.user)) & (item.str.to_lowercase() == fold(source.item))
     faults = [
         pl.when(pl.col(Col.USER_ID).is_null()).then(pl.lit(f"{source.user} is empty")),
+        pl.when(pl.col(Col.USER_ID).str.contains(LIST_SEPARATOR)).then(pl.lit(f"{source.user} is a list")),
         pl.when(pl.col(Col.ITEM_ID).is_null()).then(pl.lit(f"{source.item} is empty")),
-        pl.when(pl.col(Col.TIME).is_null() & bool(source.time)).then(pl.lit(f"{source.time} is not a time")),
+        pl.when(pl.col(Col.TIME).is_null() & bool(source.time)).then(
+            pl.lit(f"{' '.join(source.time_columns)} is not a time")
+        ),
         *(pl.lit(outcome.fault) for outcome in outcomes.values()),
     ]
     # A row that `where` leaves out is not looked at, unless `where` itself could not be tested on it.
     untested = pl.lit(outcomes["where"].fault if "where" in outcomes else None, pl.String)
+    nobody = [each.strip().lower() for each in source.anonymous]
     rows = rows.with_columns(
-        pl.coalesce(untested, pl.when("where").then(pl.coalesce(faults))).alias(Col.REASON),
+        anonymous=pl.col(Col.USER_ID).fill_null("").str.to_lowercase().is_in(nobody) & pl.col("where")
+    )
+    rows = rows.with_columns(
+        pl.coalesce(untested, pl.when("where", ~pl.col("anonymous")).then(pl.coalesce(faults))).alias(Col.REASON),
         # Files joined end to end repeat their header, which is no data row.
         data=~is_header.fill_null(False),
     )
 
     rejected = _rejected(table, rows.select(pl.when("data").then(Col.REASON)).to_series())
-    usable = rows.filter("where", "data", pl.col(Col.REASON).is_null())
-    usable = usable.with_columns(pl.any_horizontal(Col.FLAGS).alias(Col.CLICK))
-    count = int(rows["data"].sum()) + len(table.faults)
-    record = FileRecord(rows=count, rejected=len(rejected), usable=len(usable), warnings=table.warnings)
+    kept = rows.select(
+        pl.all_horizontal("where", "data", ~pl.col("anonymous"), pl.col(Col.REASON).is_null())
+    ).to_series()
+    usable = rows.filter(kept).with_columns(pl.any_horizontal(Col.FLAGS).alias(Col.CLICK))
+    kinds = _kinds_column(table, [conditions[key] for key in Col.FLAGS if key in conditions])
+    record = FileRecord(
+        rows=int(rows["data"].sum()) + len(table.faults),
+        rejected=len(rejected),
+        anonymous=int(rows["anonymous"].sum()),
+        usable=len(usable),
+        kinds=count_kinds(usable, None if kinds is None else kinds.filter(kept)),
+        warnings=table.warnings,
+    )
     return usable.select(list(schemas.SOURCE_ROWS.columns)), rejected, record
+
+
+def _one_item_a_row(table: RawTable, item: str) -> RawTable:
+    """A list of items becomes a row for each. Another list of the same length, as of their times, goes with it."""
+    if not _has_lists(table.column(item)):
+        return table
+    texts = {cells.name: as_text(cells).fill_null("") for cells in table.rows if _has_lists(cells)}
+    lengths = pl.lit(texts[table.column(item).name].str.count_matches(LIST_SEPARATOR) + 1)
+
+    def listed(text: pl.Series) -> pl.Expr:
+        parts = pl.lit(text).str.split(LIST_SEPARATOR)
+        return pl.when(parts.list.len() == lengths).then(parts).otherwise(pl.lit(text).repeat_by(lengths))
+
+    rows = table.rows.with_columns(listed(text).alias(name) for name, text in texts.items())
+    return replace(table, rows=rows.explode(*texts))
+
+
+def _has_lists(cells: pl.Series) -> bool:
+    return cells.dtype.is_nested() or (cells.dtype == pl.String and cells.str.contains(LIST_SEPARATOR).any())
+
+
+def _kinds_column(table: RawTable, conditions: Sequence[FileCondition]) -> pl.Series | None:
+    """The column whose words the conditions test, or else one whose name says that it holds the kind of event."""
+    tested = [column for condition in conditions for column in condition.columns_of_words]
+    named = (column for column in (*tested, *EVENT_COLUMNS) if len(keep_wanted(table.header, [column])) == 1)
+    return next(map(table.text, named), None)
 
 
 def _rejected(table: RawTable, reasons: pl.Series) -> pl.DataFrame:

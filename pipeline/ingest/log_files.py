@@ -12,6 +12,7 @@ from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of, shown
 from pipeline.config.study import Part, Source
+from pipeline.ingest.kinds import merged
 from pipeline.ingest.log_file import FileRecord, ingest_files
 from pipeline.storage.job import Job
 from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
@@ -36,6 +37,8 @@ class LogFiles:
         return FileRecord(
             rows=sum(record.rows for record in records),
             rejected=sum(record.rejected for record in records),
+            anonymous=sum(record.anonymous for record in records),
+            kinds=merged(kind for record in records for kind in record.kinds),
             usable=sum(record.usable for record in records),
             warnings=[warning for record in records for warning in record.warnings],
         )
@@ -73,17 +76,19 @@ def _ingest_sources(job: Job, sources: Sequence[Source]) -> LogFiles:
         stages += ingest_files(job.workspace, source, names)
         parts += [source.part] * len(names)
     files = LogFiles(tuple(stages), tuple(parts))
-    _check_rejections(files, job.study.log.max_rejected_share)
+    _check_rejections(files, job.study.log.max_rejected_share, sources)
     return files
 
 
-def _check_rejections(files: LogFiles, limit: float) -> None:
+def _check_rejections(files: LogFiles, limit: float, sources: Sequence[Source]) -> None:
     total = files.total
     if total.rejected > limit * total.rows:
         worst = max(files.stages, key=lambda stage: stage.record.rejected)
         table = store.read(schemas.REJECTED, worst.table("rejected"))
         file, line, reason, text = table.filter(pl.col(Col.REASON) == table[Col.REASON].mode().sort()[0]).row(0)
         hint = " Set `time_format` if the times are good." if reason.endswith("a time") else ""
+        if reason in (f"{source.user} is empty" for source in sources):
+            hint = ' If those are guests, set anonymous = [""] to leave them out.'
         raise InputError(
             f"{total.rejected:,} of {total.rows:,} rows cannot be used, which is over max_rejected_share = {limit}. "
             f"The commonest fault is that of {file}, line {line}: {reason} ({text[:120]}).{hint} "

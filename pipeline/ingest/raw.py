@@ -1,7 +1,7 @@
 """A user's table before any value in it is interpreted."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
@@ -25,7 +25,10 @@ def keep_wanted(names: Iterable[str], wanted: Sequence[str] | None) -> list[str]
 
 @dataclass(frozen=True)
 class RawTable:
-    """`rows` has the wanted columns and `LINE`. `header` names every column, and `faults` are the unreadable rows."""
+    """`rows` has the wanted columns and `LINE`. `header` names every column, and `faults` are the unreadable rows.
+
+    A text file that `ends_open` has no newline after its last row, which may so have been cut off.
+    """
 
     name: str
     header: list[str]
@@ -33,6 +36,11 @@ class RawTable:
     faults: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=FAULT_COLUMNS))
     separator: str = ""
     warnings: list[str] = field(default_factory=list)
+    ends_open: bool = False
+
+    def with_columns(self, *columns: pl.Series) -> "RawTable":
+        header = [*self.header, *(column.name for column in columns)]
+        return replace(self, header=header, rows=self.rows.with_columns(*columns))
 
     def has(self, column: str) -> bool:
         return bool(keep_wanted(self.header, [column]))
@@ -55,7 +63,7 @@ class RawTable:
 
 def as_text(values: pl.Series) -> pl.Series:
     if isinstance(values.dtype, pl.List | pl.Array):
-        values = values.cast(pl.List(pl.String)).list.join(LIST_SEPARATOR)
+        values = values.cast(pl.List(pl.String)).list.eval(pl.element().fill_null("")).list.join(LIST_SEPARATOR)
     elif values.dtype.is_float():
         # A column of whole numbers turns into floats as soon as pandas meets a gap in it.
         values = values.fill_nan(None).cast(pl.String).str.strip_suffix(".0")

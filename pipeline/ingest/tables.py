@@ -19,6 +19,7 @@ from pipeline.ingest.log_files import Log, LogFiles, ingest_log
 from pipeline.ingest.minimums import apply_minimums
 from pipeline.ingest.numbering import known_rows, number_rows, number_slates, rows_of, with_moments
 from pipeline.ingest.numbers import read_numbers
+from pipeline.ingest.overview import Overview, absurdities, ids_of
 from pipeline.storage.digests import digest_of
 from pipeline.storage.file_digests import file_digests, rereading, watch
 from pipeline.storage.job import Job
@@ -26,20 +27,34 @@ from pipeline.storage.workspace import Record, Stage
 
 
 class Counts(Record):
-    """Rows read and rejected; then distinct users, items, clicked pairs and liked pairs, after every filter."""
+    """Rows read, rejected and anonymous; then users, items, clicked and liked pairs, and times, after every filter."""
 
     rows: int
     rejected: int
+    anonymous: int
     users: int
     items: int
     clicks: int
     likes: int
+    first_time: str | None
+    last_time: str | None
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        return {key: value for key, value in self if isinstance(value, int)}
+
+    @property
+    def sentence(self) -> str:
+        times = f", from {self.first_time} to {self.last_time}" if self.first_time else ""
+        clicks = f"{self.clicks:,} clicks by {self.users:,} users on {self.items:,} items"
+        return f"The log's {self.rows:,} rows give {clicks}{times}."
 
 
 class TablesRecord(Record):
     """`catalogue` is the digest of the items' ids, and `rejections` counts the commonest reasons."""
 
     data: Counts
+    overview: Overview
     sizes: Sizes
     catalogue: str
     timed: bool
@@ -83,7 +98,7 @@ def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
         "truth": content(study.truth),
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(name, TablesRecord, build, version=4, inputs=inputs)
+    return job.workspace.stage(name, TablesRecord, build, version=5, inputs=inputs)
 
 
 def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, before: datetime | None) -> TablesRecord:
@@ -103,7 +118,7 @@ def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, befo
         )
         raise InputError(
             f"The log has no clicks{f' before {before}' if before else ''}: {log.total.rows:,} rows were read and "
-            f"{len(events):,} kept. Check {keys}."
+            f"{len(events):,} kept. Check {keys}{', and `anonymous`' * bool(log.total.anonymous)}."
         )
     events = apply_minimums(events, study.log)
 
@@ -153,10 +168,25 @@ def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, befo
     read = log.total
     if read.rejected:
         warnings.append(f"{read.rejected:,} rows were rejected, and are listed in {schemas.REJECTED.name}.parquet.")
+    if read.anonymous:
+        warnings.append(f"{read.anonymous:,} rows have no user, by the ids under `anonymous`, and are left out.")
+    ids = {Col.USER: users[Col.USER_ID], Col.ITEM: items[Col.ITEM_ID]}
+    overview = Overview(**{key: ids_of(events, key, each) for key, each in ids.items()}, events=read.kinds)
+    warnings += absurdities(overview, events, ids)
+    first, last = events.select(first=pl.min(Col.TIME), last=pl.max(Col.TIME)).row(0)
     return TablesRecord(
         data=Counts(
-            rows=read.rows, rejected=read.rejected, users=sizes.user, items=len(kept_items), clicks=clicks, likes=likes
+            rows=read.rows,
+            rejected=read.rejected,
+            anonymous=read.anonymous,
+            users=sizes.user,
+            items=len(kept_items),
+            clicks=clicks,
+            likes=likes,
+            first_time=first and f"{first.isoformat()}Z",
+            last_time=last and f"{last.isoformat()}Z",
         ),
+        overview=overview,
         sizes=sizes,
         catalogue=digest_of(items[Col.ITEM_ID].to_list()),
         timed=bool(events[Col.TIME].count()),

@@ -1,5 +1,6 @@
 """Times as people write them. All become UTC, and one without an offset is taken to be in UTC already."""
 
+from collections.abc import Sequence
 from itertools import product
 
 import polars as pl
@@ -7,6 +8,7 @@ import polars as pl
 from data_contracts.schemas import Time
 from pipeline.config.errors import InputError
 from pipeline.ingest.numbers import present
+from pipeline.ingest.raw import RawTable, as_text, fold
 
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S%.f %p", " %I:%M %p")
 _YEARS = ("%Y", "%y")
@@ -21,6 +23,7 @@ _PLAIN = (
 _DAY_FIRST = tuple(f"%d{mark}%m{mark}{year}" for mark in "/-" for year in _YEARS)
 _MONTH_FIRST = tuple(f"%m{mark}%d{mark}{year}" for mark in "/-" for year in _YEARS)
 _SPREADSHEET_1970 = 25_569
+_PLAUSIBLE_YEARS = 1980, 2100
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
@@ -53,6 +56,31 @@ def read_times(values: pl.Series, time_format: str, where: str) -> pl.Series:
     return times.fill_null(text.replace_strict(written, _from_words(written, where), default=None, return_dtype=Time))
 
 
+def read_event_times(table: RawTable, columns: Sequence[str], time_format: str) -> pl.Series:
+    """The times of a log, from one column or from several such as a date and a clock.
+
+    Among real times, a stray number or one that was cut short is no time. A log may also only count 1, 2, 3.
+    """
+    values = table.column(columns[0])
+    if len(columns) > 1:
+        # A workbook gives a date a midnight, and a clock a day.
+        parts = (present(table.column(each)).str.replace(r" 00:00:00(\.0+)?$|^1899-12-3\d ", "") for each in columns)
+        values = pl.select(pl.concat_str(*map(pl.lit, parts), separator=" ")).to_series()
+    times = read_times(values, time_format, f"{table.name}, column '{' '.join(columns)}'")
+    plausible = is_plausible(times)
+    if not time_format and 2 * plausible.sum() >= max(times.count(), 1):
+        times = times.set(~plausible & _numbers(as_text(values)).is_not_null(), None) if not plausible.all() else times
+    if table.ends_open and len(values) > 1 and fold(columns[-1]) == fold(table.header[-1]):
+        lengths = as_text(values).str.len_chars()
+        if lengths[:-1].n_unique() == 1 and (lengths[-1] or 0) < (lengths[0] or 0) and plausible[0]:
+            times = times.scatter(len(times) - 1, None)
+    return times
+
+
+def is_plausible(times: pl.Series) -> pl.Series:
+    return times.dt.year().is_between(*_PLAUSIBLE_YEARS).fill_null(False)
+
+
 def _utc(times: pl.Series) -> pl.Series:
     return times.dt.convert_time_zone("UTC").dt.replace_time_zone(None).cast(Time)
 
@@ -73,6 +101,9 @@ def _from_numbers(text: pl.Series, where: str) -> pl.Series:
             f"{where}: '{digits[0]}' may be a spreadsheet's count of days, or seconds. "
             'Set time_format = "spreadsheet" or time_format = "epoch".'
         )
+    if len(digits) and digits.str.contains(r"^(199|20[0-3])\d(0\d|1[0-2])[0-3]\d[0-2]\d$").all():
+        # A date and its hour. As seconds, all of these would be in the 2030s.
+        return (text + "00").str.to_datetime(_COMPACT[12], strict=False, time_unit="us")
     if len(digits) and (layout := _COMPACT.get(len(digits[0]))):
         dates = text.str.to_datetime(layout, strict=False, time_unit="us")
         if dates.dt.year().is_between(1900, 2100).sum() > len(digits) / 2:
@@ -102,7 +133,13 @@ def _from_words(text: pl.Series, where: str) -> pl.Series:
         .str.replace(r"(\d)T(\d)", "${1} ${2}")
         .str.replace(r"(:\d\d),(\d)", "${1}.${2}")
         .str.replace(r"(\d)(st|nd|rd|th)\b", "${1}")
+        # The name of a zone after its offset, as Go, Java and JavaScript write it.
+        .str.replace(r"\s*(?:GMT|UTC)?([+-]\d\d:?\d\d)(\s+[A-Z]{3,5}|\s+[+-]\d+|\s*\(.*\)|\[.*\])( m=.*)?$", "${1}")
         .str.replace(r"\s*(UTC|GMT)$", "Z")
+        # The year last, as Twitter and `ctime` have it; the clock after a colon, as web servers do; an hour alone.
+        .str.replace(r"^(\w+ +\d+) (\d\d:\d\d:\d\d(?: [+-]\d{4})?) (\d{4})$", "${1} ${3} ${2}")
+        .str.replace(r"^\[?(\d+/\w+/\d{4}):(.*?)\]?$", "${1} ${2}")
+        .str.replace(r"^(\d{4}-\d\d-\d\d \d\d)$", "${1}:00")
         .str.replace_all(r"[,\s]+", " ")
         .str.replace(r" ([+-]\d\d:?\d\d)$", "${1}")
     )

@@ -32,8 +32,11 @@ class Objective:
         return int(self.metric.partition("@")[2] or 0) or None
 
 
-def parse_objective(text: str, views: Collection[str]) -> Objective:
-    """The objective that a study names. `views` are those that both held-out parts have."""
+def parse_objective(text: str, views: Collection[str], counts: str = "") -> Objective:
+    """The objective that a study names. `views` are those that both held-out parts have.
+
+    `counts` says how much data there is, in case that is too little.
+    """
     view, _, metric = text.strip().lower().partition("/")
     name = metric.partition("@")[0]
     problem = ""
@@ -51,7 +54,7 @@ def parse_objective(text: str, views: Collection[str]) -> Objective:
         problem = f"It needs a k from 1 to 1000, as in {name}@20."
     elif view not in views:
         others = ", ".join(other for other in _NEEDS if other in views)
-        advice = f"This data gives: {others}." if others else "Bring more rows, or change [split]."
+        advice = f"This data gives: {others}." if others else f"{counts} Bring more rows, or change [split].".lstrip()
         problem = f"It needs {_NEEDS[view]}, in both validation and test. {advice}"
     if problem:
         raise InputError(f'The objective "{text}" cannot be used. {problem}')

@@ -17,6 +17,7 @@ from sqlglot import exp
 from .errors import RequestError
 
 Use = Literal["number", "time", "text"]
+Reader = Callable[[str, Use], pl.Series]
 
 QUOTING = " In a condition, text goes in 'single quotes' and an unusual column name in \"double quotes\"."
 _DIALECT = "postgres"
@@ -24,6 +25,7 @@ _MAX_LENGTH = 10_000
 _ORDERINGS = (exp.GT, exp.GTE, exp.LT, exp.LTE, exp.Between)
 _EQUALITIES = (exp.EQ, exp.NEQ, exp.In)
 _TEXT_FUNCTIONS = (exp.Length, exp.Lower, exp.Upper, exp.Trim, exp.Substring, exp.Left, exp.Right, exp.Is)
+_ARITHMETIC = (exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod)
 _LOGIC = (exp.And, exp.Or, exp.Not, exp.Paren)
 _CLOCK_NODES = (
     exp.CurrentDate,
@@ -65,16 +67,18 @@ class Condition:
                         f"{self.name} cannot calculate with a time. Work it out, and compare it as it is."
                     )
                 cast.replace(cast.this)
-        self.columns = [_name_of(column) for column in self._tree.find_all(exp.Column)]
+        for comparison in list(self._tree.find_all(*_EQUALITIES)):
+            _long_numbers_to_text(comparison)
+        columns = list(self._tree.find_all(exp.Column))
+        self.columns = [_name_of(column) for column in columns]
+        self.columns_of_words = [_name_of(column) for column in columns if _is_compared_with_words(column)]
 
     def words(self) -> list[tuple[str, list[str]]]:
         """Each column that is tested for being equal to some text, with that text."""
         columns = (column for column in self._tree.find_all(exp.Column) if _use_of(column) == "text")
         return [(_name_of(each), _strings(each.parent)) for each in columns if isinstance(each.parent, _EQUALITIES)]
 
-    def met(
-        self, rows: int, read: Callable[[str, Use], pl.Series], time_of: Callable[[str], int | None], table: str
-    ) -> pl.Series:
+    def met(self, rows: int, read: Reader, time_of: Callable[[str], int | None], table: str) -> pl.Series:
         """Which rows meet the condition. An empty cell meets no comparison.
 
         Args:
@@ -83,21 +87,39 @@ class Condition:
             time_of: Gives the microseconds of a time that the condition spells out, or None if it is no time.
             table: What messages call the table.
         """
+        met = self._evaluate(rows, read, time_of, table, _use_of)
+        if met.dtype != pl.Boolean:
+            raise RequestError(f"{self.name} must be true or false for each row, as rating >= 4 is.")
+        return met.fill_null(False)
+
+    def value(self, rows: int, read: Reader, time_of: Callable[[str], int | None], table: str) -> pl.Series:
+        """The value on each row. A column is text unless it is compared or calculated with."""
+
+        def use_of(column: exp.Column) -> Use:
+            return _use_of(column) if column.find_ancestor(exp.Predicate, *_ARITHMETIC) else "text"
+
+        return self._evaluate(rows, read, time_of, table, use_of)
+
+    def _evaluate(
+        self,
+        rows: int,
+        read: Reader,
+        time_of: Callable[[str], int | None],
+        table: str,
+        use_of: Callable[[exp.Column], Use],
+    ) -> pl.Series:
         tree = self._tree.copy()
         columns = {"row": pl.int_range(rows, eager=True)}
-        for number, (node, use) in enumerate([(node, _use_of(node)) for node in tree.find_all(exp.Column)]):
+        for number, (node, use) in enumerate([(node, use_of(node)) for node in tree.find_all(exp.Column)]):
             columns[f"c{number}"] = read(_name_of(node), use)
             if use != "text":
                 self._literals_to_numbers(_comparison_of(node), time_of if use == "time" else None)
             renamed = exp.column(f"c{number}")
-            node.replace(exp.paren(renamed.neq(0)) if _stands_alone(node) else renamed)
+            node.replace(exp.paren(renamed.neq(0)) if use == "number" and _stands_alone(node) else renamed)
         try:
-            met = pl.DataFrame(columns).with_columns(met=pl.sql_expr(tree.sql(_DIALECT)))["met"]
+            return pl.DataFrame(columns).with_columns(result=pl.sql_expr(tree.sql(_DIALECT)))["result"]
         except pl.exceptions.PolarsError as error:
             raise RequestError(f"{self.name} fails on {table}: {str(error).splitlines()[0]}") from None
-        if met.dtype != pl.Boolean:
-            raise RequestError(f"{self.name} must be true or false for each row, as rating >= 4 is.")
-        return met.fill_null(False)
 
     def _literals_to_numbers(self, comparison: exp.Expr, time_of: Callable[[str], int | None] | None) -> None:
         """Write what a column is compared with as the numbers that the column was turned into."""
@@ -111,6 +133,14 @@ class Condition:
             if value is None:
                 raise RequestError(f"{self.name}: '{word}' is not a time.")
             literal.replace(exp.Literal.number(value))
+
+
+def _long_numbers_to_text(comparison: exp.Expr) -> None:
+    """A float cannot tell a whole number of 16 digits from its neighbours, and so long a number is an id."""
+    numbers = {each: each.sql() for each in comparison.iter_expressions() if re.fullmatch(r"-?\d+", each.sql())}
+    if any(len(digits.lstrip("-")) >= 16 for digits in numbers.values()):
+        for node, digits in numbers.items():
+            node.replace(exp.Literal.string(digits))
 
 
 def _reads_the_clock(node: exp.Expr) -> bool:
@@ -132,6 +162,10 @@ def _comparison_of(column: exp.Column) -> exp.Expr:
 
 def _strings(node: exp.Expr) -> list[str]:
     return [literal.name for literal in node.find_all(exp.Literal) if literal.is_string]
+
+
+def _is_compared_with_words(column: exp.Column) -> bool:
+    return _use_of(column) == "text" and bool(_strings(_comparison_of(column)))
 
 
 def _stands_alone(column: exp.Column) -> bool:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import polars as pl
 import pytest
@@ -31,9 +32,26 @@ def test_check_counts_and_says_what_can_run(cli, tmp_path):
         "items": 60,
         "clicks": len(rows),
         "likes": likes,
+        "anonymous": 0,
+        "first_time": "2023-11-14T22:13:20Z",
+        "last_time": datetime.fromtimestamp(rows["time"].max(), UTC).strftime("%FT%TZ"),
     }
     assert [row["status"] for row in summary["methods"]] == ["ok", "skipped"]
-    assert "needs an exposure feature" in cli("check", study, "--methods", "ease,cr")
+    shown = cli("check", study, "--methods", "ease,cr")
+    for part in ("needs an exposure feature", "Times run from 2023-11-14", "Items include '000'", "The busiest, 'u"):
+        assert part in shown
+
+
+def test_too_few_rows_are_counted_in_the_message(cli, tmp_path):
+    (tmp_path / "log.csv").write_text("user,item\na,1\nb,2\nc,3\n")
+    assert "3 rows give 3 clicks by 3 users on 3 items" in cli("check", write_study(tmp_path), status=2)
+
+
+def test_an_error_prints_no_control_characters(cli, tmp_path):
+    (tmp_path / "log.csv").write_text("user,item,time\na,1,\x1b[2J\x07\n")
+    message = cli("check", write_study(tmp_path, {"time": "time"}), status=2)
+    assert r"\x1b[2J\x07" in message
+    assert all(line.isprintable() for line in message.split("\n"))
 
 
 @pytest.mark.parametrize("command", ["check", "run", "schedule"])

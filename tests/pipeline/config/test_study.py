@@ -27,6 +27,7 @@ def plan(folder, *overrides, only=None, profile=PLAIN):
         ("seed", "key=value"),
         ('features.a={kind = "text", column = "title"}', r"needs \[items\]"),
         ('features.a={kind = "image", files = "a.jpg"}', "must contain {id}"),
+        ("evaluation.k=10", r"evaluation.k: this must be a list, as in \[10\]"),
         ("methods.dise={}", "Unknown method 'dise'. Did you mean 'dice'"),
         ("methods.dice.alpah=1", r"\[methods.dice\]: unknown key 'alpah'. Did you mean 'alpha'"),
         ("methods.dice.learning_rate=-1", "learning_rate: Input should be greater than 0"),

@@ -9,7 +9,7 @@ from pipeline.config.errors import InputError
 from pipeline.dataset.assembly import prepare_data
 from pipeline.features.sources import check_features
 from pipeline.ingest.tables import build_tables
-from tests.studies import events_of, job_in, table_of
+from tests.studies import events_of, ingested, job_in, table_of
 
 
 def job_for(folder, name, path, **log):
@@ -74,6 +74,12 @@ def test_coat(tmp_path):
     tables, counts = read(tmp_path, "coat", files)
     assert counts == [3, 2, 3, 2, 0]
     assert table_of(tables, "randomised").rows() == [(0, 1, True), (1, 0, False)]
+
+
+def test_recboles_rows_with_label_0_are_no_clicks(tmp_path):
+    (tmp_path / "shop.inter").write_text("user_id:token\titem_id:token\tlabel:float\na\t1\t1\na\t2\t0\n")
+    keys = {"path": "shop.inter", "format": "recbole", "user": None, "item": None}
+    assert events_of(ingested(tmp_path, None, keys), "click") == [("a", "1", True), ("a", "2", False)]
 
 
 def test_recbole(tmp_path):

@@ -66,6 +66,7 @@ SAVINGS = {
     "header repeated.csv": CLEAN.replace("bo,NA", "user,item,rating,time\nbo,NA"),
     "zipped.CSV.gz": gzip.compress(CLEAN.encode()),
     "lines.jsonl": "\n".join(map(json.dumps, RECORDS)),
+    "array.json": json.dumps(RECORDS),
     "table.parquet": parquet(pl.DataFrame(RECORDS).with_columns(pl.col("rating", "time").cast(pl.Float64))),
     "book.xlsx": workbook([["Notes"]], [["Clicks in November"], [], *CELLS]),
     "[odd] *name*.csv": CLEAN,
@@ -120,7 +121,7 @@ def test_a_log_in_any_spelling_reads_back_the_same(
         [user, item, str(stars / 2).replace(".", decimal), flags[watched], TIME_SPELLINGS[times](time)]
         for user, item, stars, watched, time in rows
     )
-    keys = TIMED | {"engaged": "watched = true"}
+    keys = TIMED | {"engaged": "watched = true", "anonymous": []}
     tables = ingested(tmp_path_factory.mktemp("log"), text.getvalue().encode(encoding), keys)
     expected = [
         (user, item, stars >= 8, watched, time.replace(tzinfo=None)) for user, item, stars, watched, time in rows
@@ -141,6 +142,15 @@ def test_a_guessed_encoding_is_a_warning_and_the_study_overrides_it(tmp_path):
     content = "user,item\nЮля,1\n".encode("cp1251")
     assert "set `encoding`" in ingested(tmp_path, content).record.warnings[0]
     assert events_of(ingested(tmp_path, content, {"encoding": "cp1251"})) == [("Юля", "1")]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("utf-9", "no text encoding"), ("zip", "no text encoding"), ("ascii", "Try without"), ("utf-16", "Try without")],
+)
+def test_a_wrong_encoding_gets_a_plain_message(encoding, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        ingested(tmp_path, CLEAN, {"encoding": encoding})
 
 
 def test_dates_that_could_be_either_way_ask_for_the_format(tmp_path):
@@ -181,7 +191,8 @@ def test_a_spreadsheets_count_of_days_is_not_taken_for_seconds(time_format, time
         ("log.parquet", CLEAN, "Cannot read log.parquet"),
         ("log.xlsx", CLEAN, "Cannot read log.xlsx"),
         ("log.xlsx", workbook(CELLS, CELLS), "several sheets"),
-        ("log.json", json.dumps(RECORDS), "not JSON Lines"),
+        ("log.json", json.dumps(RECORDS)[:-9], "not valid JSON"),
+        ("log.json", json.dumps({"rows": RECORDS}, indent=1), "neither JSON Lines"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value[:30] and len(value) < 50 else "",
 )

@@ -11,8 +11,8 @@ ITEMS = {"path": "items.csv", "id": "id"}
 
 def test_a_full_impression_log_has_only_its_clicks_as_positives(tmp_path):
     rows = "".join(f"{user},{item},{int(user == item)}\n" for user in range(5) for item in range(5))
-    data = ingested(tmp_path, "user,item,click\n" + rows, {"click": "click = 1"}).record.data.model_dump()
-    assert data == {"rows": 25, "rejected": 0, "users": 5, "items": 5, "clicks": 5, "likes": 0}
+    data = ingested(tmp_path, "user,item,click\n" + rows, {"click": "click = 1"}).record.data.numbers
+    assert data == {"rows": 25, "rejected": 0, "anonymous": 0, "users": 5, "items": 5, "clicks": 5, "likes": 0}
 
 
 def test_a_like_implies_the_click_but_not_engagement(tmp_path):

@@ -1,0 +1,201 @@
+"""Which columns of a log are the user, the item and the time, by their names and by what they hold."""
+
+import re
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+
+import polars as pl
+
+from pipeline.config.errors import InputError
+from pipeline.config.study import NO_USER
+from pipeline.ingest.kinds import MOST_KINDS, meaning_of
+from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text
+from pipeline.ingest.times import is_plausible, read_event_times
+
+# Matched against a name in lower case with all but letters and digits removed. The earlier pattern wins.
+_NAMES = {
+    "user": (
+        "user(id|idx|key)?|uid",
+        "(customer|visitor|client|member|account|reader|reviewer|person|profile|listener|player)(id|key|no)?",
+        ".*(user|customer|visitor)(pseudo)?id|anonymousid|deviceid",
+        "username|session(id|key)?|sid",
+    ),
+    "item": (
+        "items?(id|idx|key)?s?|iid|aid",
+        "(movie|film|product|video|article|news|song|track|book|content|post|artist|game|business|recipe|anime|app|job"
+        "|course|listing|venue)(id|key|no|code)s?|sku|(parent)?asin|isbn",
+        "(movie|product|video|article|song|track|book|artist|game)s?|stockcode|.*(item|article|product|content)ids?",
+    ),
+    "time": ("timestamp|time|ts|timems|datetime|eventtime|createdat", ".*timestamp.*|.+edat|.*time", "date|day|.+date"),
+    "click": ("(is|was|has)?click(ed)?", "label"),
+    "engaged": ("(is)?(engaged|longview|finish(ed)?|completed?)",),
+    "like": ("(is)?(liked?|purchased?|bought|favou?rited?)",),
+    "rating": (".*rating|stars|score|overall",),
+    "event": ("(event|action|behaviou?r|interaction)(type|name)?",),
+    "slate": ("(slate|request|impression|feed)(id)?",),
+    "position": ("(item|list|display)?(position|pos|rank|slot)",),
+    "propensity": (".*propensity.*|pscore|(action|logging|display)prob.*",),
+}
+_NOT_AN_EVENTS_TIME = "birth|dob|releas|publi|regist|signup|joined|expir|launch"
+_CLOCK = r"^(1899-12-3\d )?\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?$"
+_WRITTEN_TIME = (
+    r"^\[?([A-Za-z]{3,9},? +){0,2}\d{1,4}(st|nd|rd|th)?[-./ ,]+(\d\d?|[A-Za-z]{3,9})[-./ ,:]+\d{1,4}(\b|T)"
+    r"|^[A-Za-z]{3,9} \d\d?, \d{4}"
+)
+_SAMPLE_ROWS = 100_000
+_MANY_ROWS = 50
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+class Columns:
+    """A sample of a table, with its lists taken apart."""
+
+    def __init__(self, table: RawTable) -> None:
+        rows = table.rows.gather_every(1 + len(table.rows) // _SAMPLE_ROWS)
+        objects = {name.rpartition(".")[0] for name in table.header} - {""}
+        self.names = [name for name in dict.fromkeys(table.header) if name and name not in objects]
+        self.cells = {name: _elements(rows[name]) for name in self.names}
+        self._table = replace(table, rows=rows, ends_open=False)
+
+    def named(self, role: str) -> list[str]:
+        """The columns whose names suit a role and that hold something, the likeliest first."""
+        ranks = {name: rank for name in self.names if (rank := _rank(name, role)) is not None and self.filled(name)}
+        return sorted(
+            ranks, key=lambda name: (ranks[name], not _bare(name).endswith("id"), -self.cells[name].n_unique())
+        )
+
+    def filled(self, name: str) -> float:
+        cells = self.cells[name].str.to_lowercase()
+        return len(cells.filter(~cells.is_in([each.lower() for each in NO_USER]))) / max(len(cells), 1)
+
+    def id_column(self, role: str) -> str | None:
+        """A better name gives way to a column that is far fuller, as an account's id does to a device's."""
+        named = [name for name in self.named(role) if not self._is_written_time(name)]
+        return next((name for name in named if 2 * self.filled(name) > max(map(self.filled, named))), None)
+
+    def could_be_id(self, name: str) -> bool:
+        cells = self.cells[name].drop_nulls()
+        if name in self.times or name == self.event or cells.str.contains(rf"^-?\d*[.,]\d*[1-9]\d*$|{_CLOCK}").any():
+            return False
+        # A rating or a flag has few values, and a row's own number has as many as there are rows.
+        return len(cells) < _MANY_ROWS or 11 < cells.n_unique() < len(cells)
+
+    @cached_property
+    def event(self) -> str | None:
+        """A column of a few words that mostly name kinds of event, or else one whose name says that it has them."""
+        few = [name for name in self.names if self.cells[name].n_unique() <= MOST_KINDS and self.filled(name)]
+        kinds = {name: self.cells[name].drop_nulls().unique() for name in few}
+        known = {name: sum(map(bool, map(meaning_of, each))) / len(each) for name, each in kinds.items()}
+        likely = [
+            name for name in few if known[name] >= 0.5 and _rank(name, "item") is None and _rank(name, "user") is None
+        ]
+        named = [name for name in self.named("event") if name in few]
+        return next((name for name in (*named, *sorted(likely, key=lambda name: -len(kinds[name])))), None)
+
+    @cached_property
+    def times(self) -> dict[str, int | InputError]:
+        """The columns that hold times, the likeliest first: each with its number of different times, or its doubt."""
+        found: dict[str, int | InputError] = {}
+        ids = self.named("user") + self.named("item")
+        for name in self.names:
+            cells, is_named = self.cells[name].drop_nulls(), _rank(name, "time") is not None
+            is_number = cells.head(200).str.contains(r"^[1-9]\d{7,18}(\.\d*)?$").sum() > 0.5 * min(len(cells), 200)
+            if (
+                self._is_written_time(name)
+                or (is_number and name not in ids and not _bare(name).endswith("id"))
+                or is_named
+            ):
+                try:
+                    times = read_event_times(RawTable("the log", [name], cells.to_frame(name)), [name], "")
+                except InputError as doubt:
+                    found[name] = doubt
+                    continue
+                past = is_plausible(times) & (
+                    is_named | (times < datetime.now(UTC).replace(tzinfo=None) + timedelta(days=2))
+                )
+                if past.sum() > 0.5 * len(cells) and not re.search(_NOT_AN_EVENTS_TIME, _bare(name)):
+                    found[name] = times.n_unique()
+
+        def order(name: str) -> tuple[object, ...]:
+            rank, count = _rank(name, "time"), found[name]
+            return self.filled(name) < 0.9, rank is None, rank, -count if isinstance(count, int) else 0
+
+        return {name: found[name] for name in sorted(found, key=order)}
+
+    def time_columns(self) -> tuple[list[str], str]:
+        """The columns of the time and their format: one, a date and a clock, or a year, a month and a day."""
+        for name in self.times:
+            clocks = (
+                each for each in self.names if self.filled(each) > 0.9 and self.cells[each].str.contains(_CLOCK).all()
+            )
+            is_date = not self.cells[name].str.contains(r"[1-9]\d?:\d\d|:0?[1-9]|^\d{9}").any()
+            return [name, *list(clocks)[: int(is_date)]], ""
+        by_name = {_bare(name): name for name in self.names}
+        parts = {"year": "%Y", "month": "%m", "day": "%d", "hour": "%H", "minute": "%M", "second": "%S"}
+        for count in (6, 5, 3):
+            if set(used := list(parts)[:count]) <= by_name.keys():
+                columns, layout = [by_name[part] for part in used], " ".join(parts[part] for part in used)
+                if is_plausible(read_event_times(self._table, columns, layout)).sum() > 0.9 * len(self._table.rows):
+                    return columns, layout
+        return [], ""
+
+    def _is_written_time(self, name: str) -> bool:
+        head = self.cells[name].drop_nulls().head(200)
+        return (head.str.contains(_WRITTEN_TIME) & ~head.str.contains(r"^[\d\[\], ]+$")).sum() > 0.5 * len(head)
+
+
+def _rank(name: str, role: str) -> int | None:
+    """A nested field also goes by its last part, a little less well."""
+    for rank, pattern in enumerate(_NAMES[role]):
+        for penalty, spelling in enumerate((name, name.rpartition(".")[2])):
+            if re.fullmatch(pattern, _bare(spelling)):
+                return 2 * rank + penalty
+    return None
+
+
+def _elements(values: pl.Series) -> pl.Series:
+    return as_text(values).str.split(LIST_SEPARATOR).head(_SAMPLE_ROWS).explode().head(_SAMPLE_ROWS).replace("", None)
+
+
+def has_header(table: RawTable) -> bool:
+    """False if the row that was taken for one has no known name, and looks like the rows below it."""
+    names = table.header
+    # Parquet and JSON always have names, and count their first row of data as line 1.
+    has_lines = table.rows[LINE].min() != 1
+    if names == [str(place) for place in range(len(names))] or not has_lines:
+        return True
+    if any(
+        _rank(name, role) is not None and not re.search(r"\d", name) and not _recurs(table, name)
+        for name in names
+        for role in _NAMES
+    ):
+        return True
+
+    def shape(cells: pl.Series) -> pl.Series:
+        return cells.str.replace_all(r"\d+", "0")
+
+    alike = [
+        bool(re.search(r"\d", name)) and shape(pl.Series([name]))[0] in shape(as_text(table.rows[name]).head(1000))
+        for name in names
+        if name
+    ]
+    return not (any(re.fullmatch(r"[\d.,:/ -]+", name) or _recurs(table, name) for name in names if name) or all(alike))
+
+
+def _recurs(table: RawTable, name: str) -> bool:
+    """Whether the name is also a value in its column, other than in a repeat of the header."""
+    same = table.rows.select(pl.col(each).cast(pl.String) == each for each in dict.fromkeys(table.header) if each)
+    return bool((same[name] & ~same.select(pl.all_horizontal(pl.all())).to_series()).any())
+
+
+def is_a_list_a_line(table: RawTable) -> bool:
+    """Whether a file without a header has a line per user, whose other cells all come from one pool of items."""
+    if len(table.faults) > 0.2 * len(table.rows):
+        return bool(table.faults["text"].str.contains(r"^[\w\s,;|\x1e-]+$").all())
+    first, *others = (as_text(table.rows[name]) for name in table.header)
+    pool = pl.concat(others).n_unique()
+    return len(others) > 3 and first.is_unique().all() and 11 < pool < sum(each.n_unique() for each in others) / 2

@@ -1,0 +1,170 @@
+"""The keys of `[log]` that `init` works out from a log's values, each with the comment that goes beside it."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import polars as pl
+
+from pipeline.config.errors import InputError
+from pipeline.config.study import NO_USER, UNKNOWN
+from pipeline.config.wording import listed
+from pipeline.ingest.guess_columns import Columns
+from pipeline.ingest.kinds import meaning_of
+from pipeline.ingest.numbers import read_numbers
+from pipeline.ingest.raw import RawTable
+
+_GUESTS = ("0", "-1", "-", "nil", "guest", "anonymous", "anon", "unknown", "00000000-0000-0000-0000-000000000000")
+
+
+class Line(NamedTuple):
+    """A key that is not `used` stands as a comment. A `doubt` is also said aloud."""
+
+    key: str
+    value: object
+    comment: str = ""
+    used: bool = True
+    doubt: bool = False
+
+
+def sql(column: str) -> str:
+    plain = re.fullmatch(r"[A-Za-z_]\w*", column, re.ASCII) and column.lower() not in ("like", "user", "order", "group")
+    return column if plain else '"' + column.replace('"', '""') + '"'
+
+
+def id_columns(columns: Columns, *, by_place: bool) -> dict[str, Line]:
+    """Those that no name settles go by their order, if no other column could be one or they come first of all."""
+    named = {role: columns.id_column(role) for role in ("user", "item")}
+    lines = {role: Line(role, name) for role, name in named.items() if name}
+    missing = [role for role in named if role not in lines]
+    others = [name for name in columns.names if name not in named.values() and columns.could_be_id(name)]
+    is_clear = len(others) == len(missing) or (by_place and others[:2] == columns.names[:2])
+    for number, role in enumerate(missing):
+        lines[role] = (
+            Line(role, others[number], "a guess from the columns' order and values: check it", doubt=True)
+            if is_clear
+            else Line(role, UNKNOWN, f"cannot be told. Choose from: {', '.join(others or columns.names)}", doubt=True)
+        )
+    return {role: lines[role] for role in named}
+
+
+def tidied(line: Line, ids: pl.Series) -> Line:
+    """With an expression in place of the column, if its ids have a decimal tail or its cells list several."""
+    ids = ids.drop_nulls().unique()
+    ids, column = ids.filter(~ids.is_in(NO_USER)), sql(str(line.value))
+    if ids.str.contains(r"^-?\d+\.0+$").any() and not ids.str.contains(r"\.\d*[^0]").any():
+        return line._replace(
+            value=f"SPLIT_PART({column}, '.', 1)", comment="some ids are spelled as floats, such as 5.0"
+        )
+    if line.key == "item" and ids.str.contains(r"^\[.*\]$").all():
+        for mark in "[]'\"":
+            column = f"REPLACE({column}, {_quoted(mark)}, '')"
+        return line._replace(value=f"STRING_TO_ARRAY({column}, ',')", comment="each cell lists several items")
+    for mark in " ,;|" if line.key == "item" else "":
+        lists = ids.str.split(mark)
+        parts = lists.explode().str.strip_chars()
+        # Ids that only have a mark in them, as titles do, have parts without digits or always as many.
+        if lists.list.len().max() != 1 and parts.str.contains(r"^[\w-]*\d[\w-]*$").all():
+            return line._replace(
+                value=f"STRING_TO_ARRAY({column}, '{mark}')", comment="each cell lists several items", doubt=True
+            )
+    return line
+
+
+def anonymous_line(users: pl.Series) -> Iterator[Line]:
+    """An id such as 0 may be a real user's, so it stands for guests only if it is far busier than any other."""
+    counts = dict(users.fill_null("").value_counts().rows())
+    words = {each.lower() for each in ("", *NO_USER)}
+    busiest = max((count for user, count in counts.items() if user.lower() not in {*words, *_GUESTS}), default=0)
+    nobody = [
+        user
+        for user, count in counts.items()
+        if user.lower() in words or (user.lower() in _GUESTS and count > 3 * busiest > 0)
+    ]
+    if nobody:
+        rows = sum(counts[user] for user in nobody)
+        yield Line("anonymous", sorted(nobody), f"{rows:,} rows have no user, and are left out")
+
+
+def time_lines(columns: Columns) -> Iterator[Line]:
+    names, layout = columns.time_columns()
+    doubt = columns.times.get(names[0]) if names else None
+    if not names:
+        yield Line("time", "timestamp", "no column holds times", used=False)
+    elif isinstance(doubt, InputError):
+        yield Line(
+            "time", names[0] if len(names) == 1 else names, str(doubt).partition("': ")[2], used=False, doubt=True
+        )
+        yield Line("time_format", "%d/%m/%Y", used=False)
+    else:
+        yield Line("time", names[0] if len(names) == 1 else names)
+        yield from [Line("time_format", layout)] * bool(layout)
+
+
+def event_lines(column: str, events: pl.Series) -> dict[str, Line]:
+    """Only the kinds that are known to be clicks count, so a new or unknown kind never does."""
+    counts = dict(
+        events.drop_nulls().str.to_lowercase().value_counts().sort("count", events.name, descending=True).rows()
+    )
+    meanings = {kind.lower(): meaning_of(kind) for kind in events.drop_nulls().unique().sort()}
+    seen = f"{column} has " + ", ".join(f"{kind} ({count:,})" for kind, count in counts.items())
+    clicks = [kind for kind in counts if meanings[kind] in ("click", "like")]
+    likes, unknown = ([kind for kind in counts if meanings[kind] == meaning] for meaning in ("like", None))
+
+    def among(kinds: list[str]) -> str:
+        return f"LOWER({sql(column)}) IN ({', '.join(map(_quoted, kinds))})"
+
+    if len(counts) == 1 and "no click" not in meanings.values():
+        return {"click": Line("click", among(list(counts)), f"{seen}, and by default every row is a click", used=False)}
+    # Beside clicks, and with nothing else that means "shown", a view may be an impression.
+    is_view_unclear = {"view", "click"} <= {kind.removesuffix("s").removesuffix("ed") for kind in counts} and len(
+        clicks
+    ) == len(counts)
+    if not clicks or is_view_unclear:
+        comment = f"{seen}. Which are clicks cannot be told: write them as in {among(list(counts)[-1:])}"
+        return {"click": Line("click", UNKNOWN, comment, doubt=True)}
+    left_out = f". The meaning of {listed(unknown)} is not known, so they are not counted" if unknown else ""
+    lines = {"click": Line("click", among(clicks), seen + left_out, doubt=bool(unknown))}
+    return lines | ({"like": Line("like", among(likes))} if likes else {})
+
+
+def flag_lines(table: RawTable, columns: Columns, rating: str | None) -> dict[str, Line]:
+    """The conditions that columns of flags and of ratings give."""
+    lines = {}
+    for role in ("rating", "click", "engaged", "like"):
+        column = rating if role == "rating" else next(iter(columns.named(role)), None)
+        if column and (top := _largest(table, column)):
+            scale = 5 if top <= 5 else 10 if top <= 10 else top
+            test = "> 0" if role != "rating" or top <= 1 else f">= {0.8 * scale:g}"
+            key = "like" if role == "rating" else role
+            lines[key] = Line(key, f"{sql(column)} {test}")
+    return lines
+
+
+def joined(events: dict[str, Line], flags: dict[str, Line]) -> dict[str, Line]:
+    """A like makes a click, so where the kinds of event say what is one, a flag or a rating counts only among those."""
+    click = events.get("click")
+    if click is None or not click.used or click.value == UNKNOWN or "click" in flags:
+        return events | flags
+    return {key: line._replace(value=f"{line.value} AND {click.value}") for key, line in flags.items()} | events
+
+
+def rejections_line(rejected: pl.DataFrame, rows: int, limit: float) -> Iterator[Line]:
+    """A few unusable rows are no reason to stop. Many are a sign of a wrong guess, at which `check` should stop."""
+    if limit < (share := len(rejected) / max(rows, 1)) <= 0.2:
+        comment = f"{len(rejected):,} rows cannot be used, mostly because {rejected['reason'].mode().sort()[0]}"
+        yield Line("max_rejected_share", math.ceil(share * 100) / 100, comment, doubt=True)
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _largest(table: RawTable, column: str) -> float | None:
+    """None unless the column holds numbers."""
+    try:
+        numbers, wrong = read_numbers(table, table.column(column), "")
+    except InputError:
+        return None
+    return None if wrong.sum() > 0.01 * len(wrong) else numbers.quantile(1.0)

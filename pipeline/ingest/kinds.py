@@ -1,0 +1,60 @@
+"""The kinds of event in a log, and what their names usually mean."""
+
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import polars as pl
+
+from data_contracts.names import Col
+
+Meaning = Literal["no click", "like", "click"]
+
+MOST_KINDS = 50
+EVENT_COLUMNS = [
+    f"{name}{suffix}"
+    for name in ("event", "action", "behavior", "behaviour", "interaction", "feedback", "activity")
+    for suffix in ("_type", "type", " type", "_name", "name", " name", "")
+]
+# Matched against whole words of the name. The earlier meaning wins, so `remove_from_cart` is no click.
+_WORDS: dict[Meaning, str] = {
+    "no click": (
+        r"impr\w*|imp|shown?|expos\w+|display\w*|served|item list|list viewed|view promotion|skip\w*|dis(lik|miss)\w*"
+        r"|un(lik|fav|follow|subscrib|sav|bookmark|watch|star|click)\w*|remov\w+|delet\w+|hid(e|den)|block\w*|report\w*"
+        r"|refund\w*|return\w*|cancel\w*|down ?vot\w+|vote down|thumbs? ?down|not|no|non|ignor\w+|reject\w*|hate\w*"
+    ),
+    "like": r"like[ds]?|lov(e|ed)|purchas\w+|buy|bought|order(s|ed)?|transaction|fav\w*|up ?vot\w+|thumbs? ?up",
+    "click": (
+        r"click\w*|clk|(page)?view\w*|pv|select\w*|read|play\w*|watch\w*|listen\w*|stream\w*|open\w*|visit\w*|tap\w*"
+        r"|detail\w*|(addto)?carts?|add(ed)?|basket|wish ?list\w*|checkout|shar\w+|comment\w*|follow\w*|bookmark\w*"
+        r"|sav(e|ed)|download\w*|rat(e|ed|ing)|review\w*|collect\w*"
+    ),
+}
+
+
+class Kind(NamedTuple):
+    """How many usable rows have this kind of event, and what the study's conditions made of them."""
+
+    kind: str
+    rows: int
+    clicks: int
+    engaged: int
+    likes: int
+
+
+def meaning_of(kind: str) -> Meaning | None:
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", kind).lower()
+    return next((meaning for meaning, pattern in _WORDS.items() if re.search(rf"\b({pattern})\b", words)), None)
+
+
+def count_kinds(rows: pl.DataFrame, kinds: pl.Series | None) -> list[Kind]:
+    """Without a column of kinds, all the rows are one."""
+    named = pl.lit("all rows") if kinds is None or kinds.n_unique() > MOST_KINDS else pl.lit(kinds).fill_null("")
+    counts = rows.with_columns(kind=named).group_by("kind").agg(pl.len(), pl.sum(*Col.FLAGS))
+    return merged(Kind(*row) for row in counts.rows())
+
+
+def merged(kinds: Iterable[Kind]) -> list[Kind]:
+    """Each kind once, the commonest first."""
+    counts = pl.DataFrame(list(kinds), dict(Kind.__annotations__), orient="row").group_by("kind").sum()
+    return [Kind(*row) for row in counts.sort("rows", "kind", descending=[True, False]).head(MOST_KINDS).rows()]
