@@ -68,7 +68,9 @@ def test_a_pair_keeps_its_part_as_the_log_grows(tmp_path):
 
 
 def test_repeats_are_one_liked_pair_in_one_part(tmp_path):
-    repeats = pl.DataFrame({"user": "x", "item": "y", "time": [1, 2, 3], "rating": [1, 5, 1]})
+    repeats = pl.DataFrame(
+        {"user": "x", "item": "y", "time": [1_700_000_000 + day * 86_400 for day in range(3)], "rating": [1, 5, 1]}
+    )
     assert pairs_of(prepared(tmp_path, pl.concat([shop_log(), repeats]), TIMED)).filter(user="x")["like"].to_list() == [
         True
     ]
