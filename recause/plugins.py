@@ -1,6 +1,7 @@
 """The names with which a method of your own is written."""
 
 from pipeline.methods.method import LogRange, Method, Need
+from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.linear import Dot, ItemScores, ItemToItem
 from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext
@@ -13,6 +14,7 @@ __all__ = [
     "MAIN",
     "Batch",
     "Dot",
+    "Exploration",
     "Fit",
     "FitContext",
     "ItemScores",

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .frozen import Frozen
-from .ragged import Ragged
+from .ragged import PADDING, Ragged
 
 _HOUR = 3.6e9
 
@@ -54,12 +54,19 @@ class ClickHistory(Frozen):
         items, marks = self.items.values[places], None if self.marks is None else self.marks[places]
         return replace(self, items=Ragged.from_pairs(rows, items, count), moments=self.moments[places], marks=marks)
 
-    def followed_by(self, items: Tensor, moment: Tensor) -> Self:
-        """One user's history, with these clicks added at `moment`."""
-        values = torch.cat([self.items.values, items])
-        moments = torch.cat([self.moments, moment.expand(len(items))])
-        marks = None if self.marks is None else pad(self.marks, (0, 0, 0, len(items)), value=True)
-        return replace(self, items=Ragged(values.new_tensor([0, len(values)]), values), moments=moments, marks=marks)
+    def followed_by(self, fresh: Ragged, moment: Tensor) -> Self:
+        """Each user's history, with their row of `fresh` clicks added at `moment` unless it has them already."""
+        users = torch.arange(len(fresh.offsets) - 1, device=moment.device)
+        (old_rows, old), (new_rows, new) = self.items.pairs(users), fresh.pairs(users)
+        is_new = ~torch.isin((new_rows << 32) + new, (old_rows << 32) + old)
+        count = int(is_new.sum())
+        longer = replace(
+            self,
+            items=Ragged(self.items.offsets, torch.cat([old, new[is_new]])),
+            moments=torch.cat([self.moments, moment.expand(count)]),
+            marks=None if self.marks is None else pad(self.marks, (0, 0, 0, count), value=True),
+        )
+        return longer.regrouped(*torch.cat([old_rows, new_rows[is_new]]).sort(stable=True), len(users))
 
     def marked(self, mark: Mark) -> Tensor:
         """Whether each click has the mark."""
@@ -128,6 +135,17 @@ class Query:
     history: ClickHistory
     seen: Ragged
     stand_ins: StandIns | None = None
+
+    @classmethod
+    def of(cls, users: Tensor, fresh: Ragged, history: ClickHistory, seen: Ragged, newest: Tensor) -> Self:
+        """Each user's stored clicks, and then their `fresh` ones, which count as made at the `newest` event."""
+        known = (users != PADDING).nonzero()[:, 0]
+        rows, places = history.items.places(users[known])
+        past = history.regrouped(known[rows], places, len(users))
+        rows, items = seen.pairs(users[known])
+        fresh_rows = torch.repeat_interleave(fresh.offsets.diff())
+        pairs = torch.cat([(known[rows] << 32) + items, (fresh_rows << 32) + fresh.values]).unique()
+        return cls(users, past.followed_by(fresh, newest), Ragged.from_pairs(pairs >> 32, pairs % 2**32, len(users)))
 
     @property
     def rows(self) -> Tensor:

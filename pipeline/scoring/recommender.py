@@ -1,5 +1,6 @@
 """A scorer that answers in the original ids: what is registered and served."""
 
+import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .counts import Popularity
 from .errors import RequestError
+from .exploration import CATALOGUE, MOST_PLACES, SUBSET, Exploration, with_sample
 from .frozen import Frozen
 from .item_columns import ItemColumn, items_where
 from .linear import ItemScores
@@ -29,14 +31,25 @@ Row = dict[str, Any]
 
 
 class _Request(NamedTuple):
-    """What all the users of one call share, in row numbers. `alike` scores the items like the one asked about."""
+    """What all the users of one call share, in row numbers. `alike` scores the items like the one asked about.
 
-    k: int
+    Each list is ranked to `depth`. With `sampling`, as many of the other items follow, in random order.
+    """
+
+    depth: int
+    sampling: random.Random | None
     slate: Tensor | None
     hidden: Tensor
     fresh: Tensor
     alike: Scorer | None
     explain: bool
+
+
+class _Listed(NamedTuple):
+    """One user's rows, and how many items they could be given in all."""
+
+    rows: list[Row]
+    servable: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +82,7 @@ class Recommender(Frozen):
         history: Sequence[str] | None = None,
         similar_to: str | None = None,
         where: str | None = None,
+        explore: Exploration | None = None,
     ) -> list[Row]:
         """The best items for each user, without their past items and without unavailable ones. Ids are text.
 
@@ -82,6 +96,8 @@ class Recommender(Frozen):
                 of it, and unknown ids are skipped. It goes with at most one user, who may be a stranger.
             similar_to: Rank by likeness to this item. `users` and `history` then only say what to leave out.
             where: A SQL condition on the item columns that the study lists in `[items] keep`.
+            explore: Give some places to random items. k may then be up to 100. Each row gains its `propensity`, the
+                chance that its item stands there, and `drawn_from`: `catalogue`, `subset`, or None if it was not drawn.
 
         Returns:
             Rows of `user_id`, `item_id`, `rank`, `score` and `source`, in the users' order. The source is `model`, or
@@ -90,7 +106,7 @@ class Recommender(Frozen):
         Raises:
             ValueError: The request cannot be answered. The message says why.
         """
-        options: dict[str, Any] = {"history": history, "similar_to": similar_to, "where": where}
+        options: dict[str, Any] = {"history": history, "similar_to": similar_to, "where": where, "explore": explore}
         chunks = self.chunks(users, k, candidates=candidates, exclude=exclude, explain=explain, **options)
         return [row for chunk in chunks for row in chunk]
 
@@ -105,10 +121,13 @@ class Recommender(Frozen):
         history: Sequence[str] | None = None,
         similar_to: str | None = None,
         where: str | None = None,
+        explore: Exploration | None = None,
     ) -> Iterator[list[Row]]:
         """The rows of `recommend`, a bounded number at a time."""
         if k < 1:
             raise RequestError(f"k must be at least 1, not {k}")
+        if explore and k > MOST_PLACES:
+            raise RequestError(f"With exploration, k may be at most {MOST_PLACES}, not {k}.")
         if not all(text is None or isinstance(text, str) for text in (similar_to, where)):
             raise TypeError("similar_to and where must be text")
         asked: list[str | None] = [*_ids("users", users)]
@@ -126,16 +145,23 @@ class Recommender(Frozen):
             slate = known if len(known := self._known(offered)) else self._tensor([PADDING])
             unknown = [item for item in offered if item not in self._item_rows and item not in left_out and not where]
         alike = None if similar_to is None else self._alike(similar_to)
-        request = _Request(k, slate, hidden, self._known(dict.fromkeys(clicked)), alike, explain)
+        # The whole catalogue is too long to rank for a draw, so a random sample stands for all but its first k items.
+        is_sampled = explore is not None and explore.short_list is None and slate is None
+        depth = k if explore is None or is_sampled else max(k, explore.short_list or len(self.item_ids))
+        sampling = explore.generator if explore and is_sampled else None
+        request = _Request(depth, sampling, slate, hidden, self._known(dict.fromkeys(clicked)), alike, explain)
         # A row of the answer weighs about as much as 64 scores.
-        step = queries_per_chunk(max(len(self.item_ids), 64 * min(k, len(self.item_ids))))
+        step = queries_per_chunk(max(len(self.item_ids), 64 * min(depth, len(self.item_ids))))
         for start in range(0, len(asked), step):
             some, chunk = asked[start : start + step], []
-            for user_id, rows in zip(some, self._lists(some, request), strict=True):
+            for user_id, (rows, servable) in zip(some, self._lists(some, request), strict=True):
                 last = {"score": rows[-1]["score"] if rows else 0.0, "source": "fallback"}
                 rows += [
                     {"item_id": item, **last} | ({"parts": {}, "because": []} if explain else {}) for item in unknown
                 ]
+                if explore:
+                    pool = CATALOGUE if is_sampled and not where else SUBSET
+                    rows = _explored(_Listed(rows, servable + len(unknown)), k, explore, is_sampled, pool)
                 chunk += [
                     {"user_id": user_id, "item_id": row["item_id"], "rank": place} | row
                     for place, row in enumerate(rows[:k], 1)
@@ -158,10 +184,10 @@ class Recommender(Frozen):
             )
         return clicked
 
-    def _lists(self, asked: list[str | None], request: _Request) -> list[list[Row]]:
+    def _lists(self, asked: list[str | None], request: _Request) -> list[_Listed]:
         users = self._tensor([self._user_rows.get(user, PADDING) for user in asked])
         modelled = (users != PADDING) & self.modelled[users]
-        lists: list[list[Row]] = [[] for _ in asked]
+        lists = [_Listed([], 0) for _ in asked]
         for among, has_past in ((modelled, True), (~modelled, False)):
             if len(rows := users[among]):
                 for position, listed in zip(
@@ -170,7 +196,7 @@ class Recommender(Frozen):
                     lists[position] = listed
         return lists
 
-    def _rank(self, users: Tensor, has_past: bool, request: _Request) -> list[list[Row]]:
+    def _rank(self, users: Tensor, has_past: bool, request: _Request) -> list[_Listed]:
         """The lists of users who all have past clicks, or who all have none."""
         rows, personal = users, request.alike is None and (has_past or bool(len(request.fresh)))
         scorer = self.scorer if personal else request.alike or self._fallback
@@ -182,7 +208,9 @@ class Recommender(Frozen):
         candidates = None if slate is None else slate.expand(len(users), -1)
         scores = mask(scorer.score(rows, candidates), users, candidates, self.seen if has_past else None)
         scores.masked_fill_(request.hidden if slate is None else request.hidden[slate], -torch.inf)
-        top = top_k(scores, users, request.k, candidates)
+        top = top_k(scores, users, request.depth, candidates)
+        if request.sampling:
+            top = with_sample(top, scores, request.sampling)
         lists = [
             [
                 {"item_id": self.item_ids[item], "score": value, "source": source}
@@ -206,17 +234,13 @@ class Recommender(Frozen):
                         "parts": {name: part[number][place] for name, part in parts.items()},
                         "because": reasons[place],
                     }
-        return lists
+        servable = (scores if request.sampling else top.scores).isfinite().sum(1).tolist()
+        return [_Listed(*each) for each in zip(lists, servable, strict=True)]
 
     def _query(self, user: Tensor, has_past: bool, fresh: Tensor) -> Query:
-        """One user's query: their stored clicks, and then the fresh ones, which count as made at the newest event."""
         assert self.history is not None
-        past_of = user if has_past else user[:0]
-        past, seen = self.history.take(past_of), self.seen.pairs(past_of)[1]
-        history = past.followed_by(fresh[~torch.isin(fresh, past.items.values)], self._newest)
-        return Query(
-            user if has_past else self._tensor([PADDING]), history, _one_row(torch.cat([seen, fresh]).unique())
-        )
+        asked = user if has_past else self._tensor([PADDING])
+        return Query.of(asked, Ragged(self._tensor([0, len(fresh)]), fresh), self.history, self.seen, self._newest)
 
     def _reasons(self, query: Query, items: Tensor) -> list[list[str]]:
         """For each listed item, the ids of the recent clicks without which its score would fall most."""
@@ -265,8 +289,13 @@ class Recommender(Frozen):
         return {item: row for row, item in enumerate(self.item_ids)}
 
 
-def _one_row(values: Tensor) -> Ragged:
-    return Ragged(values.new_tensor([0, len(values)]), values)
+def _explored(listed: _Listed, k: int, explore: Exploration, is_sampled: bool, pool: str) -> list[Row]:
+    sample = iter(listed.rows[k:])
+    return [
+        (next(sample) if is_sampled and place.rank >= k else listed.rows[place.rank])
+        | {"propensity": place.chance, "drawn_from": pool if place.is_drawn else None}
+        for place in explore.places(k, listed.servable)
+    ]
 
 
 def _ids(name: str, values: Iterable[str]) -> list[str]:

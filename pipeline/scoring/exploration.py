@@ -1,0 +1,98 @@
+"""Giving some places of a list to random items, with each item's exact chance of standing where it does.
+
+Each place is explored with chance ε. Those places are filled first, uniformly and without repeats, from a pool of the
+model's M best items. The other places then get the model's best remaining items, in order. So the item of rank r
+stands at place p, both counted from 0 in a list of K, with chance
+
+    ε / M + (1 − ε) Σ_b Σ_a Bin(b; p, ε) Bin(a; K − 1 − p, ε) · C(r, d) C(M − r − 1, a + b − d) / C(M, a + b)
+
+where b and a places are explored before and after p, and d = r − (p − b) of the r better items must have been drawn.
+"""
+
+import random
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .errors import RequestError
+from .ragged import PADDING
+from .ranker import Ranking
+
+MOST_PLACES = 100
+CATALOGUE, SUBSET = "catalogue", "subset"
+
+
+class Place(NamedTuple):
+    """The model's `rank` for the item at a place, from 0, and the chance that this item stands there."""
+
+    rank: int
+    chance: float
+    is_drawn: bool
+
+
+@dataclass(frozen=True)
+class Exploration:
+    """How a recommender explores.
+
+    Args:
+        share: The chance that each place goes to a random item.
+        short_list: Draw from this many of the model's best items, or from k if that is more. By default the draw is
+            from all that may be served.
+        generator: The source of the draws. Give one with a seed to repeat them.
+    """
+
+    share: float
+    short_list: int | None = None
+    generator: random.Random = field(default_factory=random.Random)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.share <= 1:
+            raise RequestError(f"The share of places to explore must be from 0 to 1, not {self.share}.")
+        if self.short_list is not None and self.short_list < 1:
+            raise RequestError(f"A short list must have at least 1 item, not {self.short_list}.")
+
+    def places(self, k: int, servable: int) -> list[Place]:
+        """Draw one list of up to k places, for a request that may be given this many items."""
+        length, pool = min(k, servable), min(servable, max(k, self.short_list or servable))
+        explored = [self.generator.random() < self.share for _ in range(length)]
+        drawn = self.generator.sample(range(pool), sum(explored))
+        draws, others = iter(drawn), iter(sorted({*range(length)} - {*drawn}))
+        ranks = [next(draws if is_drawn else others) for is_drawn in explored]
+        return [
+            Place(rank, chance(place, min(rank, length), length, pool, self.share), explored[place])
+            for place, rank in enumerate(ranks)
+        ]
+
+
+def with_sample(top: Ranking, scores: Tensor, generator: random.Random) -> Ranking:
+    """A ranking of the catalogue, followed by as many of the other rankable items, in random order."""
+    others = scores.isfinite().scatter_(1, top.columns, False)
+    sample = torch.full_like(top.items, PADDING)
+    for row, rankable in enumerate(others):
+        items = rankable.nonzero()[:, 0]
+        chosen = generator.sample(range(len(items)), min(len(items), sample.shape[1]))
+        sample[row, : len(chosen)] = items[chosen]
+    columns = torch.cat([top.columns, sample.clamp(min=0)], 1)
+    return Ranking(torch.cat([top.items, sample], 1), scores.gather(1, columns), columns)
+
+
+@lru_cache(maxsize=2**16)
+def chance(place: int, rank: int, length: int, pool: int, share: float) -> float:
+    """The formula above. An item of the pool that is ranked past the list's length can only be drawn."""
+    if rank >= length or share == 1:
+        return share / pool
+    before, after = (torch.arange(count, dtype=torch.float64, device="cpu") for count in (place + 1, length - place))
+    before, after = before[:, None], after[None]
+    drawn, better = before + after, rank - place + before
+    logs = _log_choose(place, before) + _log_choose(length - 1 - place, after) - _log_choose(pool, drawn)
+    logs = logs + _log_choose(rank, better) + _log_choose(pool - rank - 1, drawn - better)
+    kept = (logs.exp() * share**drawn * (1 - share) ** (length - 1 - drawn)).sum()
+    return min(1.0, share / pool + (1 - share) * float(kept))
+
+
+def _log_choose(n: int, k: Tensor) -> Tensor:
+    """The logarithm of C(n, k). Γ is infinite at 0 and below, so an impossible k gives −∞."""
+    return k.new_tensor(n + 1).lgamma() - (k + 1).lgamma() - (n - k + 1).lgamma()
