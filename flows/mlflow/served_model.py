@@ -1,6 +1,9 @@
 """The code of a registered model. MLflow copies this file into the model, where recause need not be installed."""
 
 import importlib
+import json
+import sys
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,39 +13,85 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
+MOST_ROWS = 1_000_000
+_TEXTS = ("user_id", "similar_to", "where")
+_LISTS = ("candidates", "exclude", "history")
+# What MLflow has made of a null among texts, by the time that the model sees it.
+_NULLS = {"None", "nan"}
 
-def _given(cell: Any) -> Any:
-    """An optional cell is absent, None or NaN when it is not given. A list becomes a tuple of ids."""
-    if isinstance(cell, str):
-        return cell
-    return None if pd.api.types.is_scalar(cell) else tuple(map(str, cell))
-
-
-def _options(record: dict[str, Any]) -> dict[str, Any]:
-    cells = {key: _given(record.get(key)) for key in ("candidates", "exclude", "history", "similar_to", "where")}
-    return {key: cell for key, cell in cells.items() if cell is not None}
+refusal = MlflowException.invalid_parameter_value
 
 
 class ServedRecommender(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
         self.module = importlib.import_module(f"{context.model_config['package']}.recommender")
         self.recommender = self.module.Recommender.load(Path(context.artifacts["recommender"]), self.module.FILE_NAME)
+        self.nulls = _NULLS.difference(self.recommender.item_ids)
+        _let_the_server_read_csv()
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         k, explain = int((params or {}).get("k", 10)), bool((params or {}).get("explain"))
+        records = [self._checked(record) for row in model_input.to_dict("records") for record in _records_in(row)]
+        catalogue = len(self.recommender.item_ids)
+        size = sum(min(k, len(each["candidates"]) if "candidates" in each else catalogue) for each in records)
+        if size > MOST_ROWS and len(records) > 1:
+            raise refusal(f"The answer could have {size:,} rows, and the limit is {MOST_ROWS:,}. Send fewer records.")
         rows = []
         try:
-            for options, alike in groupby(model_input.to_dict("records"), _options):
-                users = [_given(record.get("user_id")) for record in alike]
-                if None in users and not options.keys() & {"history", "similar_to"}:
-                    raise self.module.RequestError("Each record needs a user_id, a history or similar_to.")
+            for options, alike in groupby(records, lambda each: {key: each[key] for key in each.keys() - {"user_id"}}):
+                users = [record.get("user_id") for record in alike]
                 for some in [[user] for user in users] if "history" in options or None in users else [users]:
                     rows += self.recommender.recommend([] if some == [None] else some, k, explain=explain, **options)
         except self.module.RequestError as error:
-            raise MlflowException.invalid_parameter_value(str(error)) from None
+            raise refusal(str(error)) from None
         answer = pd.DataFrame(rows, columns=[*self.module.COLUMNS, *self.module.EXPLANATIONS * explain])
         # pandas would turn a missing user into NaN, which is not JSON.
         return answer.assign(user_id=pd.Series([row["user_id"] for row in rows], dtype=object))
+
+    def _checked(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The cells that were given. One that was not is absent, None or NaN."""
+        given = {key: cell for key, cell in record.items() if pd.api.types.is_list_like(cell) or not pd.isna(cell)}
+        for key in given.keys() & _TEXTS:
+            if not isinstance(given[key], str):
+                raise refusal(f'{key} must be text, such as "42", not {given[key]!r:.50}.')
+        for key in given.keys() & _LISTS:
+            given[key] = tuple(map(str, given[key]))
+            if self.nulls.intersection(given[key]):
+                raise refusal(f"{key} holds a null. Each of its ids must be text.")
+        if not given.keys() & {"user_id", "history", "similar_to"}:
+            raise refusal("Each record needs a user_id, a history or similar_to.")
+        return given
+
+
+def _records_in(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """MLflow hands over a column-wise request as one row, with arrays where texts belong. Its lists are shared."""
+    cells = {key: cell.tolist() if hasattr(cell, "tolist") else cell for key, cell in row.items()}
+    columns = {key: cell for key, cell in cells.items() if key in _TEXTS and isinstance(cell, list)}
+    if len({len(column) for column in columns.values()}) > 1:
+        raise refusal(f"The columns {' and '.join(columns)} must have the same length.")
+    for values in zip(*columns.values(), strict=True) if columns else [()]:
+        yield cells | dict(zip(columns, values, strict=True))
+
+
+def _let_the_server_read_csv() -> None:
+    """MLflow's server refuses CSV for any model whose signature has a list. Other models' requests stay as they are."""
+    server: Any = sys.modules.get("mlflow.pyfunc.scoring_server")
+    parse = getattr(server, "parse_csv_input", None)
+    if parse is None or parse.__name__ == "parse_with_lists":
+        return
+
+    def parse_with_lists(csv_input: Any, schema: Any = None) -> pd.DataFrame:
+        if schema is None or set(schema.input_names()) != {*_TEXTS, *_LISTS}:
+            return parse(csv_input, schema)
+        try:
+            table = pd.read_csv(csv_input, dtype=object, keep_default_na=False)
+            read = {key: json.loads if key in _LISTS else str for key in table.columns}
+            cells = {key: [read[key](cell) if cell else None for cell in table[key]] for key in read}
+        except ValueError as error:
+            raise refusal(f'The CSV cannot be read: {error}. A list in it is JSON, such as ["42"].') from None
+        return pd.DataFrame(cells, dtype=object)
+
+    server.parse_csv_input = parse_with_lists
 
 
 set_model(ServedRecommender())
