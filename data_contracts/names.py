@@ -44,6 +44,20 @@ class Col:
     PARTS: Final = "parts"
     BECAUSE: Final = "because"
 
+    REQUEST_ID: Final = "request_id"
+    VERSION: Final = "version"
+    POSITION: Final = "position"
+    PROPENSITY: Final = "propensity"
+    DRAWN_FROM: Final = "drawn_from"
+    DRAWN: Final = "drawn"
+    K: Final = "k"
+    HISTORY: Final = "history"
+    CANDIDATES: Final = "candidates"
+    EXCLUDE: Final = "exclude"
+    SIMILAR_TO: Final = "similar_to"
+    WHERE: Final = "where"
+    KNOWN_UNTIL: Final = "known_until"
+
     DAY: Final = "day"
 
     FILE: Final = "file"
@@ -70,9 +84,10 @@ class Views:
     TRUTH: Final = "truth"
     COLD: Final = "cold"
     POST_CLICK: Final = "post_click"
+    OFF_POLICY: Final = "off_policy"
 
     # Stored tables number the views in this order, so a new one goes last.
-    ALL: Final = (NATURAL, BALANCED, LIKED, SLATE, RANDOMISED, TRUTH, COLD, POST_CLICK)
+    ALL: Final = (NATURAL, BALANCED, LIKED, SLATE, RANDOMISED, TRUTH, COLD, POST_CLICK, OFF_POLICY)
     # These rank a few given items among themselves, and the others rank the catalogue.
     WITH_CANDIDATES: Final = (SLATE, RANDOMISED, POST_CLICK)
 

@@ -20,6 +20,10 @@ _TIME = pa.Column(Time, nullable=True)
 _FLAGS = {Col.CLICK: _FLAG, Col.ENGAGED: _FLAG, Col.LIKE: _FLAG}
 _PAIR = {Col.USER: _NUMBER, Col.ITEM: _NUMBER}
 _SLATE = pa.Column(pl.Int32, pa.Check.ge(0), nullable=True)
+_CHANCE = pa.Check.in_range(0, 1, include_min=False)
+_IDS = pa.Column(pl.List(pl.String), nullable=True)
+_ASKED = {Col.HISTORY: _IDS, Col.CANDIDATES: _IDS, Col.EXCLUDE: _IDS, Col.WHERE: _TEXT}
+_ANY_PROPENSITY = pa.Column(pl.Float64, _CHANCE, nullable=True, required=False)
 
 
 def _holds(name: str, condition: pl.Expr) -> pa.Check:
@@ -61,7 +65,17 @@ _VECTOR_CHECKS = (
 )
 
 SOURCE_ROWS = _table(
-    "source_rows", {Col.USER_ID: _ID, Col.ITEM_ID: _ID, Col.TIME: _TIME, Col.SLATE_ID: _TEXT, **_FLAGS}, _IMPLIED_CLICK
+    "source_rows",
+    {
+        Col.USER_ID: _ID,
+        Col.ITEM_ID: _ID,
+        Col.TIME: _TIME,
+        Col.SLATE_ID: _TEXT,
+        **_FLAGS,
+        Col.POSITION: pa.Column(pl.Int32, pa.Check.ge(0), nullable=True, required=False),
+        Col.PROPENSITY: _ANY_PROPENSITY,
+    },
+    _IMPLIED_CLICK,
 )
 REJECTED = _table(
     "rejected", {Col.FILE: _ID, Col.LINE: pa.Column(pl.Int64, pa.Check.ge(1)), Col.REASON: _ID, Col.TEXT: _TEXT}
@@ -97,8 +111,47 @@ EVENTS = _table(
         Col.SLATE: _SLATE,
         **_FLAGS,
         Col.PART: pa.Column(Part, nullable=True),
+        Col.PROPENSITY: _ANY_PROPENSITY,
+        Col.DRAWN: pa.Column(pl.Boolean, required=False),
     },
     _IMPLIED_CLICK,
+)
+SERVED = _table(
+    "served",
+    {
+        Col.REQUEST_ID: _ID,
+        Col.TIME: pa.Column(Time),
+        Col.VERSION: pa.Column(pl.Int32, pa.Check.ge(1)),
+        Col.USER_ID: _TEXT,
+        Col.ITEM_ID: _TEXT,
+        Col.POSITION: pa.Column(pl.Int32, pa.Check.ge(1)),
+        Col.PROPENSITY: pa.Column(pl.Float64, _CHANCE),
+        Col.DRAWN_FROM: pa.Column(pl.String, pa.Check.isin(["catalogue", "subset"]), nullable=True),
+        Col.K: pa.Column(pl.Int32, pa.Check.ge(1), nullable=True),
+        **_ASKED,
+        Col.SIMILAR_TO: _TEXT,
+    },
+    _holds("a request stands on its first row", (pl.col(Col.POSITION) == 1) == pl.col(Col.K).is_not_null()),
+)
+SHOWINGS = _table(
+    "showings",
+    {
+        Col.USER_ID: _ID,
+        Col.ITEM_ID: _ID,
+        Col.TIME: _TIME,
+        Col.SLATE_ID: _TEXT,
+        Col.REQUEST_ID: _TEXT,
+        Col.POSITION: pa.Column(pl.Int32, pa.Check.ge(1)),
+        Col.PROPENSITY: pa.Column(pl.Float64, _CHANCE),
+        Col.CLICK: _FLAG,
+        Col.LIKE: _FLAG,
+        Col.PART: pa.Column(Part, nullable=True),
+    },
+)
+REQUESTS = _table(
+    "requests",
+    {Col.REQUEST_ID: _ID, Col.USER_ID: _ID, Col.KNOWN_UNTIL: pa.Column(Time), **_ASKED},
+    _unique(Col.REQUEST_ID),
 )
 _DAY_COUNTS = (
     *("rows", "rows_by_then", "users", "clicks", "engaged", "likes"),
@@ -130,7 +183,7 @@ VIEW_ROWS = _table(
 PAST = _table("past", _PAIR, _unique(Col.USER, Col.ITEM))
 EDGES = _table(
     "edges",
-    {**_PAIR, **_FLAGS},
+    {**_PAIR, **_FLAGS, Col.PROPENSITY: _ANY_PROPENSITY},
     _IMPLIED_CLICK,
     _ASCENDING_PAIRS,
 )
@@ -156,6 +209,7 @@ PER_USER = _table(
         Col.VIEW: pa.Column(ViewName),
         Col.USER_ID: _ID,
         r"^(\w+@\d+|\w*auc)$": pa.Column(pl.Float64, pa.Check.ge(0), nullable=True, regex=True),
+        r"^(logged_)?(clicks|likes)(_\w+)?$": pa.Column(pl.Float64, nullable=True, regex=True, required=False),
     },
 )
 RECOMMENDATIONS = _table(
@@ -171,5 +225,16 @@ RECOMMENDATIONS = _table(
     },
     _holds("scores are finite", pl.col(Col.SCORE).is_finite()),
 )
+
+
+def types_of(schema: pa.DataFrameSchema) -> dict[str, pl.DataType]:
+    """The columns that such a table must have."""
+    return {name: column.dtype.type for name, column in schema.columns.items() if column.required}
+
+
+def only(schema: pa.DataFrameSchema, table: pl.DataFrame) -> pl.DataFrame:
+    """The table's columns that the schema names, in the schema's order."""
+    return table.select(name for name in schema.columns if name in table.columns)
+
 
 ALL = [value for value in list(globals().values()) if isinstance(value, pa.DataFrameSchema)]

@@ -9,6 +9,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -37,6 +38,13 @@ def _whole_number(least: int, most: int = 2**31) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+            return share
+    raise argparse.ArgumentTypeError("must be from 0 to 1, such as 0.1 or 10%")
 
 
 def _names(text: str) -> list[str]:
@@ -109,6 +117,15 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--version", type=_whole_number(1), metavar="N", help="use this version in place of the champion")
     sub.add_argument("--out", type=Path, metavar="FILE", help="write to a .parquet or .csv file")
 
+    sub = command("serve", "answer requests over HTTP, from whichever version is the champion", takes="name")
+    sub.add_argument("--host", default="127.0.0.1", help="any but loopback needs RECAUSE_TOKEN" + _DEFAULT)
+    sub.add_argument("--port", type=port, default=8000, help="0 takes any free one" + _DEFAULT)
+    sub.add_argument("--explore", type=_share, metavar="SHARE", help="give this share of the places to random items")
+    sub.add_argument(
+        "--short-list", type=_whole_number(1, 1000), metavar="N", help="draw them from the model's N best, not from all"
+    )
+    sub.add_argument("--log", type=Path, metavar="DIR", help="write each request and what it showed to this folder")
+
     sub = with_study_options(
         command("schedule", "serve the study's run and refresh as Prefect deployments", takes="study")
     )
@@ -157,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     @cache
     def interrupted() -> int:
         # That is how the commands that serve are meant to end.
-        return 0 if argv[0] in ("ui", "schedule") else fail("Interrupted. The next run resumes from here.", 1)
+        return 0 if argv[0] in ("ui", "schedule", "serve") else fail("Interrupted. The next run resumes from here.", 1)
 
     # Importing torch and the rest makes a million objects, which the collector would go through again and again,
     # and several more times on the way out.

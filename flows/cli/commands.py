@@ -116,6 +116,16 @@ def recommend(arguments: Namespace) -> None:
             show_recommendations(chunk, model.title_of)
 
 
+def serve(arguments: Namespace) -> None:
+    if arguments.short_list and arguments.explore is None:
+        raise InputError("--short-list goes with --explore.")
+    from flows.serving import server
+    from pipeline.scoring.exploration import Exploration
+
+    explore = Exploration(arguments.explore, arguments.short_list) if arguments.explore else None
+    server.serve(arguments.name, arguments.workspace, (arguments.host, arguments.port), explore, arguments.log)
+
+
 def promote(arguments: Namespace) -> None:
     from flows.mlflow.registry import open_registry
 

@@ -12,7 +12,7 @@ from pipeline.config.errors import InputError
 from pipeline.scoring.recommender import EXPLANATIONS, Row
 from pipeline.storage.atomic import replacing
 
-_COLUMNS = {name: column.dtype.type for name, column in schemas.RECOMMENDATIONS.columns.items() if column.required}
+_COLUMNS = schemas.types_of(schemas.RECOMMENDATIONS)
 _PIECE_ROWS = 100_000
 
 

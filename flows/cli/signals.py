@@ -34,7 +34,8 @@ def _watch(reader: socket.socket, last_words: Callable[[], int]) -> None:
     with reader:
         if not any(number[0] in (signal.SIGINT, signal.SIGTERM) for number in iter(lambda: reader.recv(1), b"")):
             return
-    time.sleep(_GRACE_SECONDS)
+        # The socket stays open, or a second signal would fail to write to it.
+        time.sleep(_GRACE_SECONDS)
     import psutil
 
     for child in psutil.Process().children(recursive=True):

@@ -1,8 +1,10 @@
 """A study's registered model: its versions, and the alias `champion`."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import mlflow.pyfunc
@@ -10,9 +12,10 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from flows.mlflow.location import DATABASE
 from flows.mlflow.model_files import load_recommender
 from flows.mlflow.retries import retried
-from flows.mlflow.store import client_of, open_store, open_store_to_read
+from flows.mlflow.store import client_of, is_writable, open_store, open_store_to_read
 from flows.mlflow.version_files import sound_files
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.study import safe_name
@@ -146,3 +149,15 @@ def open_registry(name: str, workspace: str | Path, *, to_read: bool = False) ->
             return registry
     known = [each.name for each in client.search_registered_models()]
     raise InputError(f"No model is registered as '{name}'. {suggest(name, known)}")
+
+
+def current_registry(name: str, workspace: str | Path) -> Callable[[], Registry]:
+    """For a reader that stays. A read-only workspace is read through a copy, which is made again when it is stale."""
+    database = Path(workspace) / DATABASE
+    is_copied = database.exists() and not is_writable(Path(workspace))
+
+    @lru_cache(maxsize=1)
+    def as_of(_: int) -> Registry:
+        return open_registry(name, workspace, to_read=True)
+
+    return lambda: as_of(database.stat().st_mtime_ns if is_copied else 0)

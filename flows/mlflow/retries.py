@@ -43,7 +43,7 @@ def retried(call: Callable[P, T]) -> Callable[P, T]:
         except RetryError as error:
             last = error.last_attempt.exception()
             advice = "Finished stages are kept, and the next run goes on from them."
-            raise StoreUnavailable(f"Gave up on {_store()}: {_gist(last)} {advice}") from last
+            raise StoreUnavailable(f"Gave up on {_store()}: {gist(last)} {advice}") from last
 
     return patient
 
@@ -59,7 +59,7 @@ def may_pass(error: BaseException) -> bool:
 
 def _say_what_is_awaited(state: RetryCallState) -> None:
     error = state.outcome.exception() if state.outcome else None
-    log.warning(f"Waiting for {_store()}, and trying again in {state.upcoming_sleep:g} s: {_gist(error)}")
+    log.warning(f"Waiting for {_store()}, and trying again in {state.upcoming_sleep:g} s: {gist(error)}")
 
 
 def _store() -> str:
@@ -67,7 +67,7 @@ def _store() -> str:
     return f"MLflow at {without_password(uri)}" if uri else f"MLflow's {DATABASE} in the workspace"
 
 
-def _gist(error: BaseException | None) -> str:
+def gist(error: BaseException | None) -> str:
     """A failed request's message names its whole chain of causes, of which the last says what happened."""
     while error and (cause := error.__cause__ or error.__context__):
         error = cause

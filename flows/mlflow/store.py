@@ -30,10 +30,15 @@ def open_store(workspace: Workspace) -> MlflowClient:
     return client_of(uri)
 
 
+def is_writable(workspace: Path) -> bool:
+    paths = (workspace / name for name in ("", "locks/mlflow.lock", DATABASE))
+    return all(os.access(path, os.W_OK) for path in paths if path.exists())
+
+
 def open_store_to_read(workspace: Workspace) -> MlflowClient:
     """A workspace that may not be written to is read through a copy of its database, which may need mending."""
-    uri, paths = store_uri(workspace), (workspace.root / name for name in ("", "locks/mlflow.lock", DATABASE))
-    if all(os.access(path, os.W_OK) for path in paths if path.exists()):
+    uri = store_uri(workspace)
+    if is_writable(workspace.root):
         return open_store(workspace)
     if uri != database.uri_of(workspace.root / DATABASE):
         return client_of(uri)

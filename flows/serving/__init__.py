@@ -1,0 +1,1 @@
+"""`recause serve`: the champion over HTTP."""
