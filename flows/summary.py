@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pipeline.health.findings import Finding
     from pipeline.ingest.tables import Tables
     from pipeline.report.decision import Decision
+    from pipeline.report.forecast import Forecast
     from pipeline.report.page import ReportRecord
     from pipeline.selection.outcome import Outcome
     from pipeline.storage.job import Job
@@ -50,6 +51,7 @@ class RunSummary(CheckSummary):
     trades: list[dict[str, Any]]
     verdict: list[str]
     decision: Decision
+    forecast: Forecast
     champion: Champion
     report: str
 
@@ -114,6 +116,7 @@ def run_summary(job: Job, outcome: Outcome, report: ReportRecord, registered: Re
         "trades": [asdict(each) for each in outcome.comparisons.trades],
         "verdict": report.verdict,
         "decision": report.decision,
+        "forecast": report.forecast,
         "champion": registered.champion,
         "report": str(registered.report),
     }
@@ -139,8 +142,10 @@ def leaderboard(summary: RunSummary) -> tuple[list[str], list[list[str]]]:
     chance = [{**row, "method": f"{row['method']} (chance)"} for row in summary["chance"]]
     shown: list[Any] = [*(row for row in results if row not in summary["chance"]), *chance]
     values = {(row["method"], row["view"], row["metric"]): row["value"] for row in shown}
-    methods = sorted(dict.fromkeys(row["method"] for row in shown), key=lambda name: -values[name, *headlines[0]])
-    rows = [[name, *(figure(values[name, *headline]) for headline in headlines)] for name in methods]
+    names = dict.fromkeys(row["method"] for row in shown)
+    methods = sorted(names, key=lambda name: -values.get((name, *headlines[0]), -1.0))
+    texts = {key: figure(value) for key, value in values.items()}
+    rows = [[name, *(texts.get((name, *headline), "unknown") for headline in headlines)] for name in methods]
     return ["method", *(" ".join(headline) for headline in headlines)], rows
 
 
@@ -161,6 +166,7 @@ def as_markdown(summary: RunSummary) -> str:
     return "\n\n".join(
         [
             f"**{decision_sentence(summary['decision'])}**",
+            " ".join(summary["forecast"]["sentences"]),
             *summary["verdict"],
             table,
             *(f"Warning: `{warning.replace('`', '')}`" for warning in summary["warnings"]),

@@ -15,6 +15,7 @@ from flows.task_graph import FailedAlone, StageTask, executor
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.updates import with_updates
+from pipeline.evaluation.stage import Evaluation
 from pipeline.features.stage import Features, build_features
 from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.plan import Combiner, Plan
@@ -133,8 +134,9 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
 @StageTask
 def evaluate(job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None) -> Results:
     results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, incumbent), executor)
-    scores = sorted(((each.objective(dataset), name) for name, each in results.test.items()), reverse=True)
-    log.info(f"On test, by {dataset.objective}: {', '.join(f'{name} {figure(value)}' for value, name in scores)}.")
+    ordered = sorted(results.test.values(), key=lambda each: -each.objective(dataset))
+    scores = ", ".join(f"{each.model.name} {_objective(dataset, each)}" for each in ordered)
+    log.info(f"On test, by {dataset.objective}: {scores}.")
     return results
 
 
@@ -207,5 +209,10 @@ def _logged(dataset: Dataset, run: MethodRun) -> MethodRun:
         model = each.model
         epochs = model.components[0].fits[0].record.chosen.get("epochs")
         detail = f" ({model.formula()})" if model.is_combined else f", keeping epoch {epochs}" if epochs else ""
-        log.info(f"{model.name} has {dataset.objective} {figure(each.objective(dataset))} on validation{detail}.")
+        log.info(f"{model.name} has {dataset.objective} {_objective(dataset, each)} on validation{detail}.")
     return run
+
+
+def _objective(dataset: Dataset, evaluation: Evaluation) -> str:
+    row = evaluation.find(dataset.objective.view, dataset.objective.metric)
+    return figure(row["value"]) if row else "unknown"

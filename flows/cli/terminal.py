@@ -94,6 +94,7 @@ def show_run(summary: RunSummary) -> None:
         "",
         registration_sentence(summary["name"], summary["champion"]),
         decision_sentence(summary["decision"]),
+        *summary["forecast"]["sentences"],
         f"Report: {summary['report']}",
     )
 

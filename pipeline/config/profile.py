@@ -32,6 +32,7 @@ class Profile:
     timed: bool = False
     non_clicks: int = 0
     deepest: Literal["engaged", "like"] = "like"
+    has_propensities: bool = False
 
     @property
     def large(self) -> bool:

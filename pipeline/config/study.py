@@ -80,6 +80,8 @@ class Source(FileSpec):
     time: str | tuple[str, ...] = ""
     anonymous: Annotated[tuple[str, ...], BeforeValidator(_ids)] = NO_USER
     slate: OneOrMore = ()
+    position: str = ""
+    propensity: str = ""
     where: Condition = ""
     click: Condition = ""
     engaged: Condition = ""
@@ -120,6 +122,13 @@ class Log(Source):
                 keys = " and ".join(f"`{key}`" for key in unknown)
                 raise ValueError(f"set {keys}, which `init` could not tell. Its comments say what it saw")
         return self
+
+
+class Served(Settings):
+    """What `recause serve --log` wrote. A row of the log answers a showing that came at most `within` before it."""
+
+    path: Annotated[OneOrMore, Field(min_length=1)]
+    within: Annotated[Duration, Field(min_length=1)] = "30m"
 
 
 class Items(FileSpec):
@@ -237,6 +246,7 @@ class Study(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     log: Log
     randomised_log: Source | None = None
+    served: Served | None = None
     truth: FileSpec | None = None
     items: Items | None = None
     features: dict[Name, FeatureSpec] = Field(default_factory=dict)
@@ -281,7 +291,17 @@ class Study(Settings):
             return "given"
         if self.split.model_fields_set & {"period", "periods"}:
             return "backtest"
-        return "time" if self.split.cuts or any(source.slate and source.time for source in sources) else "random"
+        has_showings = any(source.time and (source.slate or source.propensity) for source in sources)
+        return "time" if self.split.cuts or self.served or has_showings else "random"
+
+    @property
+    def has_propensities(self) -> bool:
+        return bool(self.served) or any(source.propensity for source in self.log.all_sources)
+
+    @property
+    def only_explores(self) -> bool:
+        """Whether any randomised rows are those that the server drew."""
+        return bool(self.served) and self.randomised_log is None
 
     @property
     def item_file(self) -> Items | None:
@@ -300,7 +320,7 @@ class Study(Settings):
         """How the randomised log is read. Only relevance is taken from it, so it need not have the other columns."""
         if self.randomised_log is None:
             return None
-        source = self.randomised_log.inheriting(self.log).but(time="", slate=())
+        source = self.randomised_log.inheriting(self.log).but(time="", slate=(), position="", propensity="")
         return source.but(click="", engaged="") if source.like else source
 
     @model_validator(mode="after")
@@ -314,6 +334,7 @@ class Study(Settings):
         if self.holdout != "given" and parts != {None}:
             raise ValueError('`part` goes with holdout = "given"')
         by_time = {
+            "[served]": self.served,
             f'holdout = "{self.holdout}"': self.holdout in ("time", "backtest"),
             "`window`": self.log.window,
             "`max_age`": self.max_age,
@@ -321,6 +342,8 @@ class Study(Settings):
         for key, used in by_time.items():
             if used and not any(source.time for source in sources):
                 raise ValueError(f"{key} needs `time` under [log]")
+        if self.served and any(source.propensity for source in sources):
+            raise ValueError("give [served] or `propensity` under [log], not both, or each showing would count twice")
         for key in ("randomised_log", "truth"):
             if (table := getattr(self, key)) and not table.path:
                 raise ValueError(f"[{key}] needs a `path`")

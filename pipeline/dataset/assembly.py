@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from data_contracts.names import Views
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
-from pipeline.dataset.objectives import Guard, choose_objective, guard_of, labelled_view
+from pipeline.dataset.objectives import Guard, choose_objective, fitting_objective, guard_of, labelled_view
 from pipeline.dataset.snapshot import Snapshot, UpdateRecord
 from pipeline.dataset.warnings import data_warnings
 from pipeline.features.sources import check_features
@@ -26,6 +26,7 @@ class Dataset(Snapshot):
 
     The snapshot is of the training part, or of the `whole` log in the refit's dataset. `log_features` are those of the
     whole log's catalogue, and `updates` has a backtest's update for each period, by the period's name.
+    `fitted_on` is set if the objective only chooses among finished models.
     """
 
     split: Split
@@ -33,6 +34,7 @@ class Dataset(Snapshot):
     objective: Objective
     guard: Guard | None
     warnings: tuple[str, ...]
+    fitted_on: tuple[Objective, Guard | None] | None = None
     log_features: Features = field(default_factory=Features)
     updates: dict[str, Stage[UpdateRecord]] = field(default_factory=dict)
     whole: bool = False
@@ -44,13 +46,18 @@ class Dataset(Snapshot):
         return self.split.log
 
     @property
+    def for_fitting(self) -> "Dataset":
+        """This dataset, with the objective and the guard by which models are stopped, tuned and blended."""
+        return replace(self, objective=self.fitted_on[0], guard=self.fitted_on[1]) if self.fitted_on else self
+
+    @property
     def fingerprint(self) -> str:
         return self.log.digest("events", "users", "items", "item_traits", "randomised")
 
     @property
     def labels(self) -> str | None:
         """The view that a stack learns from, if there is one."""
-        return labelled_view(self.split.record, self.objective)
+        return labelled_view(self.split.record, self.for_fitting.objective)
 
     def views(self, part: str) -> list[str]:
         """The views of a held-out part on which methods are compared."""
@@ -72,7 +79,9 @@ def assemble(study: Study, split: Split, graph: Graph, champions_objective: str 
     objective, notes = choose_objective(study, split.record, champions_objective, split.log.record.data.sentence)
     guard, profile = guard_of(study, split.record, objective), _profile(study, split, split.tables, graph)
     warnings = [*data_warnings(study, split, profile), *check_features(study, split.log), *notes]
-    return Dataset(split.tables, graph, Features(), split, profile, objective, guard, tuple(dict.fromkeys(warnings)))
+    fitted_on = fitting_objective(study, split.record) if objective.view == Views.OFF_POLICY else None
+    distinct = tuple(dict.fromkeys(warnings))
+    return Dataset(split.tables, graph, Features(), split, profile, objective, guard, distinct, fitted_on)
 
 
 def prepare_data(job: Job, champions_objective: str = "") -> Dataset:
@@ -100,4 +109,5 @@ def _profile(study: Study, split: Split, tables: Tables, graph: Graph) -> Profil
         read.timed,
         pairs.non_clicks,
         split.record.post_click,
+        bool(pairs.with_propensity),
     )

@@ -30,7 +30,13 @@ def usual_objective(split: SplitRecord, view: str) -> Objective:
 
 def can_choose(split: SplitRecord, view: str) -> bool:
     """Whether both held-out parts have the view, and it is large enough to choose on by default."""
-    return view in split.views and (view != Views.POST_CLICK or split.validation.views[view] >= FEWEST_POST_CLICK_USERS)
+    is_small = view == Views.POST_CLICK or (view == Views.RANDOMISED and split.explored)
+    return view in split.views and (not is_small or split.validation.views[view] >= FEWEST_POST_CLICK_USERS)
+
+
+def default_objective(split: SplitRecord) -> Objective:
+    preferred = (view for view in (Views.RANDOMISED, Views.POST_CLICK, Views.SLATE) if can_choose(split, view))
+    return usual_objective(split, next(preferred, Views.NATURAL if split.holdout == "backtest" else Views.BALANCED))
 
 
 def labelled_view(split: SplitRecord, objective: Objective) -> str | None:
@@ -44,9 +50,7 @@ def choose_objective(study: Study, split: SplitRecord, champions: str, counts: s
     """The study's objective, else that of its champion, else the default for the data; and any warning about that."""
     if study.evaluation.objective:
         return parse_objective(study.evaluation.objective, split.views, counts), []
-    preferred = (view for view in (Views.RANDOMISED, Views.POST_CLICK, Views.SLATE) if can_choose(split, view))
-    default = usual_objective(split, next(preferred, Views.NATURAL if split.holdout == "backtest" else Views.BALANCED))
-    default = parse_objective(str(default), split.views, counts)
+    default = parse_objective(str(default_objective(split)), split.views, counts)
     if champions in ("", str(default)):
         return default, []
     if champions.partition("/")[0] not in split.views:
@@ -69,3 +73,9 @@ def guard_of(study: Study, split: SplitRecord, objective: Objective) -> Guard | 
         view = Views.LIKED if split.post_click == Col.LIKE or (split.bought_likes and Views.LIKED in views) else clicks
         return Guard(Objective(view, f"ndcg@{max(settings.k)}"), settings.min_liked_share)
     return None
+
+
+def fitting_objective(study: Study, split: SplitRecord) -> tuple[Objective, Guard | None]:
+    """What stops, tunes and blends the models where `off_policy` chooses, which is too noisy to be asked so often."""
+    objective = parse_objective(str(default_objective(split)), split.views)
+    return objective, guard_of(study, split, objective)

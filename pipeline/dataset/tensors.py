@@ -14,6 +14,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.features.stage import FeatureRecord
 from pipeline.ingest.tables import Tables, read_optional
+from pipeline.scoring.item_columns import ItemColumn
 from pipeline.scoring.query import MARKS, ClickHistory
 from pipeline.scoring.ragged import Ragged
 from pipeline.storage.workspace import Stage
@@ -74,6 +75,7 @@ def training_data(dataset: Dataset, features: Sequence[str], device: str) -> Tra
         published=published,
         time=time,
         read_timeline=partial(_timeline, graph.events, device),
+        propensity=tensor(clicks[Col.PROPENSITY], device).float() if Col.PROPENSITY in clicks.columns else None,
     )
 
 
@@ -131,3 +133,20 @@ def too_old(tables: Tables, device: str) -> Tensor | None:
     """Which items are over `max_age`, if the study sets it."""
     ages = read_optional(tables, schemas.ITEM_AGES)
     return None if ages is None else tensor(ages[Col.TOO_OLD], device)
+
+
+def servable(tables: Tables, device: str) -> Tensor:
+    """Which items are available and not too old."""
+    available = tensor(store.read(schemas.ITEMS, tables.table("items"))[Col.AVAILABLE], device)
+    return available if (old := too_old(tables, device)) is None else available & ~old
+
+
+def item_columns(tables: Tables) -> tuple[ItemColumn, ...]:
+    """The columns of `[items] keep`."""
+    kept, columns = read_optional(tables, schemas.ITEM_COLUMNS), []
+    items = pl.select(pl.int_range(tables.record.sizes.item, dtype=pl.Int32).alias(Col.ITEM))
+    for (name,), cells in () if kept is None else kept.group_by(Col.COLUMN, maintain_order=True):
+        cells = items.join(cells, Col.ITEM, "left", maintain_order="left")
+        numbers, moments = tensor(cells[Col.NUMBER], "cpu"), times(cells[Col.TIME], "cpu")
+        columns.append(ItemColumn(str(name), tuple(cells[Col.TEXT]), numbers, moments))
+    return tuple(columns)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from data_contracts.names import Parts, Views
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
+from pipeline.splits.showings import replayable
 from pipeline.splits.split import Split
 
 
@@ -28,6 +29,11 @@ def data_warnings(study: Study, split: Split, profile: Profile) -> list[str]:
     for view in asked:
         if asked[view] and view not in split.record.views:
             warnings.append(f"The `{view}` view is empty in validation or in test, so it cannot be the objective.")
+    if study.has_propensities and not replayable(study):
+        warnings.append(
+            f"The {study.holdout} hold-out parts showings from their clicks, so there is no `off_policy` view. "
+            'Set holdout = "time" or "backtest" under [split].'
+        )
     if split.record.bought_likes:
         warnings.append(
             "Certain items get many likes from users who did not engage with them, as a campaign would cause. So the "

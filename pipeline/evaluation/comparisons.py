@@ -62,10 +62,19 @@ def best_baseline(models: Mapping[str, Evaluation], view: str, metric: str, besi
 def compare(results: TestResults, validation: Mapping[str, Evaluation], winner: str) -> Comparisons:
     """All that can be judged share one Holm correction. `truth` stands apart, so that it can change no finding."""
     objective, forms = results.dataset.objective.view, _best_forms(results, validation)
+
+    def has_figures(pair: _Pair) -> bool:
+        both = results.test[pair.method], _rival(results, pair)
+        return all(each.find(pair.view, results.headlines[pair.view]) for each in both)
+
+    def measurable(pair: _Pair) -> _Pair:
+        """Where `off_policy` cannot tell, the view that the models were fitted on stands in."""
+        return pair if has_figures(pair) else pair._replace(view=results.dataset.for_fitting.objective.view)
+
     groups = (
-        list(dict.fromkeys(_of_methods(results, validation, winner, forms))),
-        [_Pair(winner, name, "floor", objective) for name in results.floors],
-        list(_trades(results, winner)),
+        list(dict.fromkeys(map(measurable, _of_methods(results, validation, winner, forms)))),
+        [measurable(_Pair(winner, name, "floor", objective)) for name in results.floors],
+        list(filter(has_figures, _trades(results, winner))),
     )
 
     def key(pair: _Pair) -> tuple[str, str, str]:

@@ -43,7 +43,11 @@ def measure_all(job: Job, dataset: Dataset, models: list[TrainedModel], executor
     joined = job.workspace.stage("per_user", Record, join_tables, version=1, inputs=inputs)
     floors = measure_floors(job, dataset, test.values())
     # Past, old and unavailable items are left out of a view, which can leave no user with a value.
-    headlines = {view: metric for view, metric in _headlines(job, dataset).items() if floors[CHANCE].find(view, metric)}
+    headlines = {
+        view: metric
+        for view, metric in _headlines(job, dataset).items()
+        if view == Views.OFF_POLICY or floors[CHANCE].find(view, metric)
+    }
     if dataset.objective.view not in headlines:
         raise InputError(
             f"No test user has a value for {dataset.objective}. Set another `objective` under [evaluation]."
@@ -52,8 +56,8 @@ def measure_all(job: Job, dataset: Dataset, models: list[TrainedModel], executor
 
 
 def _headlines(job: Job, dataset: Dataset) -> dict[str, str]:
-    """The objective's view comes first."""
-    objective, (ks, main_k) = dataset.objective, cutoffs(job, dataset)
+    """The objective's view comes first. Only some models have a figure on `off_policy`, so it is here only as that."""
+    objective, (ks, main_k) = dataset.for_fitting.objective, cutoffs(job, dataset)
 
     def metric(view: str) -> str:
         if view == Views.TRUTH:
@@ -63,6 +67,7 @@ def _headlines(job: Job, dataset: Dataset) -> dict[str, str]:
             return usual.metric if usual.k in (None, *ks) else f"ndcg@{main_k}"
         return f"ndcg@{max(job.study.evaluation.k)}" if objective.view in Views.WITH_CANDIDATES else objective.metric
 
-    return {objective.view: objective.metric} | {
-        view: metric(view) for view in dataset.views(Parts.TEST) if view != objective.view
+    chosen = {each.view: each.metric for each in (dataset.objective, objective)}
+    return chosen | {
+        view: metric(view) for view in dataset.views(Parts.TEST) if view not in (*chosen, Views.OFF_POLICY)
     }

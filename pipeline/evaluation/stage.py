@@ -1,8 +1,7 @@
 """The validation and test stages: one model on every view, as a `per_user` table and metrics with intervals."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +13,8 @@ from data_contracts import schemas, store
 from data_contracts.names import Col, Parts, Views
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.logged import logged_inputs
+from pipeline.evaluation.off_policy import replayed
 from pipeline.fitting.trained import TrainedModel
 from pipeline.metrics.evaluator import Evaluator
 from pipeline.metrics.statistics import Sample, estimate
@@ -80,7 +81,7 @@ class Evaluation(Measurement):
 
 def cutoffs(job: Job, dataset: Dataset) -> tuple[list[int], int]:
     """Every k that is measured, and the one that headline metrics use."""
-    main = dataset.objective.k or max(job.study.evaluation.k)
+    main = dataset.for_fitting.objective.k or max(job.study.evaluation.k)
     return sorted({*job.study.evaluation.k, main}), main
 
 
@@ -102,7 +103,8 @@ def measure_untrained(
     """Test metrics of a scorer that depends on the training graph and on its `settings` alone."""
 
     def build(folder: Path) -> EvaluationRecord:
-        return _store(folder, name, [_metrics(job, dataset, Parts.TEST, repeat(scorer), views)])
+        scorers = [scorer] * len(dataset.split.periods[Parts.TEST])
+        return _store(folder, name, [_metrics(job, dataset, Parts.TEST, scorers, views)])
 
     inputs = [name, settings, views, dataset.graph.stage.digest(), _inputs(job, dataset, Parts.TEST)]
     return Measurement(job.workspace.stage(f"untrained:{name}", EvaluationRecord, build, version=1, inputs=inputs))
@@ -113,7 +115,7 @@ def _inputs(job: Job, dataset: Dataset, part: str) -> object:
         [each.tables.digest("users", "truth"), each.split.digest(f"{each.name}_users")]
         for each in dataset.split.periods[part]
     ]
-    return [held_out.view_inputs(dataset, part), periods, cutoffs(job, dataset)]
+    return [held_out.view_inputs(dataset, part), logged_inputs(dataset, part), periods, cutoffs(job, dataset)]
 
 
 class _ViewTable(NamedTuple):
@@ -124,11 +126,11 @@ class _ViewTable(NamedTuple):
 
 
 def _metrics(
-    job: Job, dataset: Dataset, part: str, scorers: Iterable[Scorer], names: Sequence[str]
+    job: Job, dataset: Dataset, part: str, scorers: Sequence[Scorer], names: Sequence[str]
 ) -> dict[str, _ViewTable]:
     """Metrics on these views, from a scorer for each period. Over a backtest's, each user's values are averaged."""
-    found: dict[str, list[_ViewTable]] = {name: [] for name in names}
-    for period, scorer in zip(dataset.split.periods[part], scorers, strict=False):
+    found: dict[str, list[_ViewTable]] = {name: [] for name in names if name != Views.OFF_POLICY}
+    for period, scorer in zip(dataset.split.periods[part], scorers, strict=True):
         views = {name: view for name, view in held_out.load_views(dataset, period, job.device).items() if name in names}
         if not views:
             continue
@@ -137,13 +139,16 @@ def _metrics(
             columns = {key: pl.Series(each.cpu().numpy(), nan_to_null=True) for key, each in metrics.per_user.items()}
             rows = pl.DataFrame({Col.USER_ID: user_ids.gather(metrics.users.cpu().numpy()), **columns})
             found[name].append(_ViewTable(rows, metrics.overall))
-    return {
+    tables = {
         name: _ViewTable(
             pl.concat(each.per_user for each in periods).group_by(Col.USER_ID, maintain_order=True).mean(),
             _mean_overall(periods),
         )
         for name, periods in found.items()
     }
+    if Views.OFF_POLICY in names:
+        tables[Views.OFF_POLICY] = _ViewTable(*replayed(dataset, part, scorers, job.device))
+    return tables
 
 
 def _mean_overall(tables: Sequence[_ViewTable]) -> dict[str, float]:
@@ -170,8 +175,8 @@ def _store(folder: Path, name: str, by_seed: Sequence[dict[str, _ViewTable]]) ->
             if (values := values[:, ~np.isnan(values).any(0)]).size:
                 seeds[f"{view}/{metric}"] = values.mean(1).tolist()
                 mean, low, high, _ = estimate(Sample(values.mean(0), values.mean(1)))
-                most = np.inf if metric.startswith("popularity") else 1.0
-                low, high = (None, None) if low is None or high is None else (max(low, 0.0), min(high, most))
+                least, most = _range_of(metric)
+                low, high = (None, None) if low is None or high is None else (max(low, least), min(high, most))
                 results.append(
                     Result(method=name, view=view, metric=metric, users=values.shape[1], value=mean, low=low, high=high)
                 )
@@ -185,3 +190,9 @@ def _store(folder: Path, name: str, by_seed: Sequence[dict[str, _ViewTable]]) ->
         tables.append(first.per_user.select(*labels, Col.USER_ID, **columns))
     store.write(schemas.PER_USER, pl.concat(tables, how="diagonal"), folder / "per_user.parquet")
     return EvaluationRecord(results=results, seeds=seeds)
+
+
+def _range_of(metric: str) -> tuple[float, float]:
+    if metric.endswith("_change"):
+        return -1.0, np.inf
+    return 0.0, np.inf if metric.startswith("popularity") else 1.0

@@ -52,6 +52,7 @@ def combined(values: Sequence[float]) -> float:
 
 
 def criterion_of(dataset: Dataset, spec: MethodSpec) -> Criterion:
+    dataset = dataset.for_fitting
     objective, split = dataset.objective, dataset.split.record
     fair_views = spec.method.fair_views if spec.method.role == "causal" else ()
     if not fair_views:

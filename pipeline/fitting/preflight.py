@@ -1,11 +1,13 @@
 """Finding a study's mistakes before a run starts, without doing the run's work."""
 
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import polars as pl
 
+from data_contracts import schemas
 from data_contracts.names import Col, Views
 from pipeline.config.errors import InputError
 from pipeline.config.profile import Profile
@@ -67,16 +69,18 @@ def _try_on_sample(study: Study, choice: MethodChoice | None, scratch: Path) -> 
         Views.POST_CLICK: 0 < likes < len(clicks) or 0 < engaged < len(clicks),
         Views.SLATE: rows[Col.SLATE_ID].count() and len(clicks) < len(rows),
         Views.RANDOMISED: panel,
+        Views.OFF_POLICY: study.has_propensities,
     }
     if study.evaluation.objective:
         parse_objective(study.evaluation.objective, [view for view in possible if possible[view]])
     categories, timed = bool(study.items and study.items.category), bool(rows[Col.TIME].count())
     counts = rows[Col.USER_ID].n_unique(), len(items), len(clicks), engaged, likes
-    plan_methods(study, Profile(*counts, categories, study.feature_types, timed, len(rows) - len(clicks)), choice)
+    profile = Profile(*counts, categories, study.feature_types, timed, len(rows) - len(clicks))
+    plan_methods(study, replace(profile, has_propensities=study.has_propensities), choice)
 
 
 def _rows(study: Study, source: Source) -> pl.DataFrame:
     tables, _, records = zip(*(read_source(source, Path(path), path) for path in source.path), strict=True)
     if any(record.rejected > study.log.max_rejected_share * record.rows + 1 for record in records):
         raise InputError("The sample has many unusable rows.")
-    return pl.concat(tables)
+    return pl.concat(tables).select(list(schemas.types_of(schemas.SOURCE_ROWS)))

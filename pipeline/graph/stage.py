@@ -22,6 +22,7 @@ class GraphRecord(Record):
     engaged: int
     likes: int
     non_clicks: int
+    with_propensity: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,19 @@ def _graph(job: Job, name: str, tables: Tables, source: Stage[Any], table: str) 
     def build(folder: Path) -> GraphRecord:
         events = store.read(schemas.EVENTS, source.table(table))
         edges, moment = collapse(events), pl.col(Col.MOMENT)
+        if Col.PROPENSITY in events.columns:
+            chances = events.filter(Col.CLICK).group_by(Col.PAIR).agg(pl.max(Col.PROPENSITY))
+            edges = edges.join(chances, Col.PAIR, "left", maintain_order="left")
         clicks = events.filter(Col.CLICK).group_by(Col.PAIR)
         times = clicks.agg(moment.min().alias(Col.FIRST_CLICK), moment.max().alias(Col.LAST_CLICK)).sort(Col.PAIR)
         store.write(schemas.EDGES, edges, folder / "edges.parquet", sizes)
         store.write(schemas.CLICK_TIMES, times, folder / "click_times.parquet", sizes)
         store.write(schemas.PAST, past_items(edges, exclude), folder / "past.parquet", sizes)
         clicked, engaged, liked = edges.select(pl.sum(*Col.FLAGS)).row(0)
-        return GraphRecord(clicks=clicked, engaged=engaged, likes=liked, non_clicks=len(edges) - clicked)
+        known = edges[Col.PROPENSITY].count() if Col.PROPENSITY in edges.columns else 0
+        return GraphRecord(
+            clicks=clicked, engaged=engaged, likes=liked, non_clicks=len(edges) - clicked, with_propensity=known
+        )
 
     stage = job.workspace.stage(name, GraphRecord, build, version=3, inputs=[source.digest(table), sizes, exclude])
     return Graph(stage, source.table(table), source.digest(table))

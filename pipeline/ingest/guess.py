@@ -28,9 +28,9 @@ _EXAMPLES = {
     "engaged": Line("engaged", "seconds > 30", used=False),
     "like": Line("like", "rating >= 4", used=False),
 }
-_UNUSED_COLUMNS = {
-    "position": "where each item was shown. Top places draw clicks, and `where` can keep only some",
-    "propensity": "the chance that each item was shown. If that is uniform, the rows can be the [randomised_log]",
+_POLICY_COLUMNS = {
+    "position": "where each item was shown",
+    "propensity": "the chance that each item was shown there, with which a model's gain can be estimated",
 }
 _LOG_KEYS = """\
 # window = "90d"                  # keep only the newest rows
@@ -41,6 +41,9 @@ _LOG_KEYS = """\
 _OTHER_TABLES = """\
 # [randomised_log]                # items shown at random: the only fair test of a correction
 # path = "random.csv"
+
+# [served]                        # what `recause serve --log served` showed
+# path = "served"
 
 # [items]
 # path = "items.csv"
@@ -84,14 +87,12 @@ def draft_study(pattern: str) -> str:
     lines += rejections
     for line in (line for line in lines if line.doubt):
         log.warning(f"`{line.key}`: {line.comment.rstrip('.')}.")
-    notes = [
-        f"# {printable(column)} seems to hold {what}."
-        for role, what in _UNUSED_COLUMNS.items()
+    lines += [
+        Line(role, column, f"seems to hold {what}", used=False)
+        for role, what in _POLICY_COLUMNS.items()
         for column in columns.named(role)[:1]
     ]
-    return "\n".join(
-        [f"name = {_toml(name)}", "", "[log]", *map(_written, lines), *notes, _LOG_KEYS, split, _OTHER_TABLES]
-    )
+    return "\n".join([f"name = {_toml(name)}", "", "[log]", *map(_written, lines), _LOG_KEYS, split, _OTHER_TABLES])
 
 
 def _shape_of(path: Path) -> tuple[FileSpec, RawTable]:

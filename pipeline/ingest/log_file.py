@@ -1,10 +1,8 @@
 """One file of the log to clean rows and rejected ones. Each file is a stage, so a new day's costs only itself."""
 
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import polars as pl
 
@@ -14,14 +12,19 @@ from pipeline.config.study import Source
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
 from pipeline.ingest.kinds import EVENT_COLUMNS, Kind, count_kinds
 from pipeline.ingest.layouts import read_table
+from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold, keep_wanted
 from pipeline.ingest.times import read_event_times
-from pipeline.storage.digests import digest_of_file
-from pipeline.storage.file_digests import FileChanged, file_digests, watch
+from pipeline.storage.file_stages import file_stages
 from pipeline.storage.workspace import Record, Stage, Workspace
 
 _CONDITIONS = ("where", *Col.FLAGS)
 _QUOTED_LENGTH = 500
+_VALUE = pl.col("value")
+_RANGES: dict[str, tuple[str, pl.Expr, type[pl.DataType]]] = {
+    Col.POSITION: ("a whole number from 0 to 1,000", _VALUE.is_between(0, 1000) & (_VALUE % 1 == 0), pl.Int32),
+    Col.PROPENSITY: ("a chance above 0 and up to 1", _VALUE.is_between(0, 1, "right"), pl.Float64),
+}
 
 
 class FileRecord(Record):
@@ -38,39 +41,24 @@ class FileRecord(Record):
     warnings: list[str]
 
 
-def ingest_files(workspace: Workspace, source: Source, names: Mapping[Path, str]) -> Iterator[Stage[FileRecord]]:
+def ingest_source(workspace: Workspace, source: Source, names: Mapping[Path, str]) -> Iterator[Stage[FileRecord]]:
     """The stage of each of these files, which have these names in messages."""
-    confirm = {path: watch([path]) for path in names}
-    for path, digest in file_digests(workspace, names).items():
-        try:
-            yield _ingest_file(workspace, source, path, names[path], digest, confirm[path])
-        except FileChanged:
-            # Today's file may never stop growing, so a copy of it is read.
-            with TemporaryDirectory() as scratch:
-                copy = shutil.copyfile(path, Path(scratch) / path.name)
-                yield _ingest_file(workspace, source, copy, names[path], digest_of_file(copy), watch([copy]))
 
-
-def _ingest_file(
-    workspace: Workspace, source: Source, path: Path, name: str, digest: str, confirm: Callable[[], None]
-) -> Stage[FileRecord]:
-    def build(folder: Path) -> FileRecord:
-        try:
-            rows, rejected, record = read_source(source, path, name)
-        finally:
-            confirm()
+    def build(path: Path, name: str, folder: Path) -> FileRecord:
+        rows, rejected, record = read_source(source, path, name)
         store.write(schemas.SOURCE_ROWS, rows, folder / "rows.parquet")
         store.write(schemas.REJECTED, rejected, folder / "rejected.parquet")
         return record
 
-    inputs = [name, digest, source.but(path=(), part=None)]
-    return workspace.stage("ingest", FileRecord, build, version=4, inputs=inputs)
+    inputs = source.but(path=(), part=None)
+    return file_stages(workspace, names, "ingest", FileRecord, build, version=4, inputs=inputs)
 
 
 def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl.DataFrame, FileRecord]:
     """The usable rows, the rejected ones, and counts."""
     conditions = {key: FileCondition(key, text) for key in _CONDITIONS if (text := getattr(source, key))}
     values = [("user", source.user), ("item", source.item), *(("time", text) for text in source.time_columns)]
+    values += [(key, text) for key in _RANGES if (text := getattr(source, key))]
     wanted = [*source.slate, *EVENT_COLUMNS, *(column for _, text in values for column in columns_of(text))]
     wanted += [column for condition in conditions.values() for column in condition.columns]
     table = read_table(path, name, source, list(filter(None, wanted)))
@@ -80,6 +68,7 @@ def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl
     user, item = table.text(source.user), table.text(source.item)
     outcomes = {key: condition.on(table, source) for key, condition in conditions.items()}
     time = read_event_times(table, source.time_columns, source.time_format) if source.time else None
+    numbers = {key: _in_range(table, source, key) for key in _RANGES if getattr(source, key)}
     slate = [pl.lit(table.text(column)) for column in source.slate]
 
     rows = pl.DataFrame(
@@ -89,6 +78,7 @@ def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl
     rows = rows.with_columns(
         *(pl.lit(value).alias(key) for key, value in unset.items() if key not in outcomes),
         pl.lit(time, schemas.Time).alias(Col.TIME),
+        *(cells for cells, _ in numbers.values()),
         (pl.concat_str(slate, separator=LIST_SEPARATOR) if slate else pl.lit(None, pl.String)).alias(Col.SLATE_ID),
     )
     is_header = (user.str.to_lowercase() == fold(source.user)) & (item.str.to_lowercase() == fold(source.item))
@@ -100,6 +90,7 @@ def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl
             pl.lit(f"{' '.join(source.time_columns)} is not a time")
         ),
         *(pl.lit(outcome.fault) for outcome in outcomes.values()),
+        *(fault for _, fault in numbers.values()),
     ]
     # A row that `where` leaves out is not looked at, unless `where` itself could not be tested on it.
     untested = pl.lit(outcomes["where"].fault if "where" in outcomes else None, pl.String)
@@ -127,7 +118,21 @@ def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl
         kinds=count_kinds(usable, None if kinds is None else kinds.filter(kept)),
         warnings=table.warnings,
     )
-    return usable.select(list(schemas.SOURCE_ROWS.columns)), rejected, record
+    return schemas.only(schemas.SOURCE_ROWS, usable), rejected, record
+
+
+def _in_range(table: RawTable, source: Source, key: str) -> tuple[pl.Series, pl.Expr]:
+    """The positions or the propensities, and the fault of any row. A row that was not shown by a policy has neither."""
+    column, (what, is_valid, kind) = getattr(source, key), _RANGES[key]
+    numbers, wrong = read_numbers(table, table.column(column), source.decimal)
+    wrong |= ~numbers.to_frame("value").select(is_valid).to_series().fill_null(True)
+    if key == Col.POSITION and source.propensity:
+        wrong |= (
+            numbers.is_null() & read_numbers(table, table.column(source.propensity), source.decimal)[0].is_not_null()
+        )
+    return numbers.set(wrong, None).cast(kind).alias(key), pl.when(pl.lit(wrong)).then(
+        pl.lit(f"{column} is not {what}")
+    )
 
 
 def _one_item_a_row(table: RawTable, item: str) -> RawTable:

@@ -13,7 +13,8 @@ from pipeline.config.errors import InputError
 from pipeline.config.paths import files_of, shown
 from pipeline.config.study import Part, Source
 from pipeline.ingest.kinds import merged
-from pipeline.ingest.log_file import FileRecord, ingest_files
+from pipeline.ingest.log_file import FileRecord, ingest_source
+from pipeline.ingest.served import Joined, ServedFiles, ingest_served
 from pipeline.storage.job import Job
 from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
 from pipeline.storage.workspace import Stage
@@ -21,10 +22,11 @@ from pipeline.storage.workspace import Stage
 
 @dataclass(frozen=True)
 class LogFiles:
-    """The stage of each file, in order, and the part that its source names."""
+    """The stage of each file, in order, with the part that its source names and that source's number."""
 
     stages: tuple[Stage[FileRecord], ...]
     parts: tuple[Part | None, ...]
+    sources: tuple[int, ...]
 
     @property
     def inputs(self) -> object:
@@ -45,22 +47,36 @@ class LogFiles:
 
     def rows(self) -> pl.DataFrame:
         """Every usable row, in file order, with its part."""
-        return pl.concat(
-            store.read(schemas.SOURCE_ROWS, *(stage.table("rows") for stage, _ in files)).with_columns(
+        # Only the files of one source are sure to have the same columns.
+        runs = groupby(zip(self.stages, self.parts, self.sources, strict=True), lambda file: file[1:])
+        tables = [
+            store.read(schemas.SOURCE_ROWS, *(file[0].table("rows") for file in files)).with_columns(
                 pl.lit(part, schemas.Part).alias(Col.PART)
             )
-            for part, files in groupby(zip(self.stages, self.parts, strict=True), lambda file: file[1])
-        )
+            for (part, _), files in runs
+        ]
+        return pl.concat(tables, how="diagonal")
 
 
 class Log(NamedTuple):
     main: LogFiles
     randomised: LogFiles
+    served: ServedFiles | None
+
+    @property
+    def inputs(self) -> object:
+        """What a stage that reads the main log depends on."""
+        return [self.main.inputs, self.served and self.served.inputs]
+
+    def joined(self) -> Joined:
+        """The main log's rows, beside what was served."""
+        return self.served.joined_to(self.main.rows()) if self.served else Joined(self.main.rows())
 
 
 def ingest_log(job: Job) -> Log:
     panel = job.study.randomised_source
-    log = Log(_ingest_sources(job, job.study.log.all_sources), _ingest_sources(job, [panel] if panel else []))
+    main, randomised = _ingest_sources(job, job.study.log.all_sources), _ingest_sources(job, [panel] if panel else [])
+    log = Log(main, randomised, ingest_served(job))
     rows = log.main.total.usable
     require_memory(f"A log of {rows:,} rows", rows * BYTES_PER_LOG_ROW, "Keep fewer with `where` or a narrower `path`.")
     return log
@@ -70,12 +86,12 @@ def _ingest_sources(job: Job, sources: Sequence[Source]) -> LogFiles:
     """Parse the files that are new or changed, and raise if too many of all the rows are rejected."""
     folder = job.study.folder
     stages: list[Stage[FileRecord]] = []
-    parts: list[Part | None] = []
-    for source in sources:
+    numbers: list[int] = []
+    for number, source in enumerate(sources):
         names = {path: shown(path, folder) for path in files_of(source.path, folder)}
-        stages += ingest_files(job.workspace, source, names)
-        parts += [source.part] * len(names)
-    files = LogFiles(tuple(stages), tuple(parts))
+        stages += ingest_source(job.workspace, source, names)
+        numbers += [number] * len(names)
+    files = LogFiles(tuple(stages), tuple(sources[number].part for number in numbers), tuple(numbers))
     _check_rejections(files, job.study.log.max_rejected_share, sources)
     return files
 

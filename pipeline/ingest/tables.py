@@ -4,6 +4,7 @@ from datetime import datetime
 from pathlib import Path
 
 import polars as pl
+import polars.selectors as cs
 from pandera.polars import DataFrameSchema
 
 from data_contracts import schemas, store
@@ -20,6 +21,7 @@ from pipeline.ingest.minimums import apply_minimums
 from pipeline.ingest.numbering import known_rows, number_rows, number_slates, rows_of, with_moments
 from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.overview import Overview, absurdities, ids_of
+from pipeline.ingest.showings import drawn_pairs, showing_tables, with_lone_slates
 from pipeline.storage.digests import digest_of
 from pipeline.storage.file_digests import file_digests, rereading, watch
 from pipeline.storage.job import Job
@@ -80,7 +82,7 @@ def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
 
     def build(folder: Path) -> TablesRecord:
         try:
-            return _build(folder, study, *log, before)
+            return _build(folder, study, log, before)
         finally:
             confirm()
 
@@ -91,7 +93,7 @@ def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
         ]
 
     inputs = {
-        "log": [log.main.inputs, study.log.window, before],
+        "log": [log.inputs, study.log.window, before, study.has_propensities and study.holdout],
         "randomised": [log.randomised.inputs, panel and bool(panel.like)],
         "minimums": [study.log.min_user_clicks, study.log.min_item_clicks],
         "items": content(study.items),
@@ -101,8 +103,13 @@ def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
     return job.workspace.stage(name, TablesRecord, build, version=5, inputs=inputs)
 
 
-def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, before: datetime | None) -> TablesRecord:
-    rows = log.rows()
+def _build(folder: Path, study: Study, files: Log, before: datetime | None) -> TablesRecord:
+    log, randomised, joined = files.main, files.randomised, files.joined()
+    if study.holdout == "random" and any(source.propensity for source in study.log.all_sources):
+        joined = joined._replace(rows=with_lone_slates(joined.rows))
+    shown, drawn = [] if before else showing_tables(study, joined), drawn_pairs(study, joined)
+    rows, notes = joined.undrawn if before else joined.rows, joined.warnings
+    del joined
     if before:
         rows = rows.filter((pl.col(Col.TIME) < before).fill_null(True))
     firsts = first_rows(rows) if study.max_age else None
@@ -131,9 +138,11 @@ def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, befo
         rows_of(item_ids, items[Col.ITEM_ID]).gather(events[Col.ITEM]).alias(Col.ITEM),
     )
     events, slates = number_slates(events, slate_ids)
-    events = with_moments(events).select(list(schemas.EVENTS.columns))
+    events = schemas.only(schemas.EVENTS, with_moments(events))
     # Any order of the same rows gives the same table.
-    events = events.sort(*Col.PAIR, Col.MOMENT, Col.SLATE, Col.PART, *Col.FLAGS)
+    events = events.sort(
+        *Col.PAIR, Col.MOMENT, Col.SLATE, Col.PART, *Col.FLAGS, cs.by_name(Col.PROPENSITY, require_all=False)
+    )
     rejected = store.read(schemas.REJECTED, *(stage.table("rejected") for stage in (*log.stages, *randomised.stages)))
 
     written = [(schemas.REJECTED, rejected), (schemas.EVENTS, events), (schemas.SLATES, slates), (schemas.USERS, users)]
@@ -149,9 +158,8 @@ def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, befo
             raise InputError(
                 f'No available item is as young as max_age = "{study.max_age}", counted back from the newest event.'
             )
-    if panel := study.randomised_source:
-        relevant = pl.col(Col.LIKE if panel.like else Col.CLICK).any().alias(Col.RELEVANT)
-        pairs = randomised.rows().group_by(Col.USER_ID, Col.ITEM_ID).agg(relevant)
+    written += shown
+    if (pairs := _randomised_pairs(study, randomised, drawn)) is not None:
         known = known_rows(pairs, users, items)
         written.append((schemas.RANDOMISED, known))
         if lost := len(pairs) - len(known):
@@ -192,8 +200,17 @@ def _build(folder: Path, study: Study, log: LogFiles, randomised: LogFiles, befo
         timed=bool(events[Col.TIME].count()),
         has_categories=bool(items[Col.CATEGORY].count()),
         rejections=dict(rejected[Col.REASON].value_counts().sort("count", Col.REASON, descending=True).head(10).rows()),
-        warnings=[*read.warnings, *randomised.total.warnings, *warnings],
+        warnings=[*read.warnings, *randomised.total.warnings, *notes, *warnings],
     )
+
+
+def _randomised_pairs(study: Study, files: LogFiles, drawn: pl.DataFrame | None) -> pl.DataFrame | None:
+    """The pairs of the randomised log and those that the server drew, each once."""
+    tables = [] if drawn is None else [drawn]
+    if panel := study.randomised_source:
+        relevant = pl.col(Col.LIKE if panel.like else Col.CLICK).alias(Col.RELEVANT)
+        tables.append(files.rows().select(Col.USER_ID, Col.ITEM_ID, relevant))
+    return pl.concat(tables).group_by(Col.USER_ID, Col.ITEM_ID).agg(pl.any(Col.RELEVANT)) if tables else None
 
 
 def read_optional(tables: Tables, schema: DataFrameSchema) -> pl.DataFrame | None:

@@ -2,17 +2,19 @@
 
 mf         β_i + γ_u·γ_i
 lightgcn   γ_u·γ_i, with both averaged over the graph
-ips        each term weighted by max(p) / p_i, capped and normalised (Schnabel et al., ICML 2016)
+ips        each term weighted by max(p) / p_i, capped and normalised (Schnabel et al., ICML 2016), or by 1 / the logged
+           chance that the item was shown
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from torch import Tensor
 
+from pipeline.config.errors import FitError
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, backbone_bytes
-from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Space
+from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Need, Space
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
@@ -23,10 +25,14 @@ from pipeline.training.model import PairModel, table
 
 
 class MfSettings(BackboneSettings):
-    """`ips_cap` turns the weights on, and is the quantile over items at which they are capped."""
+    """`ips_cap` turns the weights on, and is the quantile over items at which they are capped.
+
+    With logged `propensities` each click has a weight of its own, and the quantile is over those.
+    """
 
     item_bias: bool = True
     ips_cap: Annotated[float, Field(gt=0, le=1)] | None = None
+    propensities: Literal["popularity", "logged"] = "popularity"
 
     def defaults_for(self, profile: Profile) -> dict[str, Any]:
         defaults = super().defaults_for(profile)
@@ -43,12 +49,29 @@ def inverse_propensities(data: TrainingData, cap: float) -> Tensor:
     return weights / weights[data.item].mean()
 
 
+def logged_weights(data: TrainingData, cap: float) -> Tensor:
+    """A weight per click, with a mean of 1. A click without a propensity gets the median weight."""
+    assert data.propensity is not None
+    weights = 1 / data.propensity
+    known = weights[~weights.isnan()].sort().values
+    if not len(known):
+        raise FitError("none of the clicks that it learns from has a propensity")
+    weights = weights.nan_to_num(float(known.median())).clamp(max=known[round(cap * (len(known) - 1))])
+    return weights / weights.mean()
+
+
+def _click_weights(data: TrainingData, settings: MfSettings) -> Tensor | None:
+    if settings.propensities == "logged":
+        return logged_weights(data, settings.ips_cap or 1.0)
+    return None if settings.ips_cap is None else inverse_propensities(data, settings.ips_cap)[data.item]
+
+
 class Mf(PairModel[MfSettings]):
     def __init__(self, data: TrainingData, settings: MfSettings) -> None:
         super().__init__(data, settings)
         self.gamma = Embeddings(data, settings, settings.dim)
         self.beta = table(data.items, 1, 0.0) if settings.item_bias else None
-        self.weights = None if settings.ips_cap is None else inverse_propensities(data, settings.ips_cap)
+        self.weights = _click_weights(data, settings)
 
     def loss(self, batch: Batch) -> Tensor:
         gamma_u, gamma_i, penalty = self.gamma(batch)
@@ -56,7 +79,7 @@ class Mf(PairModel[MfSettings]):
         if self.beta is not None:
             beta = batch.item_rows(self.beta)
             scores, penalty = scores + batch.bias(beta), penalty + batch.penalty(None, beta)
-        terms = bpr(scores) if self.weights is None else bpr(scores) * self.weights[batch.items[:, :1]]
+        terms = bpr(scores) if self.weights is None else bpr(scores) * self.weights[batch.examples, None]
         return terms.mean() + self.row_penalty * penalty
 
     def freeze(self) -> dict[str, Scorer]:
@@ -68,8 +91,23 @@ def fit(data: TrainingData, settings: MfSettings, context: FitContext) -> Fit:
     return train(Mf, data, settings, context)
 
 
+_PROPENSITIES = Need(
+    "training clicks with a logged propensity",
+    lambda profile, settings: settings.propensities != "logged" or profile.has_propensities,
+)
+
+
 def _baseline(name: str, space: Space, **preset: object) -> Method[MfSettings]:
-    return Method(name, MfSettings, fit, preset, "baseline", space={**GRADIENT_SPACE, **space}, memory=backbone_bytes)
+    return Method(
+        name,
+        MfSettings,
+        fit,
+        preset,
+        "baseline",
+        [_PROPENSITIES],
+        space={**GRADIENT_SPACE, **space},
+        memory=backbone_bytes,
+    )
 
 
 METHODS = [

@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from data_contracts.names import Views
+from data_contracts.names import Col, Views
 from pipeline.config.errors import InputError, suggest
 from pipeline.metrics.ranking import AT_K, CATALOGUE_RECALL
 
+REWARDS = {"clicks": Col.CLICK, "likes": Col.LIKE}
 _METRICS = (*AT_K, "auc", CATALOGUE_RECALL)
 _NEEDS: dict[str, str] = {
     Views.NATURAL: "held-out clicks of users who clicked in training, under a hold-out other than `intervened`",
@@ -16,6 +17,7 @@ _NEEDS: dict[str, str] = {
     Views.POST_CLICK: "`like` or `engaged` under [log], and users who have held-out clicks both with and without it",
     Views.SLATE: "`slate` under [log], and held-out slates with both a click and a non-click",
     Views.RANDOMISED: "a [randomised_log] with relevant items for users who clicked in training",
+    Views.OFF_POLICY: "`propensity` under [log] or a [served] log, and held-out showings with and without a click",
 }
 
 
@@ -44,13 +46,15 @@ def parse_objective(text: str, views: Collection[str], counts: str = "") -> Obje
         problem = "`truth` is for checking a choice, and can never make one."
     elif view not in _NEEDS:
         problem = f'It must be a view and a metric, such as "balanced/ndcg@20". {suggest(view, _NEEDS)}'
-    elif name not in _METRICS:
+    elif view == Views.OFF_POLICY and metric not in REWARDS:
+        problem = "That view's metrics are `clicks` and `likes`."
+    elif view != Views.OFF_POLICY and name not in _METRICS:
         problem = f"There is no metric '{name}'. {suggest(name, _METRICS)}"
     elif name == "auc" and (metric != name or view not in Views.WITH_CANDIDATES):
         problem = "`auc` takes no k, and exists only in the `post_click`, `slate` and `randomised` views."
     elif name == CATALOGUE_RECALL and view != Views.RANDOMISED:
         problem = f"`{name}` exists only in the `randomised` view."
-    elif name != "auc" and not re.fullmatch(r"\w+@([1-9]\d{0,2}|1000)", metric):
+    elif name not in ("auc", *REWARDS) and not re.fullmatch(r"\w+@([1-9]\d{0,2}|1000)", metric):
         problem = f"It needs a k from 1 to 1000, as in {name}@20."
     elif view not in views:
         others = ", ".join(other for other in _NEEDS if other in views)

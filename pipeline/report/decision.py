@@ -9,6 +9,8 @@ from data_contracts.names import Views
 from pipeline.config.wording import listed
 from pipeline.evaluation.comparisons import Comparison
 from pipeline.evaluation.untrained import CHANCE, POPULARITY
+from pipeline.metrics.objective import REWARDS
+from pipeline.report.forecast import change_in
 from pipeline.report.glossary import change, few, view_words
 from pipeline.selection.outcome import Outcome
 
@@ -53,7 +55,10 @@ def advise(outcome: Outcome) -> Decision:
     def on(some: list[Comparison]) -> str:
         return listed(view_words(outcome.dataset, each.view).short for each in some)
 
-    aim, users = view_words(outcome.dataset, objective).short, outcome.comparisons.floors[0].users
+    aim, users = (
+        on(list({each.view: each for each in outcome.comparisons.floors}.values())),
+        outcome.comparisons.floors[0].users,
+    )
     if outcome.choice.hold:
         return Decision(advice="hold", reason=f"{name} failed a safety check: {outcome.choice.hold}.")
     if floors := unbeaten_floors(outcome):
@@ -67,6 +72,9 @@ def advise(outcome: Outcome) -> Decision:
     if losses or risks:
         doubt = f"gives up ground on {on(losses)}" if losses else f"may give up ground on {on(risks)}"
         return Decision(advice="test", reason=f"{lead}, but {doubt}.")
+    changes = {reward: change_in(outcome.test[outcome.winner.name], reward) for reward in REWARDS}
+    if fewer := [reward for reward, each in changes.items() if each and each["high"] < 0]:
+        return Decision(advice="test", reason=f"{lead}, but would get fewer {listed(fewer)} than the logged lists did.")
     if few(users):
         return Decision(advice="test", reason=f"{lead}, but that rests on {few(users)}.")
     if gains or outcome.winner.is_plain:

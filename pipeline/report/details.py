@@ -8,13 +8,16 @@ from scipy.stats import kendalltau
 
 from data_contracts import schemas, store
 from data_contracts.names import Views
+from pipeline.evaluation.off_policy import EFFECTIVE_ROWS, NO_SUPPORT
 from pipeline.evaluation.stage import Measurement, cutoffs
 from pipeline.evaluation.untrained import CHANCE
 from pipeline.fitting.criterion import criterion_of
 from pipeline.metrics.evaluator import SEGMENTS
+from pipeline.metrics.objective import REWARDS
 from pipeline.metrics.ranking import CATALOGUE_RECALL
 from pipeline.report import charts
 from pipeline.report.bias import describe_bias
+from pipeline.report.forecast import change_in
 from pipeline.report.glossary import metric_note, view_words
 from pipeline.report.samples import sample_lists
 from pipeline.selection.outcome import Outcome
@@ -23,13 +26,13 @@ from pipeline.storage.job import Job
 
 def details(job: Job, outcome: Outcome) -> dict[str, Any]:
     """The variables of details.html.jinja."""
-    dataset, headlines = outcome.dataset, outcome.headlines
+    dataset, fitted, headlines = outcome.dataset, outcome.dataset.for_fitting, outcome.headlines
     items = store.read(schemas.ITEMS, dataset.log.table("items"))
     k = cutoffs(job, dataset)[1]
-    view = next((view for view in (Views.NATURAL, Views.BALANCED) if view in headlines), dataset.objective.view)
+    view = next((view for view in (Views.NATURAL, Views.BALANCED) if view in headlines), fitted.objective.view)
     objective = dataset.objective
     points = {
-        name: (each.value(view, f"popularity@{k}"), each.objective(dataset)) for name, each in outcome.test.items()
+        name: (each.value(view, f"popularity@{k}"), each.objective(fitted)) for name, each in outcome.test.items()
     }
     return {
         "objective": objective,
@@ -37,7 +40,9 @@ def details(job: Job, outcome: Outcome) -> dict[str, Any]:
         "comparisons": outcome.comparisons,
         "measures": {view: view_words(dataset, view).short for view in headlines},
         "boards": [_board(outcome, *figure) for figure in _figures(outcome, max(job.study.evaluation.k))],
-        "against_popularity": charts.accuracy_against_popularity(points, outcome.choice.winner, str(objective)),
+        "replays": _replays(outcome),
+        "replay_note": view_words(dataset, Views.OFF_POLICY).note,
+        "against_popularity": charts.accuracy_against_popularity(points, outcome.choice.winner, str(fitted.objective)),
         "segment_view": view,
         "k": k,
         "segments": {
@@ -64,7 +69,7 @@ def _figures(outcome: Outcome, k: int) -> list[tuple[str, str]]:
     """The view and metric of each leaderboard."""
     recall = Views.RANDOMISED, f"{CATALOGUE_RECALL}@{k}"
     figures = dict.fromkeys([*outcome.headlines.items(), recall])
-    return [figure for figure in figures if outcome.floors[CHANCE].find(*figure)]
+    return [figure for figure in figures if figure[0] != Views.OFF_POLICY and outcome.floors[CHANCE].find(*figure)]
 
 
 def _board(outcome: Outcome, view: str, metric: str) -> dict[str, Any]:
@@ -83,10 +88,30 @@ def _board(outcome: Outcome, view: str, metric: str) -> dict[str, Any]:
     return {"view": view, "metric": metric, "note": note, "rows": rows, "scale": scale}
 
 
+def _replays(outcome: Outcome) -> list[dict[str, Any]]:
+    """A row for each model on `off_policy`, those with most clicks first."""
+    ordered = sorted(outcome.test.items(), key=lambda pair: -pair[1].value(Views.OFF_POLICY, "clicks"))
+    return [
+        {
+            "method": name,
+            "changes": {
+                reward: change_in(each, reward) for reward in REWARDS if each.find(Views.OFF_POLICY, f"logged_{reward}")
+            },
+            "rows": round(each.value(Views.OFF_POLICY, EFFECTIVE_ROWS)),
+            "no_support": max(0.0, each.value(Views.OFF_POLICY, NO_SUPPORT)),
+        }
+        for name, each in ordered
+        if each.find(Views.OFF_POLICY, NO_SUPPORT)
+    ]
+
+
 def _agreement(outcome: Outcome) -> dict[str, list[float | None]]:
     """Kendall's τ between each two views' orders of the methods."""
     models = [each for each in outcome.test.values() if each.model.role != "chance"]
-    values = {view: [each.value(view, metric) for each in models] for view, metric in outcome.headlines.items()}
+    whole = {
+        view: metric for view, metric in outcome.headlines.items() if all(each.find(view, metric) for each in models)
+    }
+    values = {view: [each.value(view, metric) for each in models] for view, metric in whole.items()}
     table: dict[str, list[float | None]] = {view: [] for view in values}
     for first, second in product(values, repeat=2):
         ordered = min(len(set(values[first])), len(set(values[second]))) > 1

@@ -46,6 +46,11 @@ _VIEWS: dict[str, ViewWords] = {
         "Items shown at random, ranked among themselves. It can credit a correction with no assumption, "
         "but it is small, so its intervals are wide.",
     ),
+    Views.OFF_POLICY: ViewWords(
+        "what it would have got in place of the logged lists",
+        "Each logged place at which a model would have shown the same item counts for 1 over the chance that it was "
+        "shown there. That assumes that a click depends only on the item and its position.",
+    ),
     Views.TRUTH: ViewWords(
         "the simulator's true likes",
         "The simulator's own chance of a like, over the whole catalogue. No real log has it, "

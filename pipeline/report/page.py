@@ -15,6 +15,7 @@ from pipeline.config.wording import figure, per_cent
 from pipeline.health.findings import Finding
 from pipeline.report.decision import HEADINGS, Decision, Help, advise, stack_sentences, trade_sentence, what_helped
 from pipeline.report.details import details
+from pipeline.report.forecast import Forecast, forecast
 from pipeline.report.glossary import change, few
 from pipeline.report.standing import Standing
 from pipeline.report.verdict import doubts, verdict
@@ -33,6 +34,7 @@ class ReportRecord(Record):
     name: str
     decision: Decision
     trades: str
+    forecast: Forecast
     helped: list[Help]
     stacks: list[str]
     verdict: list[str]
@@ -49,6 +51,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         name=job.study.name,
         decision=advise(outcome),
         trades=trade_sentence(outcome),
+        forecast=forecast(dataset, outcome.test[outcome.winner.name]),
         helped=list(what_helped(outcome)),
         stacks=list(stack_sentences(outcome)),
         verdict=verdict(job, outcome),
@@ -71,7 +74,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         ],
         [(each.stage.folder.name, each.model.components[0].fits[0].record) for each in outcome.test.values()],
     ]
-    return job.workspace.stage("report", ReportRecord, build, version=5, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=6, inputs=inputs)
 
 
 def write_final_page(

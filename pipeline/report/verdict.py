@@ -47,13 +47,16 @@ def _champion(outcome: Outcome) -> Iterator[str]:
     winner, choice, objective = outcome.winner, outcome.choice, outcome.dataset.objective
     made_of = f" ({winner.formula()})" if winner.formula() != winner.name else ""
     value, chance = (
-        outcome.test[winner.name].objective(outcome.dataset),
-        outcome.floors[CHANCE].objective(outcome.dataset),
+        figure(row["value"]) if (row := each.find(objective.view, objective.metric)) else "not known"
+        for each in (outcome.test[winner.name], outcome.floors[CHANCE])
     )
     users = few(outcome.comparisons.floors[0].users)
+    reached = (
+        "the log cannot tell its figure" if value == "not known" else f"it reaches {value}, where chance is {chance}"
+    )
     yield (
-        f"The champion is {winner.name}{made_of}, chosen on validation by {objective}. On test it reaches "
-        f"{figure(value)}, where chance is {figure(chance)}.{f' That rests on {users}.' if users else ''}"
+        f"The champion is {winner.name}{made_of}, chosen on validation by {objective}. On test {reached}."
+        f"{f' That rests on {users}.' if users else ''}"
     )
     if outcome.leaderboard.incumbent not in (None, choice.pick.best):
         yield f"{choice.reason[0].upper()}{choice.reason[1:]}."
@@ -127,7 +130,7 @@ def _limits(job: Job, outcome: Outcome) -> Iterator[str]:
             f"Logged data cannot judge {', '.join(blind)}: the log carries the very bias that these corrections "
             "remove, so it favours the model that keeps it. A small randomised log can. Show a few hundred users about "
             "ten items each, picked uniformly at random, record what they like, and name that file under "
-            "[randomised_log]."
+            "[randomised_log]. Or let `recause serve --explore` draw them."
         )
     seeds = job.study.evaluation.seeds
     if seeds == 1:

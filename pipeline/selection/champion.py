@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from data_contracts.names import Views
+from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
@@ -42,6 +44,13 @@ def pick_on_validation(dataset: Dataset, leaderboard: Leaderboard) -> Pick:
     """The best model on validation. Ties go to the incumbent, and then to the method listed first."""
     everyone = list(leaderboard.validation.values())
     eligible = [each for each in everyone if each.model.eligible] or everyone
+    if dataset.objective.view == Views.OFF_POLICY:
+        eligible = [each for each in eligible if each.find(Views.OFF_POLICY, dataset.objective.metric)]
+        if not eligible:
+            raise InputError(
+                f"The log cannot tell what any model would get on {dataset.objective}: too little was explored, or for "
+                "too short a time. Set another `objective`, and the report will say how much exploration it takes."
+            )
     ordered = sorted(eligible, key=lambda each: (-each.objective(dataset), each.model.name != leaderboard.incumbent))
     guarded = {each.model.name for each in everyone if keeps_guard(dataset, each, eligible)}
     leader, best = ordered[0].model.name, next(each.model.name for each in ordered if each.model.name in guarded)
@@ -62,6 +71,11 @@ def decide(
         reason = "the champion's recipe is still the best on validation"
     elif dataset.guard and not pick.incumbent_keeps_guard:
         reason = f"the champion's recipe ({leaderboard.incumbent}) no longer keeps the {dataset.guard.on.view} guard"
+    elif not all(
+        results.test[name].find(objective.view, objective.metric) for name in (pick.best, leaderboard.incumbent)
+    ):
+        winner = leaderboard.incumbent
+        reason = f"the log cannot tell the challenger {pick.best} from the champion's recipe on {objective}"
     else:
         both = results.test[pick.best], results.test[leaderboard.incumbent]
         looks = looks.after(digest_of([[each.stage.digest() for each in both], str(objective)]), sampled_rows(dataset))

@@ -77,8 +77,8 @@ def combine(job: Job, dataset: Dataset, label: str, settings: Combiner, runs: Se
 
     def models() -> list[TrainedModel]:
         if isinstance(settings, BlendSettings):
-            return [choose_blend(job, dataset, label, settings, singles)]
-        return learn_stacks(job, dataset, label, settings, singles)
+            return [choose_blend(job, dataset.for_fitting, label, settings, singles)]
+        return learn_stacks(job, dataset.for_fitting, label, settings, singles)
 
     return _run(job, dataset, label, models)
 
@@ -106,7 +106,7 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
         if recipe.blend_penalty is None:
             yield replace(single_model(job, dataset, components[0]), name=name)
         elif recipe.stacked and dataset.labels:
-            yield learn_again(job, dataset, name, components, list(trained.values()))
+            yield learn_again(job, dataset.for_fitting, name, components, list(trained.values()))
         else:
             yield TrainedModel(name, "blend", components, recipe.blend_penalty)
 

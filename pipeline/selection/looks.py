@@ -9,10 +9,11 @@ from typing import Literal
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 from pydantic import Field
 
 from data_contracts import schemas, store
-from data_contracts.names import Col, Parts
+from data_contracts.names import Col, Parts, Views
 from pipeline.config.settings import Settings
 from pipeline.dataset.assembly import Dataset
 from pipeline.metrics.statistics import ALPHA
@@ -53,8 +54,17 @@ def sampled_rows(dataset: Dataset) -> list[int]:
     """The lowest hashes of the objective's test pairs. They depend on ids alone, so they last as the log grows."""
     draws = []
     for period in dataset.split.periods[Parts.TEST]:
+        if dataset.objective.view == Views.OFF_POLICY:
+            draws.append(_showing_draws(store.read(schemas.SHOWINGS, period.showings)))
+            continue
         rows = store.read(schemas.VIEW_ROWS, period.views).filter(pl.col(Col.VIEW) == dataset.objective.view)
         users, items = (store.read(schema, period.ids(str(schema.name))) for schema in (schemas.USERS, schemas.ITEMS))
         sampler = HashSampler(0, {Col.USER: hash_ids(users[Col.USER_ID]), Col.ITEM: hash_ids(items[Col.ITEM_ID])})
         draws.append(sampler.draw("look", rows, *Col.PAIR))
     return np.unique((np.concatenate(draws) * _HASHES).astype(np.int64))[:_SAMPLE].tolist()
+
+
+def _showing_draws(showings: pl.DataFrame) -> NDArray[np.float64]:
+    """The same pair shown at another time is a new row."""
+    keys = showings.select(pl.concat_str(Col.USER_ID, Col.ITEM_ID, Col.TIME, separator=" ", ignore_nulls=True))
+    return hash_ids(keys.to_series()) / 2.0**64

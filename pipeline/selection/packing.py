@@ -1,13 +1,9 @@
 """A scorer with all that serving needs beside it: ids, histories, availability and the items' columns."""
 
-import polars as pl
-
 from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.dataset import tensors
 from pipeline.dataset.snapshot import Snapshot
-from pipeline.ingest.tables import Tables, read_optional
-from pipeline.scoring.item_columns import ItemColumn
 from pipeline.scoring.query import Update
 from pipeline.scoring.recommender import Recommender
 from pipeline.scoring.scorer import Scorer
@@ -27,7 +23,6 @@ def pack(known: Snapshot, scorer: Scorer, fallback: Scorer, update: Update | Non
         store.read(schema, known.tables.table(str(schema.name))) for schema in (schemas.USERS, schemas.ITEMS)
     )
     history = update.history if update else tensors.click_history(known, "cpu")[0]
-    available, too_old = tensors.tensor(items[Col.AVAILABLE], "cpu"), tensors.too_old(known.tables, "cpu")
     return Recommender(
         user_ids=tuple(users[Col.USER_ID]),
         item_ids=tuple(items[Col.ITEM_ID]),
@@ -35,18 +30,9 @@ def pack(known: Snapshot, scorer: Scorer, fallback: Scorer, update: Update | Non
         clicks=history.items.values.bincount(minlength=len(items)),
         seen=update.seen if update else tensors.seen_items(known, "cpu"),
         modelled=history.items.offsets.diff() > 0,
-        available=available if too_old is None else available & ~too_old,
+        available=tensors.servable(known.tables, "cpu"),
         history=history,
         fallback=fallback,
         titles=tuple(items[Col.TITLE]) if items[Col.TITLE].count() else (),
-        columns=_columns(known.tables, items.select(Col.ITEM)),
+        columns=tensors.item_columns(known.tables),
     )
-
-
-def _columns(tables: Tables, items: pl.DataFrame) -> tuple[ItemColumn, ...]:
-    kept, columns = read_optional(tables, schemas.ITEM_COLUMNS), []
-    for (name,), cells in () if kept is None else kept.group_by(Col.COLUMN, maintain_order=True):
-        cells = items.join(cells, Col.ITEM, "left", maintain_order="left")
-        numbers, times = tensors.tensor(cells[Col.NUMBER], "cpu"), tensors.times(cells[Col.TIME], "cpu")
-        columns.append(ItemColumn(str(name), tuple(cells[Col.TEXT]), numbers, times))
-    return tuple(columns)

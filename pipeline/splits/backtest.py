@@ -23,6 +23,7 @@ from pipeline.splits.hash_sampler import HashSampler, hash_ids
 from pipeline.splits.pairs import collapse, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import PartRecord, SlateCounts, SplitRecord, describe_part
+from pipeline.splits.showings import START, HeldOut, write_showings
 from pipeline.splits.split import Period, Split
 from pipeline.splits.views import ViewBuilder
 from pipeline.storage.job import Job
@@ -55,7 +56,7 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
         _write_pairs(folder, tables, cuts)
         signal, bought = choose_signal(study, collapse(store.read(schemas.EVENTS, spans[0].known.table("events"))))
         validation, test = (
-            _write_part(folder, study, log, [span for span in spans if span.part == part], signal)
+            _write_part(folder, study, log, tables, [span for span in spans if span.part == part], signal)
             for part in Parts.HELD_OUT
         )
         return SplitRecord(
@@ -67,10 +68,11 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
             holdout=study.holdout,
             post_click=signal,
             bought_likes=bought,
+            explored=study.only_explores,
         )
 
     known = [tables.digest(), *(span.known.digest() for span in spans)]
-    inputs = [log.main.inputs, known, bounds, study.split.balanced_share, study.seed]
+    inputs = [log.inputs, study.only_explores, known, bounds, study.split.balanced_share, study.seed]
     inputs += [study.evaluation.exclude, study.evaluation.post_click]
     stage = job.workspace.stage("split", SplitRecord, build, version=4, inputs=inputs)
     periods = {
@@ -108,12 +110,27 @@ def _write_pairs(folder: Path, tables: Tables, cuts: Sequence[datetime]) -> None
     store.write(schemas.PAIRS, collapse(events, Col.PART), folder / "pairs.parquet", tables.record.sizes)
 
 
-def _write_part(folder: Path, study: Study, log: Log, spans: Sequence[_Span], signal: Signal) -> PartRecord:
-    rows = log.main.rows().filter(pl.col(Col.TIME) >= spans[0].start)
+def _write_part(
+    folder: Path, study: Study, log: Log, tables: Tables, spans: Sequence[_Span], signal: Signal
+) -> PartRecord:
+    rows = log.joined().undrawn.filter(pl.col(Col.TIME) >= spans[0].start)
     periods = [_write_period(folder, study, span, rows, signal, is_last=span is spans[-1]) for span in spans]
     counts = [slates.model_dump() for _, slates in periods if slates]
     slates = SlateCounts(**{key: sum(each[key] for each in counts) for key in counts[0]}) if counts else None
-    return describe_part(pl.concat(views for views, _ in periods), slates)
+    record = describe_part(pl.concat(views for views, _ in periods), slates)
+    if (showings := read_optional(tables, schemas.SHOWINGS)) is None:
+        return record
+    held_out = [
+        HeldOut(
+            span.name,
+            showings.filter(START.is_between(span.start, span.end, "left")),
+            span.known,
+            store.read(schemas.EVENTS, span.known.table("events")).filter(Col.CLICK).select(Col.USER).unique(),
+            span.start,
+        )
+        for span in spans
+    ]
+    return record.with_showings(write_showings(folder, study, tables, held_out))
 
 
 def _write_period(

@@ -29,6 +29,16 @@ class SlateCounts(Record):
     of_cold_users: int
 
 
+class ShowingCounts(Record):
+    """`places` have a propensity. A model `answered` those of users with earlier clicks or a history."""
+
+    places: int
+    answered: int
+    clicks: int
+    likes: int
+    users: int
+
+
 class PartRecord(Record):
     """New items had no training clicks, or in a backtest none before the period. `views` counts each view's users.
 
@@ -45,13 +55,19 @@ class PartRecord(Record):
     slates: SlateCounts | None = None
     views: dict[str, int]
     candidates: dict[str, float]
+    showings: ShowingCounts | None = None
+
+    def with_showings(self, counts: ShowingCounts | None) -> "PartRecord":
+        """The `off_policy` view needs both places that were clicked and places that were not."""
+        views = {Views.OFF_POLICY: counts.users} if counts and 0 < counts.clicks < counts.answered else {}
+        return self.model_copy(update={"showings": counts, "views": self.views | views})
 
 
 class SplitRecord(Record):
     """`cuts` are where validation and test begin. A backtest also has the `boundaries` of all its periods.
 
     `post_click` is the signal that marks the relevant clicks of that view. With `bought_likes` it is engagement,
-    since the likes cannot be trusted.
+    since the likes cannot be trusted. With `explored`, the only randomised rows are those that the server drew.
     """
 
     cuts: list[datetime] | None = None
@@ -62,6 +78,7 @@ class SplitRecord(Record):
     holdout: Holdout
     post_click: Signal
     bought_likes: bool = False
+    explored: bool = False
 
     @property
     def views(self) -> set[str]:

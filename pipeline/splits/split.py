@@ -28,6 +28,15 @@ class Period:
     def past(self) -> Path:
         return self.split.table(f"{self.name}_past")
 
+    @property
+    def showings(self) -> Path:
+        return self.split.table(f"{self.name}_showings")
+
+    @property
+    def requests(self) -> Path:
+        """Only what the server logged has them."""
+        return self.split.table(f"{self.name}_requests")
+
     def ids(self, table: str) -> Path:
         """The `users` or `items` table behind the row numbers of its views."""
         own = self.split.table(f"{self.name}_{table}")

@@ -8,6 +8,7 @@ from data_contracts import schemas, store
 from data_contracts.names import Col, Parts
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
+from pipeline.ingest.served import undrawn
 from pipeline.ingest.tables import Tables, read_optional
 from pipeline.splits.backtest import split_by_periods
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
@@ -15,6 +16,7 @@ from pipeline.splits.holdout import assign_parts
 from pipeline.splits.pairs import collapse, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import SplitRecord, describe_part
+from pipeline.splits.showings import HeldOut, showings_by_part, write_showings
 from pipeline.splits.split import Period, Split
 from pipeline.splits.views import ViewBuilder
 from pipeline.storage.job import Job
@@ -25,7 +27,8 @@ def split_events(job: Job, tables: Tables) -> Split:
     if study.holdout == "backtest":
         return split_by_periods(job, tables)
     inputs = [
-        tables.digest("events", "users", "slates", "randomised", "truth"),
+        tables.digest("events", "users", "slates", "randomised", "truth", "showings", "requests"),
+        study.only_explores,
         tables.record.catalogue,
         study.split.but(holdout=study.holdout),
         study.seed,
@@ -48,7 +51,8 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
     ]
     hashes = {key: hash_ids(store.read(schema, tables.table(schema.name))[ids]) for key, ids, schema in named}
     sampler = HashSampler(study.seed, hashes)
-    events, cuts = assign_parts(store.read(schemas.EVENTS, tables.table("events")), study.holdout, study.split, sampler)
+    events = undrawn(store.read(schemas.EVENTS, tables.table("events")))
+    events, cuts = assign_parts(events, study.holdout, study.split, sampler)
     store.write(schemas.EVENTS, events.filter(part_of == Parts.TRAIN), folder / "train.parquet", sizes)
     # Repeats are collapsed within a part, so that no later like reaches training.
     pairs = collapse(events, Col.PART)
@@ -64,14 +68,24 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
     signal, bought = choose_signal(study, train)
     builder = ViewBuilder(study, train, sizes, sampler, randomised, truth, signal)
     unbalanced = builder.with_popularity(clicks) if study.holdout == "intervened" else None
-    records = []
+    records, showings = [], showings_by_part(study, tables, cuts)
     for part in Parts.HELD_OUT:
         masks_validation = part == Parts.TEST and study.evaluation.mask_validation
         past = past_items(pairs.filter(part_of != part) if masks_validation else train, study.evaluation.exclude)
         views, slates = builder.build(part, events.filter(part_of == part), past)
-        records.append(describe_part(builder.with_popularity(views), slates, unbalanced))
+        record = describe_part(builder.with_popularity(views), slates, unbalanced)
+        if showings is not None:
+            period = HeldOut(part, showings.filter(part_of == part), tables, clicks, cuts[0] if cuts else None)
+            record = record.with_showings(write_showings(folder, study, tables, [period]))
+        records.append(record)
         store.write(schemas.VIEW_ROWS, views, folder / f"{part}.parquet", sizes)
         store.write(schemas.PAST, past, folder / f"{part}_past.parquet", sizes)
     return SplitRecord(
-        cuts=cuts, validation=records[0], test=records[1], holdout=study.holdout, post_click=signal, bought_likes=bought
+        cuts=cuts,
+        validation=records[0],
+        test=records[1],
+        holdout=study.holdout,
+        post_click=signal,
+        bought_likes=bought,
+        explored=study.only_explores,
     )

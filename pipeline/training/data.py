@@ -47,6 +47,8 @@ class TrainingData:
         category, published: A value for each item, if the method asked for a feature. `published` is NaN if unknown.
         time: When each pair was last clicked, or None if the log has no times.
         read_timeline: Loads `timeline`, which is large, when it is first used.
+        propensity: The logged chance that each clicked pair was shown, with NaN where there is none. None if the log
+            has no propensities.
     """
 
     profile: Profile
@@ -61,6 +63,7 @@ class TrainingData:
     published: Tensor | None = None
     time: Tensor | None = None
     read_timeline: Callable[[], Timeline] | None = None
+    propensity: Tensor | None = None
 
     @cached_property
     def timeline(self) -> Timeline | None:
@@ -118,4 +121,5 @@ class TrainingData:
             non_clicks=Ragged.from_pairs(self.user[~kept], self.item[~kept], self.users),
             time=None if self.time is None else self.time[kept],
             read_timeline=timeline if self.read_timeline else None,
+            propensity=None if self.propensity is None else self.propensity[kept],
         )

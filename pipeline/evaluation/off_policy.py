@@ -1,0 +1,60 @@
+"""One model on the `off_policy` view: its clicks and likes per place, where the log can tell."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import polars as pl
+
+from data_contracts.names import Col
+from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.logged import REQUEST, Logged, load_logged
+from pipeline.metrics.objective import REWARDS
+from pipeline.metrics.off_policy import Floats, Rows, estimates, guessed_rewards, support
+from pipeline.scoring.ragged import PADDING
+from pipeline.scoring.scorer import Scorer
+
+EFFECTIVE_ROWS, NO_SUPPORT = "effective_rows", "no_support"
+
+
+def replayed(
+    dataset: Dataset, part: str, scorers: Iterable[Scorer], device: str
+) -> tuple[pl.DataFrame, dict[str, float]]:
+    """A row of metrics for each user, and those that are not means. What the log cannot tell is null throughout."""
+    periods = zip(dataset.split.periods[part], scorers, strict=True)
+    logged = ((load_logged(dataset, period, device), scorer) for period, scorer in periods)
+    rows = pl.concat(_weighted(each, scorer) for each, scorer in logged if len(each.rows))
+    users, weights = _users(rows), rows["weight"].to_numpy()
+    covered = support(users, weights)
+    columns: dict[str, Floats] = {}
+    for name, flag in REWARDS.items():
+        rewards, shown, own = (
+            rows[each].cast(pl.Float64).to_numpy() for each in (flag, f"{name} shown", f"{name} own")
+        )
+        if rewards.any():
+            found = estimates(users, weights, rewards, shown, own)
+            told = {
+                name: found.dr,
+                f"{name}_ips": found.ips,
+                f"{name}_snips": found.snips,
+                f"{name}_change": found.change,
+            }
+            unknown = 0.0 if covered.can_tell(rewards.mean()) else np.nan
+            columns |= {key: values + unknown for key, values in told.items()} | {f"logged_{name}": found.logged}
+    table = pl.DataFrame({Col.USER_ID: rows[Col.USER_ID].unique().sort(), **columns}, nan_to_null=True)
+    return table, {EFFECTIVE_ROWS: covered.effective_rows, NO_SUPPORT: covered.missing}
+
+
+def _weighted(logged: Logged, scorer: Scorer) -> pl.DataFrame:
+    """A period's rows, with their weights and the guesses at their rewards."""
+    rows, current = logged.rows, scorer.refreshed(logged.update) if logged.update else scorer
+    request, shown, place = (rows[each].cast(pl.Int64).to_numpy() for each in (REQUEST, Col.ITEM, Col.POSITION))
+    own = logged.requests.lists(current, int(place.max())).cpu().numpy()[request, place - 1]
+    columns = {"weight": ((own == shown) & (own != PADDING)) / rows[Col.PROPENSITY].to_numpy()}
+    for name, flag in REWARDS.items():
+        guesses = guessed_rewards(_users(rows), place, rows[flag].cast(pl.Float64).to_numpy(), shown, own)
+        columns[f"{name} shown"], columns[f"{name} own"] = guesses
+    return rows.select(Col.USER_ID, *REWARDS.values(), **columns)
+
+
+def _users(rows: pl.DataFrame) -> Rows:
+    return rows[Col.USER_ID].rank("dense").cast(pl.Int64).to_numpy() - 1
