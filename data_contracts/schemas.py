@@ -202,15 +202,17 @@ VECTORS = _table(
 MEDIA_GAPS = _table("media_gaps", {Col.ITEM_ID: _ID, Col.REASON: _ID})
 CACHED_VECTORS = _table("cached_vectors", {Col.CONTENT: _ID, Col.VECTOR: pa.Column()}, *_VECTOR_CHECKS)
 FILE_DIGESTS = _table("file_digests", {Col.PATH: _ID, Col.STATE: _ID, Col.DIGEST: _ID}, _unique(Col.PATH))
+_RANKING_METRICS = r"^(\w+@\d+|\w*auc)$"
 PER_USER = _table(
     "per_user",
     {
         Col.METHOD: _ID,
         Col.VIEW: pa.Column(ViewName),
         Col.USER_ID: _ID,
-        r"^(\w+@\d+|\w*auc)$": pa.Column(pl.Float64, pa.Check.ge(0), nullable=True, regex=True),
+        _RANKING_METRICS: pa.Column(pl.Float64, nullable=True, regex=True),
         r"^(logged_)?(clicks|likes)(_\w+)?$": pa.Column(pl.Float64, nullable=True, regex=True, required=False),
     },
+    _holds("ranking metrics are not negative", pl.min_horizontal(pl.col(_RANKING_METRICS)) >= 0),
 )
 RECOMMENDATIONS = _table(
     "recommendations",

@@ -1,5 +1,6 @@
 """Reading and writing tables as parquet, checked on the way in and on the way out."""
 
+import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,9 @@ from data_contracts.schemas import ViewName
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "recause.format"
+_MOST_REMEMBERED = 10_000
+# The schemas and contents that have passed in this process. A run reads a table many times, and a check is slow.
+_passed: set[tuple[object, ...]] = set()
 
 
 class ContractError(Exception):
@@ -48,6 +52,8 @@ def write(schema: pa.DataFrameSchema, table: pl.DataFrame, path: Path, sizes: Si
         raise ContractError(f"The {schema.name} table cannot be written without the sizes that its keys refer to.")
     # Equal tables must give equal bytes however they were put together, since stages are named by content.
     write_pieces(schema, [table.rechunk()], path, sizes)
+    with path.open("rb") as file:
+        _remember((schema.name, hashlib.file_digest(file, "sha256").digest()))
 
 
 def write_pieces(
@@ -65,21 +71,34 @@ def write_pieces(
 
 def read(schema: pa.DataFrameSchema, *paths: Path) -> pl.DataFrame:
     """The rows of these files, one after another, checked once."""
-    table = pl.concat(map(_read_file, paths))
+    tables, digests = zip(*map(_read_file, paths), strict=True)
+    table, key = pl.concat(tables), (schema.name, *digests)
     try:
-        return check(schema, table)
+        if key not in _passed:
+            check(schema, table)
     except ContractError as error:
         raise ContractError(f"{error} It was read from {', '.join(map(str, paths[:3]))}.") from None
+    _remember(key)
+    return table
 
 
-def _read_file(path: Path) -> pl.DataFrame:
+def _remember(key: tuple[object, ...]) -> None:
+    if len(_passed) > _MOST_REMEMBERED:
+        _passed.clear()
+    _passed.add(key)
+
+
+def _read_file(path: Path) -> tuple[pl.DataFrame, bytes]:
+    """The table, and the digest of the very bytes that it came from."""
     try:
-        with naming(path), path.open("rb") as file:
-            version = int((pq.read_schema(file).metadata or {}).get(_FORMAT_KEY.encode(), 0))
-        if version != FORMAT_VERSION:
+        with naming(path):
+            content = path.read_bytes()
+            metadata = pq.read_schema(pyarrow.BufferReader(content)).metadata or {}
+        if (version := int(metadata.get(_FORMAT_KEY.encode(), 0))) != FORMAT_VERSION:
             raise ContractError(f"{path} has table format {version}, and this recause reads format {FORMAT_VERSION}.")
-        table = pl.read_parquet(path, glob=False)
+        table = pl.read_parquet(content)
     except (pyarrow.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise ContractError(f"{path} is damaged: {error}") from None
     # A table from an earlier release lists fewer views.
-    return table.cast({Col.VIEW: ViewName}) if isinstance(table.schema.get(Col.VIEW), pl.Enum) else table
+    table = table.cast({Col.VIEW: ViewName}) if isinstance(table.schema.get(Col.VIEW), pl.Enum) else table
+    return table, hashlib.sha256(content).digest()

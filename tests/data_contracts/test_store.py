@@ -1,4 +1,5 @@
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 
 from data_contracts import schemas, store
@@ -41,3 +42,19 @@ def test_a_table_of_another_format_is_refused(tmp_path, monkeypatch):
         store.write(schemas.EDGES, EDGES, tmp_path / "edges.parquet", SIZES)
     with pytest.raises(ContractError, match="table format 2"):
         store.read(schemas.EDGES, tmp_path / "edges.parquet")
+
+
+def test_a_file_is_checked_again_when_its_bytes_or_its_schema_differ(tmp_path):
+    store.write(schemas.EDGES, EDGES, path := tmp_path / "edges.parquet", SIZES)
+    for schema, paths in ((schemas.PAST, [path]), (schemas.EDGES, [path, path])):
+        with pytest.raises(ContractError, match="breaks its contract"):
+            store.read(schema, *paths)
+    pq.write_table(EDGES.with_columns(click=False).to_arrow().replace_schema_metadata({"recause.format": "1"}), path)
+    with pytest.raises(ContractError, match="imply click"):
+        store.read(schemas.EDGES, path)
+
+
+def test_a_ranking_metric_is_never_negative():
+    table = pl.DataFrame({"method": "m", "view": "natural", "user_id": "u", "auc": 0.5, "hit@5": [None, -0.1]})
+    with pytest.raises(ContractError, match="not negative"):
+        store.check(schemas.PER_USER, table.cast({"view": schemas.ViewName}))
