@@ -1,0 +1,18 @@
+"""What the package declares. `make test-lowest` runs the tests on the lowest versions."""
+
+import tomllib
+from importlib.metadata import version
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+DECLARED = {each.name: each.specifier for each in map(Requirement, PROJECT["dependencies"])}
+
+
+def test_every_dependency_has_a_floor_and_is_tested_within_its_bounds():
+    assert [name for name, bounds in DECLARED.items() if "0" in bounds or version(name) not in bounds] == []
+
+
+def test_a_sqlglot_without_the_classes_of_our_conditions_is_not_allowed():
+    assert "29.99" not in DECLARED["sqlglot"]
