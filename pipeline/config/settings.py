@@ -38,4 +38,8 @@ class Settings(BaseModel):
             raise InputError(f"{where}: {'; '.join(problems.values())}") from None
 
     def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        """A copy with these values, which are not checked. A tuple that JSON has made a list becomes a tuple again."""
+        tuples = {key: tuple(each) for key, each in changes.items() if isinstance(each, list)}
+        return self.model_copy(
+            update=changes | {key: tuples[key] for key in tuples if not isinstance(getattr(self, key), list)}
+        )

@@ -2,6 +2,7 @@ import pytest
 
 from pipeline.config.errors import InputError
 from pipeline.config.profile import FeatureType, Profile
+from pipeline.config.study import Evaluation
 from pipeline.config.study_file import DEFAULT_METHODS, load_study
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from tests.studies import write_study
@@ -70,3 +71,7 @@ def test_ease_on_200_000_items_is_skipped_with_the_memory_it_would_need(tmp_path
     ease, mf = plan(tmp_path, only=["ease", "mf"], profile=Profile(1000, 200_000, 10**6)).statuses
     assert (ease["status"], mf["status"]) == ("skipped", "ok")
     assert "needs about 800 GB" in ease["reason"]
+
+
+def test_a_list_from_a_stored_record_becomes_the_tuple_that_it_was():
+    assert Evaluation().but(k=[3]) == Evaluation(k=(3,))
