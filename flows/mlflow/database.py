@@ -42,7 +42,7 @@ def make_ready(folder: Path, root: Path, *, create: bool) -> None:
     try:
         _follow_move(folder, root)
         if database.exists():
-            _upgrade(database)
+            _upgrade(database, is_copy=folder != root)
         elif create:
             # MLflow cannot mend a database whose migration was cut short, so each is made under another name.
             MlflowClient(uri_of(draft := _draft(folder))).search_experiments()
@@ -62,12 +62,13 @@ def _draft(folder: Path) -> Path:
     return folder / f"draft-{uuid.uuid4().hex}.db"
 
 
-def _upgrade(database: Path) -> None:
+def _upgrade(database: Path, *, is_copy: bool) -> None:
     """MLflow would refuse an old database, or if it lacks a table migrate it in place, which a crash could ruin."""
     with closing(sqlite3.connect(database, timeout=60)) as connection:
         if connection.execute("SELECT version_num FROM alembic_version").fetchone() == (_get_latest_schema_revision(),):
             return
-    log.info(f"Upgrading {database} for this version of MLflow. The old one is kept as {BACKUP}.")
+    if not is_copy:
+        log.info(f"Upgrading {database} for this version of MLflow. The old one is kept as {BACKUP}.")
     draft = shutil.copyfile(database, _draft(database.parent))
     command = [sys.executable, "-P", "-m", "mlflow", "db", "upgrade", uri_of(draft)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

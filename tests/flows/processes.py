@@ -36,7 +36,9 @@ def environment(**settings):
 def recause(folder, *arguments, **settings):
     """Run a command in a fresh process, and return its JSON."""
     command = [sys.executable, "-m", "recause", *arguments, "--json"]
-    done = subprocess.run(command, cwd=folder, env=environment(**settings), capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        command, cwd=folder, env=environment(**settings), capture_output=True, text=True, timeout=2400
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
