@@ -79,7 +79,7 @@ def forecast(dataset: Dataset, champion: Measurement) -> Forecast:
     counts = dataset.split.record.test.showings
     held_out = dataset.split.record.test.clicks
     remedy = None if clicks else exploration_needed(int(tensors.servable(dataset.log, "cpu").sum()), held_out)
-    sentences = [*_estimate(counts, clicks, likes)] if counts and clicks else [_obstacle(counts, champion)]
+    sentences = [*_estimate(counts, clicks, likes)] if counts and clicks else [_obstacle(dataset, champion)]
     sentences += [_exploration(remedy, held_out, dataset)] if remedy else []
     sentences.append(
         f"An A/B test as long as {'the test part' if is_replayed else 'this log'} would need about "
@@ -121,8 +121,10 @@ def _estimate(counts: ShowingCounts, clicks: Change, likes: Change | None) -> It
         yield f"That covers {share} of the places. The rest went to new visitors, who always get the fallback."
 
 
-def _obstacle(counts: ShowingCounts | None, champion: Measurement) -> str:
-    lead = "How much it would change clicks cannot be told:"
+def _obstacle(dataset: Dataset, champion: Measurement) -> str:
+    lead, counts = "How much it would change clicks cannot be told:", dataset.split.record.test.showings
+    if counts is None and dataset.log.table("showings").exists():
+        return f"{lead} that needs a hold-out by time."
     if counts is None:
         return f"{lead} the log does not say with what chance each item was shown."
     if champion.find(Views.OFF_POLICY, NO_SUPPORT) is None:
