@@ -57,11 +57,11 @@ class Feed:
         return float((self.appeal[users[:, None], lists] * LOOKED_AT).mean())
 
 
-def estimated(seed: int, folder: Path, share: float) -> tuple[float, dict]:
+def estimated(seed: int, folder: Path, visits: int, share: float) -> tuple[float, dict]:
     """The true click rate of `ease`, trained on a log's first part, and the view's results from the log's last."""
     feed = Feed.draw(seed, 2000)
     study = write_study(folder, {"name": "feed", "log": LOG, "evaluation": {"objective": "natural/ndcg@5"}})
-    feed.log(seed, 40_000, share).write_parquet(folder / "log.parquet")
+    feed.log(seed, visits, share).write_parquet(folder / "log.parquet")
     job = Job(load_study(study, ["evaluation.exclude=none"]), Workspace.open(folder / "workspace"))
     dataset = prepare_data(job)
     model = single_model(job, dataset, fit_component(job, dataset, MethodSpec.of("ease", BUILT_IN["ease"], {})))
@@ -76,12 +76,13 @@ def estimated(seed: int, folder: Path, share: float) -> tuple[float, dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=int, default=200)
-    parser.add_argument("--explore", type=float, default=0.1)
+    parser.add_argument("--explore", type=float, default=0.5)
+    parser.add_argument("--visits", type=int, default=20_000)
     arguments = parser.parse_args()
     logs = []
     for seed in range(arguments.logs):
         with TemporaryDirectory() as scratch:
-            logs.append(estimated(seed, Path(scratch), arguments.explore))
+            logs.append(estimated(seed, Path(scratch), arguments.visits, arguments.explore))
 
     def row(metric: str) -> list[object]:
         told = [(found[metric], truth) for truth, found in logs if metric in found]
