@@ -13,7 +13,7 @@ import recause
 from tests.flows.processes import shop_in
 from tests.studies import TIMED, shop_log
 
-pytestmark = pytest.mark.xdist_group("notebook")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("notebook")]
 
 
 def study_of(frame, **tables):
@@ -116,7 +116,6 @@ def test_a_users_own_module_of_the_same_name(name, tmp_path):
     assert f"{name}.py is already imported under that name. Rename" in python("-c", f"import {name}\n{CHECK}").stderr
 
 
-@pytest.mark.slow
 def test_a_type_checker_sees_the_real_types(tmp_path, pytestconfig):
     lines = ["import recause", "reveal_type(recause.run('s')['champion']['version'])", "recause.load_model(3)"]
     lines += ["recause.rnu", *(f"reveal_type(recause.{name})" for name in recause.__all__)]

@@ -14,7 +14,7 @@ from flows.mlflow.registry import open_registry
 from tests.flows.processes import answers, free_port, running, until
 from tests.studies import DAY, FEED_START, feed_items, feed_log, write_study
 
-pytestmark = [pytest.mark.xdist_group("refresh"), pytest.mark.usefixtures("with_prefect")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("refresh"), pytest.mark.usefixtures("with_prefect")]
 
 DAYS, TRAINED_DAYS = 14, 10
 ROWS = feed_log(DAYS, users=150)

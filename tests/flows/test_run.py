@@ -173,6 +173,7 @@ def test_check_gives_the_objective_that_a_run_would_keep(summary, cli):
     assert cli("check", "study.toml", "--json")["objective"] == "natural/recall@5"
 
 
+@pytest.mark.slow
 def test_the_registry_counts_each_new_look_at_the_test_rows(cli, tmp_path):
     cli("run", shop_in(tmp_path, evaluation={"objective": "natural/ndcg@20"}), "--methods", "popularity")
     cli("promote", "shop", "--version", "1")

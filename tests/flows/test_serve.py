@@ -25,7 +25,7 @@ from flows.serving.messages import Question
 from flows.serving.served_log import FLUSH_SECONDS, ServedLog
 from tests.flows.processes import answers, environment, free_port, kill, running, shop_in, until
 
-pytestmark = pytest.mark.xdist_group("serve")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +164,6 @@ def test_no_request_fails_as_the_alias_moves_and_a_kill_loses_only_the_last_seco
     assert 0.1 < logged["drawn_from"].is_not_null().mean() < 0.3
 
 
-@pytest.mark.slow
 def test_no_request_fails_through_an_outage_of_the_registry(shop, tmp_path):
     shutil.copytree(shop / "workspace", tmp_path / "store")
     recause.load_model("shop", workspace=tmp_path / "store")
@@ -234,7 +233,6 @@ def test_the_mlflow_model_names_the_cause_of_a_refusal(body, cause, invoke):
     assert refused.value.get_http_status_code() == 400
 
 
-@pytest.mark.slow
 def test_the_worked_example_learns_what_a_better_model_would_gain(tmp_path, with_prefect):
     script = Path(__file__).parents[2] / "examples" / "closed_loop.py"
     command = [sys.executable, script, tmp_path / "shop"]

@@ -114,6 +114,7 @@ def test_its_stage_folders_open_and_its_own_study_still_holds_its_recipe(expecte
 
 
 @pytest.mark.usefixtures("with_prefect")
+@pytest.mark.slow
 def test_the_program_and_the_plug_in_of_its_python_page_run_unchanged(expected, tmp_path):
     (package := Path("my_package-1.0.dist-info")).mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: my-package\nVersion: 1.0\n")

@@ -168,6 +168,7 @@ def test_a_version_of_an_earlier_release_knows_only_its_clicks(tmp_path):
 
 
 @pytest.mark.parametrize("window", ["", "3d"])
+@pytest.mark.slow
 def test_growth_weekends_and_a_day_just_begun_raise_nothing(window, tmp_path):
     nights = Nights(nightly_shop(tmp_path, days=0, log={"window": window}))
     for number in range(2, 17):
@@ -194,6 +195,7 @@ def test_a_news_catalogues_turnover_raises_nothing(tmp_path):
         assert not nights().findings
 
 
+@pytest.mark.slow
 def test_movielens_raises_nothing_as_it_grows(real_data, tmp_path):
     rows = pl.read_csv(real_data / "ml-latest-small" / "ratings.csv")
     nights = Nights(

@@ -67,6 +67,7 @@ def lists_for(outcome, period_number):
 
 
 @pytest.mark.parametrize(("period", "start"), [(0, TEST_START), (1, LAST_START)])
+@pytest.mark.slow
 def test_changing_the_rows_of_a_test_period_or_after_it_changes_no_list_for_that_period(period, start, tmp_path):
     # The new ids sort first, and the changed rows would move users and items across the minimum counts.
     later = ROWS.filter(pl.col("time") >= start)
