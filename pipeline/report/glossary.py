@@ -47,7 +47,7 @@ _VIEWS: dict[str, ViewWords] = {
         "but it is small, so its intervals are wide.",
     ),
     Views.OFF_POLICY: ViewWords(
-        "what it would have got in place of the logged lists",
+        "estimated results when served",
         "Each logged place at which a model would have shown the same item counts for 1 over the chance that it was "
         "shown there. That assumes that a click depends only on the item and its position.",
     ),
