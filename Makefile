@@ -1,4 +1,5 @@
 PYTHON ?= python3
+EXTRAS := dask,delta,postgres,s3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -8,7 +9,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dask,dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS),dev]"
 	touch $@
 
 demo: install
@@ -31,7 +32,7 @@ test-all: test test-slow
 # Only the product's dependencies are at their lowest, and the test tools are current.
 test-lowest:
 	uv venv --clear --python 3.11 .venv-lowest
-	uv pip compile --quiet --python-version 3.11 --resolution lowest-direct --only-binary :all: --extra dask \
-		pyproject.toml --output-file .venv-lowest/lowest.txt
-	uv pip install --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[dask,dev]"
+	uv pip compile --quiet --python-version 3.11 --resolution lowest-direct --only-binary :all: \
+		--extra dask --extra delta --extra postgres --extra s3 pyproject.toml --output-file .venv-lowest/lowest.txt
+	uv pip install --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[$(EXTRAS),dev]"
 	.venv-lowest/bin/pytest --numprocesses 2 --dist loadgroup -m "not slow"

@@ -42,10 +42,11 @@ def our_model(clicks: csr_matrix, name: str, **changes: object):
 
 
 def our_triples(clicks: csr_matrix, name: str) -> float:
-    from pipeline.training.loop import run_epoch
+    from pipeline.training.loop import run_epoch, step_of
 
     model, optimiser = our_model(clicks, name)
-    return len(model.examples) * model.settings.negatives / median_seconds(lambda: run_epoch(model, optimiser, 0, 1))
+    step = step_of(model, optimiser)
+    return len(model.examples) * model.settings.negatives / median_seconds(lambda: run_epoch(model, step, 0, 1))
 
 
 def implicit_bpr(iterations: int):

@@ -13,6 +13,7 @@ shrinks its margin and α. `mf-pnsm` keeps the sampler and drops the rest.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -25,11 +26,11 @@ from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, 
 from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Variant
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.batch import Batch, bpr
+from pipeline.training.batch import Batch
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.loop import train
-from pipeline.training.model import PairModel
+from pipeline.training.model import Factor, FactorModel
 from pipeline.training.settings import Draws
 
 Discrepancy = Literal["dcor", "l1", "l2"]
@@ -76,12 +77,17 @@ def discrepancy(kind: Discrepancy, x: Tensor, y: Tensor, distinct: Tensor) -> Te
     return covariance[0, 1] / (covariance[0, 0] * covariance[1, 1]).sqrt() * (count >= 3)
 
 
-class Dice(PairModel[DiceSettings]):
+def _spread(ids: Tensor) -> Tensor:
+    """The places of an evenly spread sample of the batch, since dCor's cost is the square of the rows."""
+    count = min(len(ids), DISCREPANCY_ROWS)
+    return torch.arange(count, device=ids.device) * len(ids) // count
+
+
+class Dice(FactorModel[DiceSettings]):
     def __init__(self, data: TrainingData, settings: DiceSettings) -> None:
         super().__init__(data, settings)
         self.interest = Embeddings(data, settings, settings.dim // 2)
         self.conformity = Embeddings(data, settings, settings.dim // 2)
-        self.under_half = self.unclicked.less_popular_than(data.user, (data.popularity[data.item] + 1) // 2)
         self.start_epoch(0)
 
     def start_epoch(self, epoch: int) -> None:
@@ -92,39 +98,53 @@ class Dice(PairModel[DiceSettings]):
         # Counts are whole, so "over p + margin" is "not under p + ⌊margin⌋ + 1".
         p, margin = self.data.popularity[self.data.item[examples]], math.floor(self.margin)
         not_up = self.unclicked.less_popular_than(users, p + margin + 1)
-        by_half = self.settings.down == "half"
-        down = self.under_half[examples] if by_half else self.unclicked.less_popular_than(users, p - margin)
+        down = self.unclicked.less_popular_than(users, (p + 1) // 2 if self.settings.down == "half" else p - margin)
         return self.unclicked.by_margin(
             users, down, not_up, self.settings.pool or 1, self.settings.negatives, generator
         )
 
+    @property
+    def factors(self) -> list[Factor]:
+        return [*self.interest.factors, *self.conformity.factors]
+
     def loss(self, batch: Batch) -> Tensor:
         interest, conformity = self.interest(batch), self.conformity(batch)
-        s_int, s_con = batch.dot(interest.users, interest.items), batch.dot(conformity.users, conformity.items)
-        loss = bpr(s_int + s_con).mean() + self.row_penalty * (interest.penalty + conformity.penalty)
-        if self.alpha:
-            p = self.data.popularity[batch.items]
-            m = (p[:, 1:] > p[:, :1]).float()
-            l_int = (m * bpr(s_int)).mean()
-            l_con = softplus((1 - 2 * m) * (s_con[:, 1:] - s_con[:, :1])).mean()
-            loss = loss + self.alpha * (l_int + l_con)
-        if self.settings.beta:
-            everyone = torch.arange(len(batch.users), device=batch.users.device)
-            d_users = self._discrepancy(batch.users, everyone, interest.users, conformity.users)
-            d_items = self._discrepancy(
-                batch.items.flatten(), batch.columns.flatten(), interest.items, conformity.items
+        scores = batch.dot(interest.users, interest.items), batch.dot(conformity.users, conformity.items)
+        loss = self.ranking_loss(batch, scores) + self.row_penalty * (interest.penalty + conformity.penalty)
+        if not self.settings.beta:
+            return loss
+        users, items = _spread(batch.users), _spread(batch.items.flatten())
+        columns = batch.columns.flatten()[items]
+        return (
+            loss
+            + self._apart(batch.users[users], *(each.users.index_select(0, users) for each in (interest, conformity)))
+            + self._apart(
+                batch.items.flatten()[items], *(each.items.index_select(0, columns) for each in (interest, conformity))
             )
-            loss = loss + self.settings.beta * (d_users + d_items)
-        return loss
+        )
 
-    def _discrepancy(self, ids: Tensor, rows: Tensor, interest: Tensor, conformity: Tensor) -> Tensor:
-        """D on an evenly spread sample of the batch, since dCor's cost is the square of the rows."""
-        count = min(len(ids), DISCREPANCY_ROWS)
-        sample = torch.arange(count, device=ids.device) * len(ids) // count
-        ids, rows = ids[sample], rows[sample]
+    def ranking_loss(self, batch: Batch, scores: Sequence[Tensor]) -> Tensor:
+        # A row for each negative, of its score less the positive's.
+        gap_int, gap_con = (negatives - positive for positive, negatives in (s.T.tensor_split([1]) for s in scores))
+        l_click = softplus(gap_int + gap_con).mean()
+        if not self.alpha:
+            return l_click
+        p = self.data.popularity.take(batch.items.T)
+        m = (p[1:] > p[:1]).float()
+        l_int, l_con = (m * softplus(gap_int)).mean(), softplus((1 - 2 * m) * gap_con).mean()
+        return l_click + self.alpha * (l_int + l_con)
+
+    def row_loss(self, batch: Batch, rows_of: Callable[[Tensor, Tensor], Tensor]) -> Tensor | float:
+        if not self.settings.beta:
+            return 0.0
+        users, items = (ids[_spread(ids)] for ids in (batch.users, batch.items.flatten()))
+        d_users = self._apart(users, rows_of(self.interest.users, users), rows_of(self.conformity.users, users))
+        return d_users + self._apart(items, rows_of(self.interest.items, items), rows_of(self.conformity.items, items))
+
+    def _apart(self, ids: Tensor, interest: Tensor, conformity: Tensor) -> Tensor:
+        """β·D of these users' or items' vectors."""
         distinct = ~(ids[:, None] == ids).tril(-1).any(1)
-        x, y = interest.index_select(0, rows), conformity.index_select(0, rows)
-        return discrepancy(self.settings.discrepancy, x, y, distinct)
+        return self.settings.beta * discrepancy(self.settings.discrepancy, interest, conformity, distinct)
 
     def freeze(self) -> dict[str, Scorer]:
         both = Dot.of_parts(interest=self.interest.whole(), conformity=self.conformity.whole())

@@ -6,6 +6,7 @@ ips        each term weighted by max(p) / p_i, capped and normalised (Schnabel e
            chance that the item was shown
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -21,7 +22,7 @@ from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.loop import train
-from pipeline.training.model import PairModel, table
+from pipeline.training.model import Factor, FactorModel, table
 
 
 class MfSettings(BackboneSettings):
@@ -66,21 +67,28 @@ def _click_weights(data: TrainingData, settings: MfSettings) -> Tensor | None:
     return None if settings.ips_cap is None else inverse_propensities(data, settings.ips_cap)[data.item]
 
 
-class Mf(PairModel[MfSettings]):
+class Mf(FactorModel[MfSettings]):
     def __init__(self, data: TrainingData, settings: MfSettings) -> None:
         super().__init__(data, settings)
         self.gamma = Embeddings(data, settings, settings.dim)
         self.beta = table(data.items, 1, 0.0) if settings.item_bias else None
         self.weights = _click_weights(data, settings)
 
+    @property
+    def factors(self) -> list[Factor]:
+        return self.gamma.factors and [*self.gamma.factors, *([] if self.beta is None else [Factor(None, self.beta)])]
+
     def loss(self, batch: Batch) -> Tensor:
         gamma_u, gamma_i, penalty = self.gamma(batch)
-        scores = batch.dot(gamma_u, gamma_i)
+        scores = [batch.dot(gamma_u, gamma_i)]
         if self.beta is not None:
             beta = batch.item_rows(self.beta)
-            scores, penalty = scores + batch.bias(beta), penalty + batch.penalty(None, beta)
-        terms = bpr(scores) if self.weights is None else bpr(scores) * self.weights[batch.examples, None]
-        return terms.mean() + self.row_penalty * penalty
+            scores, penalty = [*scores, batch.bias(beta)], penalty + batch.penalty(None, beta)
+        return self.ranking_loss(batch, scores) + self.row_penalty * penalty
+
+    def ranking_loss(self, batch: Batch, scores: Sequence[Tensor]) -> Tensor:
+        terms = bpr(sum(scores[1:], scores[0]))
+        return (terms if self.weights is None else terms * self.weights[batch.examples, None]).mean()
 
     def freeze(self) -> dict[str, Scorer]:
         bias = {} if self.beta is None else {"item_bias": (None, self.beta)}

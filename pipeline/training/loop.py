@@ -5,19 +5,24 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from pipeline.config.errors import FitError
 from pipeline.training.checkpoint import Progress
 from pipeline.training.context import Fit, FitContext
 from pipeline.training.data import TrainingData
-from pipeline.training.model import Model, S
+from pipeline.training.model import FactorModel, Model, S
 from pipeline.training.optimiser import RowAdam
 
 CHECKPOINT_SECONDS = 5.0
+
+Step = Callable[[Any], Tensor]
 
 # A logger of its own, since a terminal shows the progress bar in place of these lines.
 epoch_log = logging.getLogger("recause.epochs")
@@ -43,17 +48,30 @@ def build(
         return kind(data, settings.sized(data.profile))
 
 
-def run_epoch(model: Model[Any, Any], optimiser: RowAdam, seed: int, epoch: int) -> float:
+def step_of(model: Model[Any, Any], optimiser: RowAdam) -> Step:
+    """What takes a step on a batch and returns its loss. A bare GPU host may lack numba, and has no use for it."""
+    if isinstance(model, FactorModel) and model.factors and model.data.device.type == "cpu" and find_spec("numba"):
+        from pipeline.training.compiled_step import CompiledStep
+
+        return CompiledStep(model, optimiser)
+    return partial(torch_step, model, optimiser)
+
+
+def torch_step(model: Model[Any, Any], optimiser: RowAdam, batch: Any) -> Tensor:
+    loss = model.loss(batch)
+    loss.backward()
+    optimiser.step()
+    return loss.detach()
+
+
+def run_epoch(model: Model[Any, Any], step: Step, seed: int, epoch: int) -> float:
     """One pass over the examples, and its mean loss. Its randomness depends on `seed` and `epoch` alone."""
     device = model.data.device
     generator = torch.Generator(device).manual_seed(seed * 100_003 + epoch)
     model.start_epoch(epoch)
     total = torch.zeros((), device=device)
     for size, batch in model.batches(generator):
-        loss = model.loss(batch)
-        loss.backward()
-        optimiser.step()
-        total += loss.detach() * size
+        total += step(batch) * size
     return float(total) / len(model.examples)
 
 
@@ -79,13 +97,13 @@ def train(
     progress = Progress({f"model.{name}": array for name, array in model.state_dict().items()} | optimiser.state)
     if context.checkpoints:
         progress.restore(context.checkpoints, data.device)
-    next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+    step, next_checkpoint = step_of(model, optimiser), time.monotonic() + CHECKPOINT_SECONDS
 
     with tqdm(
         desc=context.label, total=sized.epochs, initial=len(progress.losses), unit="epoch", leave=False, disable=None
     ) as bar:
         while (epoch := len(progress.losses)) < min(sized.epochs, progress.last_epoch(sized.patience)):
-            loss = run_epoch(model, optimiser, context.seed, epoch)
+            loss = run_epoch(model, step, context.seed, epoch)
             if not math.isfinite(loss):
                 raise FitError(f"the loss is not finite in epoch {epoch + 1}; try a lower learning_rate")
             progress.losses.append(loss)
@@ -99,6 +117,8 @@ def train(
                 # Large tables are slow to write, and are written less often for it.
                 next_checkpoint = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - started))
 
+    # Adam's moments are twice the model's size, and the frozen scorer needs the room.
+    del step, optimiser, progress.live
     if progress.best:
         model.load_state_dict(progress.best)
     with torch.no_grad():

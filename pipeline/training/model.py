@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Generator, Tensor, nn
@@ -93,3 +93,30 @@ class PairModel(Model[S, Batch], ABC):
         users = self.data.user[examples]
         items = torch.cat([self.data.item[examples, None], self.draw_negatives(examples, users, generator)], 1)
         return Batch(examples, users, items, self.data.items)
+
+
+class Factor(NamedTuple):
+    """One term of a score: the product of a user's row and an item's, or without `users` an item's bias."""
+
+    users: Tensor | None
+    items: Tensor
+
+
+class FactorModel(PairModel[S], ABC):
+    """A model whose `loss` is `ranking_loss` + `row_loss` + `row_penalty` times the batch's penalty on its rows.
+
+    If it names the `factors` that its scores are made of, a CPU takes its steps with compiled code.
+    """
+
+    @property
+    @abstractmethod
+    def factors(self) -> list[Factor]:
+        """Empty if the scores are not products of the tables' own rows."""
+
+    @abstractmethod
+    def ranking_loss(self, batch: Batch, scores: Sequence[Tensor]) -> Tensor:
+        """From each factor's scores of `batch.items`."""
+
+    def row_loss(self, batch: Batch, rows_of: Callable[[Tensor, Tensor], Tensor]) -> Tensor | float:
+        """Any term on a few of the batch's rows, which it reads as `rows_of(table, rows)`."""
+        return 0.0

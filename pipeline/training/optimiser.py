@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+BETAS = (0.9, 0.999)
+EPSILON = 1e-8
+
 
 class RowAdam:
     """Adam that updates only the rows in a sparse gradient, and all of a parameter with a dense one.
@@ -19,7 +22,7 @@ class RowAdam:
         self, parameters: Iterable[tuple[str, Tensor]], learning_rate: float, *, never_wait: bool = False
     ) -> None:
         self._parameters = {name: parameter for name, parameter in parameters if parameter.requires_grad}
-        self._learning_rate, self._never_wait = learning_rate, never_wait
+        self.learning_rate, self._never_wait = learning_rate, never_wait
         self._slots: dict[str, Tensor] = {}
         self.state: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
@@ -46,6 +49,11 @@ class RowAdam:
             for table, updated in zip(tables, touched, strict=True):
                 table.index_copy_(0, rows, updated)
 
+    def moments(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Count a step of this parameter that the caller will take. Returns its mean, its square and its steps."""
+        name = next(name for name, each in self._parameters.items() if each is parameter)
+        return self.state[f"mean.{name}"], self.state[f"square.{name}"], self.state[f"steps.{name}"].add_(1)
+
     def _totals(self, name: str, rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
         """The rows to update, and the whole gradient of each."""
         if rows.is_cpu and not self._never_wait:
@@ -62,5 +70,6 @@ class RowAdam:
         # The functional form, since the `Adam` class imports torch's compiler, which takes seconds.
         adam(
             [parameter], [gradient], [mean], [square], [], [steps], fused=True,
-            lr=self._learning_rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+            lr=self.learning_rate, beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON,
+            weight_decay=0.0, amsgrad=False, maximize=False,
         )  # fmt: skip

@@ -27,6 +27,11 @@ def draw_listed(lists: Ragged, users: Tensor, count: int, generator: Generator) 
     return lists.values[at.clamp(max=len(lists.values) - 1)], lengths > 0
 
 
+def search_rows(keys: Tensor, offsets: Tensor, users: Tensor, wanted: Tensor) -> Tensor:
+    """How many of each user's keys are under each value in their row of `wanted`. Keys ascend across all users."""
+    return torch.searchsorted(keys, wanted) - offsets[users, None]
+
+
 class Negatives:
     """A user's unclicked items, numbered from the least popular up. A range of popularity is a range of numbers.
 
@@ -35,8 +40,9 @@ class Negatives:
     """
 
     def __init__(self, data: TrainingData, *, spare_new: bool = False) -> None:
-        self._items = data.items
-        self._popularity, self._by_popularity = data.popularity.sort(stable=True)
+        self._items, self.search = data.items, search_rows
+        ordered, self._by_popularity = data.popularity.sort(stable=True)
+        self._items_under = torch.searchsorted(ordered, torch.arange(int(ordered[-1]) + 2, device=data.device))
         self._offsets = data.clicked.offsets
         self._clicks = (data.user * data.items + self._by_popularity.argsort()[data.item]).sort().values
         earlier_clicks = torch.arange(len(data.user), device=data.device) - self._offsets[data.user]
@@ -52,8 +58,8 @@ class Negatives:
 
     def less_popular_than(self, users: Tensor, popularity: Tensor) -> Tensor:
         """How many of each user's unclicked items have under this many clicks."""
-        place = torch.searchsorted(self._popularity, popularity)
-        return place - (torch.searchsorted(self._clicks, users * self._items + place) - self._offsets[users])
+        place = self._items_under[popularity.clamp(0, len(self._items_under) - 1)]
+        return place - self.search(self._clicks, self._offsets, users, (users * self._items + place)[:, None])[:, 0]
 
     def by_margin(
         self, users: Tensor, down: Tensor, not_up: Tensor, pool: int, count: int, generator: Generator
@@ -66,5 +72,5 @@ class Negatives:
         return self._item(users, go_up * not_up + draw_below(size, count, generator))
 
     def _item(self, users: Tensor, numbers: Tensor) -> Tensor:
-        skipped = torch.searchsorted(self._unclicked_before, users[:, None] * self._items + numbers, right=True)
-        return self._by_popularity[numbers + skipped - self._offsets[users, None]]
+        wanted = users[:, None] * self._items + 1 + numbers
+        return self._by_popularity[numbers + self.search(self._unclicked_before, self._offsets, users, wanted)]

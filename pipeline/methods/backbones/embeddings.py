@@ -10,7 +10,7 @@ from pipeline.config.profile import Profile
 from pipeline.methods.method import embedding_bytes
 from pipeline.training.batch import Batch
 from pipeline.training.data import TrainingData
-from pipeline.training.model import table
+from pipeline.training.model import Factor, table
 from pipeline.training.settings import TrainingSettings
 
 
@@ -54,6 +54,10 @@ class Embeddings(nn.Module):
             from pipeline.methods.backbones.propagation import Propagation, click_graph
 
             self.propagate = Propagation(click_graph(data, self_loops=settings.self_loops), normalised=True)
+
+    @property
+    def factors(self) -> list[Factor]:
+        return [] if self.layers else [Factor(self.users, self.items)]
 
     def forward(self, batch: Batch) -> Vectors:
         users, items = batch.user_rows(self.users), batch.item_rows(self.items)

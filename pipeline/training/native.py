@@ -1,0 +1,58 @@
+"""Compiling loops for a CPU, and running them on torch's number of threads."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+
+# Sums may be reordered into vector lanes, but NaN keeps its meaning, so that a fit that diverges still shows it.
+_OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"reassoc", "contract", "arcp"}, "error_model": "numpy"}
+# Less work than this many multiplications is not worth waking a thread for.
+_WORTH_A_THREAD = 500_000
+_SHARES_PER_THREAD = 4
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:
+        # No folder can be written to, so each process compiles for itself.
+        return numba.njit(**_OPTIONS)(function)
+
+
+def arrays(*values: object) -> list[Any]:
+    """Tensors as the NumPy arrays that share their memory, and other values as they are."""
+    return [each.detach().numpy() if isinstance(each, Tensor) else each for each in values]
+
+
+def in_parallel(kernel: Callable[..., None], count: int, cost: int, *arguments: object) -> None:
+    """Call `kernel(start, end, *arguments)` on ranges that cover `count` rows, which cost this much in all.
+
+    Each row has one writer, so the result does not depend on the number of threads.
+    """
+    given, threads = arrays(*arguments), min(torch.get_num_threads(), cost // _WORTH_A_THREAD)
+    if threads < 2:
+        kernel(0, count, *given)
+        return
+    shares = threads * _SHARES_PER_THREAD
+    waiting = iter(range(shares))
+
+    def work() -> None:
+        for share in waiting:
+            kernel(count * share // shares, count * (share + 1) // shares, *given)
+
+    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
+    work()
+    for helper in helpers:
+        helper.result()
+
+
+@cache
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork. numba's own would abort if two fits used it at once."""
+    return ThreadPoolExecutor(os.cpu_count(), "recause-kernel")
