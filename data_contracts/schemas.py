@@ -37,7 +37,10 @@ def _whole(name: str, test: Callable[[pl.LazyFrame], bool]) -> pa.Check:
 
 def _unique(*key: str) -> pa.Check:
     def test(table: pl.LazyFrame) -> bool:
-        return table.select(pl.struct(key).n_unique() == pl.len()).collect().item()
+        # Distinct hashes prove distinct keys, in a fraction of the memory. Only a clash needs the keys themselves.
+        hashes = table.select(pl.struct(key).hash()).collect().to_series().to_numpy(writable=True)
+        hashes.sort()
+        return (hashes[1:] != hashes[:-1]).all() or table.select(pl.struct(key).n_unique() == pl.len()).collect().item()
 
     return _whole(f"one row per {' and '.join(key)}", test)
 
@@ -101,7 +104,11 @@ ITEM_COLUMNS = _table(
     },
     _unique(Col.COLUMN, Col.ITEM),
 )
-SLATES = _table("slates", {Col.SLATE: _NUMBER, Col.USER: _NUMBER, Col.SLATE_ID: _ID}, _numbered(Col.SLATE))
+SLATES = _table(
+    "slates",
+    {Col.SLATE: _NUMBER, Col.USER: _NUMBER, Col.SLATE_ID: _ID},
+    _holds("slate counts the rows", pl.col(Col.SLATE).diff() == 1),
+)
 EVENTS = _table(
     "events",
     {

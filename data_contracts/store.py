@@ -1,7 +1,12 @@
-"""Reading and writing tables as parquet, checked on the way in and on the way out."""
+"""Reading and writing tables as parquet, checked on the way in and on the way out.
+
+A table that grows with the log's rows is written and read in pieces. Each holds whole users, so that any rule about
+a user's rows can be checked, and any work on them done, within one piece.
+"""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,23 +55,67 @@ def write(schema: pa.DataFrameSchema, table: pl.DataFrame, path: Path, sizes: Si
     """`sizes` is required of every table that refers to users or items."""
     if sizes is None and set(Sizes._fields) & set(table.columns):
         raise ContractError(f"The {schema.name} table cannot be written without the sizes that its keys refer to.")
-    # Equal tables must give equal bytes however they were put together, since stages are named by content.
-    write_pieces(schema, [table.rechunk()], path, sizes)
-    with path.open("rb") as file:
-        _remember((schema.name, hashlib.file_digest(file, "sha256").digest()))
+    write_pieces(schema, [table], path, sizes)
 
 
 def write_pieces(
     schema: pa.DataFrameSchema, pieces: Iterable[pl.DataFrame], path: Path, sizes: Sizes | None = None
 ) -> None:
     """Write one or more pieces with the same columns, holding one at a time."""
-    tables = (check(schema, piece, sizes).to_arrow() for piece in pieces)
-    first = next(tables)
-    stamped = first.schema.with_metadata({_FORMAT_KEY: str(FORMAT_VERSION), "recause.table": schema.name})
-    with naming(path), path.open("wb") as file, pq.ParquetWriter(file, stamped, compression="zstd") as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
+    with writing(schema, path, sizes) as add:
+        for piece in pieces:
+            add(piece)
+
+
+@contextmanager
+def writing(
+    schema: pa.DataFrameSchema, path: Path, sizes: Sizes | None = None
+) -> Iterator[Callable[[pl.DataFrame], None]]:
+    """Gives a function that adds a piece to the table. It must be called at least once."""
+    writer, last_user = None, -1
+
+    def add(piece: pl.DataFrame) -> None:
+        nonlocal writer, last_user
+        # Equal tables must give equal bytes however they were put together, since stages are named by content.
+        table = check(schema, piece.rechunk(), sizes).to_arrow()
+        if Col.USER in piece.columns and len(piece):
+            first, last = piece.select(first=pl.min(Col.USER), last=pl.max(Col.USER)).row(0)
+            if first <= last_user:
+                raise ContractError(f"The {schema.name} table has user {first} out of order, or in two pieces.")
+            last_user = last
+        if writer is None:
+            stamped = table.schema.with_metadata({_FORMAT_KEY: str(FORMAT_VERSION), "recause.table": schema.name})
+            # A dictionary of numbers takes longer to build than it saves.
+            texts = [name for name, kind in piece.schema.items() if not (kind.is_numeric() or kind.is_temporal())]
+            file = stack.enter_context(path.open("wb"))
+            writer = stack.enter_context(pq.ParquetWriter(file, stamped, compression="zstd", use_dictionary=texts))
+        with naming(path):
+            writer.write_table(table, row_group_size=max(1, len(piece)))
+
+    with naming(path), ExitStack() as stack:
+        yield add
+    _remember((schema.name, _digest(path)))
+
+
+def pieces(schema: pa.DataFrameSchema, path: Path) -> Iterator[pl.DataFrame]:
+    """The pieces in which a table was written."""
+    key, rows, start = (schema.name, _digest(path)), scan(path), 0
+    groups = pq.read_metadata(path)
+    for count in (groups.row_group(number).num_rows for number in range(groups.num_row_groups)):
+        piece = rows.slice(start, count).collect().rechunk()
+        yield piece if key in _passed else check(schema, piece)
+        start += count
+    _remember(key)
+
+
+def scan(*paths: Path) -> pl.LazyFrame:
+    """A stage's files, for a streaming query. They were checked when written, and the stage vouches for their bytes."""
+    return pl.scan_parquet(list(paths), glob=False, hive_partitioning=False)
+
+
+def read_where(schema: pa.DataFrameSchema, path: Path, condition: pl.Expr | str) -> pl.DataFrame:
+    """The rows of a stage's table that meet a condition, without ever holding the others."""
+    return check(schema, scan(path).filter(condition).collect(engine="streaming").rechunk())
 
 
 def read(schema: pa.DataFrameSchema, *paths: Path) -> pl.DataFrame:
@@ -80,6 +129,11 @@ def read(schema: pa.DataFrameSchema, *paths: Path) -> pl.DataFrame:
         raise ContractError(f"{error} It was read from {', '.join(map(str, paths[:3]))}.") from None
     _remember(key)
     return table
+
+
+def _digest(path: Path) -> bytes:
+    with naming(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _remember(key: tuple[object, ...]) -> None:

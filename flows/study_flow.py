@@ -35,7 +35,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     tables = tasks.ingest(job)
     split = tasks.split_log(job, tables)
     graph = tasks.build_graph(job, split)
-    dataset = assemble(job.study, split, graph, incumbent.objective if incumbent else "")
+    dataset = assemble(job, split, graph, incumbent.objective if incumbent else "")
     plan = plan_for(job.study, dataset, choice)
     features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe))
     dataset = dataset.with_health(tasks.check_health(job, tables, features, registry.history()))

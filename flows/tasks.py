@@ -45,7 +45,7 @@ log = logging.getLogger("recause")
 
 @StageTask
 def ingest(job: Job) -> Tables:
-    tables = build_tables(job)
+    tables = build_tables(job, executor)
     data = tables.record.data
     log.info(
         f"Read {data.rows:,} rows and rejected {data.rejected:,}. They hold {data.users:,} users, {data.items:,} "

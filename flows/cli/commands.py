@@ -11,6 +11,7 @@ from typing import Any
 
 from flows.summary import CheckSummary
 from pipeline.config.errors import InputError
+from pipeline.config.paths import without_credentials
 from pipeline.config.study import Study, safe_name
 from pipeline.config.study_file import load_study
 from pipeline.storage.workspace import Workspace
@@ -164,6 +165,10 @@ def trigger(arguments: Namespace) -> None:
         safe_name(arguments.name)
     except ValueError as error:
         raise InputError(f"That is not a study's name: {error}.") from None
+    try:
+        without_credentials(" ".join(arguments.overrides or ()))
+    except ValueError as error:
+        raise InputError(f"--set: {error}.") from None
     workspace = Workspace.open(arguments.workspace)
 
     from flows import deployments

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.errors import InputError
-from pipeline.config.paths import matching
+from pipeline.config.paths import matching, scheme_of
 
 Keys = dict[str, Any]
 
@@ -19,6 +19,8 @@ def with_format_defaults(keys: Keys, folder: Path) -> Keys:
     given: list[Any] = log["path"] if isinstance(log.get("path"), list) else [log.get("path")]
     if not given or not all(isinstance(path, str) for path in given):
         raise InputError(f'[log] format = "{log["format"]}" needs a `path` to the data set\'s folder or log file.')
+    if any(map(scheme_of, given)):
+        raise InputError("[log] `format` reads a folder on this machine. For a URL, name the columns instead.")
     places = [place for path in given for place in matching(path, folder)]
     defaults = _FORMATS[log["format"]](places)
     own_log = {key: value for key, value in log.items() if key != "path"}

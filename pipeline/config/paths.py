@@ -1,13 +1,30 @@
 """The files that a study's paths and globs name."""
 
 import glob
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pipeline.config.errors import InputError
 
-_MARKERS = ("_SUCCESS", "_metadata", "_common_metadata")
+MARKERS = ("_SUCCESS", "_metadata", "_common_metadata")
+
+
+def scheme_of(path: str) -> str:
+    """Such as `s3` for a URL, and empty for a path on this machine."""
+    found = re.match(r"([a-zA-Z][\w+]+)://", path)
+    return found[1].lower() if found else ""
+
+
+def without_credentials(text: str) -> str:
+    """A study's text is stored with its runs, so a URL in it may hold no password, signature or token."""
+    if re.search(r"(?i)://[^/@\s]*:[^\s/@\"']*@|://\S*[?&;][\w-]*(password|pwd|secret|token|sig\w*|key)=", text):
+        raise ValueError(
+            "a URL may not hold a password or a key, since the study is stored with each run. Put it in the "
+            'environment, as in PGPASSWORD or AWS_SECRET_ACCESS_KEY, or give a database as path = "$DATABASE_URL"'
+        )
+    return text
 
 
 def matching(pattern: str, folder: Path) -> list[Path]:
@@ -29,7 +46,7 @@ def files_of(patterns: Iterable[str], folder: Path) -> list[Path]:
     files: dict[Path, Path] = {}
     for pattern in patterns:
         places = matching(pattern, folder)
-        found = [path for path in places if path.is_file() and path.name not in _MARKERS]
+        found = [path for path in places if path.is_file() and path.name not in MARKERS]
         found = found or [path for place in places for path in _parts_in(place)]
         if not found:
             raise InputError(f"{places[0]} holds no data file.")
@@ -39,17 +56,22 @@ def files_of(patterns: Iterable[str], folder: Path) -> list[Path]:
 
 
 def _parts_in(folder: Path) -> list[Path]:
-    """Spark, Hive and their like start the names of their own files with a dot or an underscore."""
-    if (folder / "_delta_log").exists():
-        raise InputError(f"{folder} is a Delta table, whose folder also holds deleted rows. Export it as parquet.")
     files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.stat().st_size)
-    parts = [path for path in files if not any(name[0] in "._" for name in path.relative_to(folder).parts)]
+    return [folder / name for name in data_parts(str(folder), [path.relative_to(folder).as_posix() for path in files])]
+
+
+def data_parts(folder: str, names: Iterable[str]) -> list[str]:
+    """The files that hold data. Spark, Hive and their like start their own with a dot or an underscore."""
+    paths = list(map(PurePosixPath, names))
+    if any("_delta_log" in path.parts for path in paths):
+        raise InputError(f"{folder} holds a Delta table, and so also deleted rows. Name the table's own folder.")
+    parts = [path for path in paths if not any(name[0] in "._" for name in path.parts)]
     if len(types := {path.suffix.lower() for path in parts}) > 1:
         raise InputError(
             f"{folder} is a folder with several types of file. "
-            f"Name a file, a glob such as '{folder.name}/*{max(types)}', or a `format`."
+            f"Name a file, a glob such as '{Path(folder).name}/*{max(types)}', or a `format`."
         )
-    return parts
+    return list(map(str, parts))
 
 
 def shown(path: Path, folder: Path) -> str:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from data_contracts.names import Parts
 from pipeline.config.durations import Duration
+from pipeline.config.paths import without_credentials
 from pipeline.config.profile import FeatureType, Kind, Role
 from pipeline.config.settings import Settings
 
@@ -57,6 +58,8 @@ def _ids(value: Any) -> Any:
 
 Name = Annotated[str, AfterValidator(safe_name)]
 OneOrMore = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Location = Annotated[str, AfterValidator(without_credentials)]
+Paths = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
 Condition = Annotated[str, BeforeValidator(_sql)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -64,7 +67,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class FileSpec(Settings):
     """Where a table is, and what cannot be told from its file. An empty value means "not set" throughout."""
 
-    path: OneOrMore = ()
+    path: Paths = ()
+    query: str = ""
+    partition: str = ""
     columns: tuple[str, ...] = ()
     separator: str = ""
     encoding: Annotated[str, AfterValidator(_text_encoding)] = ""
@@ -72,6 +77,12 @@ class FileSpec(Settings):
     time_format: str = ""
     sheet: str = ""
     layout: Layout | Literal[""] = ""
+
+    @model_validator(mode="after")
+    def _partitions_a_query(self) -> Self:
+        if self.partition and not self.query:
+            raise ValueError("`partition` goes with a `query`. Folders and Delta tables name their own partitions")
+        return self
 
 
 class Source(FileSpec):
@@ -93,10 +104,9 @@ class Source(FileSpec):
         return list(_listed(self.time))
 
     def inheriting(self, log: "Source") -> "Source":
-        """This source, with the keys that it does not set taken from `[log]`."""
-        return Source(
-            **{key: getattr(self if key in self.model_fields_set else log, key) for key in Source.model_fields}
-        )
+        """This source, with the keys that it does not set taken from `[log]`. A query stays with its own `path`."""
+        own = self.model_fields_set | ({"query", "partition"} if self.path else set())
+        return Source(**{key: getattr(self if key in own else log, key) for key in Source.model_fields})
 
 
 class Log(Source):
@@ -115,6 +125,8 @@ class Log(Source):
     def _sources_are_whole(self) -> Self:
         if self.path and self.sources:
             raise ValueError("give `path` or [[log.sources]], not both")
+        if self.query and self.sources:
+            raise ValueError("give each of [[log.sources]] its own `query`")
         for source in self.all_sources:
             if missing := [key for key in ("path", "user", "item") if not getattr(source, key)]:
                 raise ValueError(f"set {' and '.join(f'`{key}`' for key in missing)}")
@@ -127,7 +139,7 @@ class Log(Source):
 class Served(Settings):
     """What `recause serve --log` wrote. A row of the log answers a showing that came at most `within` before it."""
 
-    path: Annotated[OneOrMore, Field(min_length=1)]
+    path: Annotated[Paths, Field(min_length=1)]
     within: Annotated[Duration, Field(min_length=1)] = "30m"
 
 
@@ -157,7 +169,7 @@ class FeatureSpec(FileSpec):
     kind: Kind
     role: Role = "content"
     column: OneOrMore = ()
-    files: str = ""
+    files: Location = ""
     id: str = ""
     file_separator: str = ""
     encoder: str = ""

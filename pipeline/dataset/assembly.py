@@ -74,11 +74,12 @@ class Dataset(Snapshot):
         return replace(self, health=health, warnings=(*health.warnings, *self.warnings))
 
 
-def assemble(study: Study, split: Split, graph: Graph, champions_objective: str = "") -> Dataset:
+def assemble(job: Job, split: Split, graph: Graph, champions_objective: str = "") -> Dataset:
     """The dataset, with no feature extracted yet. Raises if the data cannot give the objective or a feature."""
+    study = job.study
     objective, notes = choose_objective(study, split.record, champions_objective, split.log.record.data.sentence)
     guard, profile = guard_of(study, split.record, objective), _profile(study, split, split.tables, graph)
-    warnings = [*data_warnings(study, split, profile), *check_features(study, split.log), *notes]
+    warnings = [*data_warnings(study, split, profile), *check_features(job, split.log), *notes]
     fitted_on = fitting_objective(study, split.record) if objective.view == Views.OFF_POLICY else None
     distinct = tuple(dict.fromkeys(warnings))
     return Dataset(split.tables, graph, Features(), split, profile, objective, guard, distinct, fitted_on)
@@ -87,7 +88,7 @@ def assemble(study: Study, split: Split, graph: Graph, champions_objective: str 
 def prepare_data(job: Job, champions_objective: str = "") -> Dataset:
     """Ingest, split and build the graph in one call, outside any flow."""
     split = split_events(job, build_tables(job))
-    return assemble(job.study, split, training_graph(job, split), champions_objective)
+    return assemble(job, split, training_graph(job, split), champions_objective)
 
 
 def with_whole_log(job: Job, dataset: Dataset) -> Dataset:

@@ -7,6 +7,7 @@ from pathlib import Path
 import polars as pl
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
@@ -52,8 +53,7 @@ def training_inputs(dataset: Dataset, features: Sequence[str]) -> object:
 def training_data(dataset: Dataset, features: Sequence[str], device: str) -> TrainingData:
     """The clicks, and for a method that reads features also their vectors and the items' traits."""
     graph = dataset.graph
-    edges = store.read(schemas.EDGES, graph.stage.table("edges"))
-    clicks = edges.filter(Col.CLICK)
+    clicks = store.read_where(schemas.EDGES, graph.stage.table("edges"), Col.CLICK)
     category = published = time = None
     if features:
         traits = store.read(schemas.ITEM_TRAITS, dataset.tables.table("item_traits"))
@@ -68,7 +68,7 @@ def training_data(dataset: Dataset, features: Sequence[str], device: str) -> Tra
         item,
         engaged,
         like,
-        non_clicks=lists(edges.filter(~pl.col(Col.CLICK)), dataset.profile.users, device),
+        non_clicks=partial(_non_clicks, graph.stage.table("edges"), dataset.profile.users, device),
         seen=seen_items(dataset, device),
         features={name: feature(dataset.features.stages[name], device) for name in features},
         category=category,
@@ -77,6 +77,17 @@ def training_data(dataset: Dataset, features: Sequence[str], device: str) -> Tra
         read_timeline=partial(_timeline, graph.events, device),
         propensity=tensor(clicks[Col.PROPENSITY], device).float() if Col.PROPENSITY in clicks.columns else None,
     )
+
+
+def _non_clicks(table: Path, users: int, device: str) -> Ragged:
+    rows = store.scan(table).filter(~pl.col(Col.CLICK))
+    offsets = pad(_counts(rows, Col.USER, users, device).cumsum(0), (1, 0))
+    return Ragged(offsets, tensor(rows.select(Col.ITEM).collect(engine="streaming").to_series(), device))
+
+
+def _counts(rows: pl.LazyFrame, key: str, size: int, device: str) -> Tensor:
+    keys, counts = (tensor(column, device) for column in rows.group_by(key).len().collect(engine="streaming"))
+    return counts.new_zeros(size).index_put_((keys,), counts)
 
 
 def _timeline(table: Path, device: str) -> Timeline:
@@ -115,7 +126,7 @@ def click_history(known: Snapshot, device: str) -> tuple[ClickHistory, Tensor]:
     """Each user's clicks in order, and for each of them when the pair was last clicked."""
     clicks, record = store.read(schemas.CLICK_TIMES, known.graph.stage.table("click_times")), known.tables.record
     # Both tables have the clicked pairs in the same order.
-    edges = store.read(schemas.EDGES, known.graph.stage.table("edges")).filter(Col.CLICK)
+    edges = store.read_where(schemas.EDGES, known.graph.stage.table("edges"), Col.CLICK)
     clicks = clicks.hstack(edges.select(MARKS)).sort(Col.USER, Col.FIRST_CLICK, Col.ITEM)
     published = times(store.read(schemas.ITEM_TRAITS, known.tables.table("item_traits"))[Col.PUBLISHED], device)
     first, latest = (tensor(clicks[column], device) for column in (Col.FIRST_CLICK, Col.LAST_CLICK))
@@ -125,8 +136,8 @@ def click_history(known: Snapshot, device: str) -> tuple[ClickHistory, Tensor]:
 
 def non_click_counts(known: Snapshot, device: str) -> Tensor:
     """For each item, the users who were shown it and never clicked."""
-    edges = store.read(schemas.EDGES, known.graph.stage.table("edges")).filter(~pl.col(Col.CLICK))
-    return tensor(edges[Col.ITEM], device).bincount(minlength=known.tables.record.sizes.item)
+    rows = store.scan(known.graph.stage.table("edges")).filter(~pl.col(Col.CLICK))
+    return _counts(rows, Col.ITEM, known.tables.record.sizes.item, device)
 
 
 def too_old(tables: Tables, device: str) -> Tensor | None:

@@ -15,9 +15,11 @@ from tqdm import tqdm
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
+from pipeline.config.errors import InputError
 from pipeline.features.encoders import Encoder
 from pipeline.features.media import raise_unless_the_files_fault
 from pipeline.features.pretrained import load_encoder
+from pipeline.sources.remote import File, Remote, here
 from pipeline.storage.digests import digest_of_file
 from pipeline.storage.file_digests import FileChanged, watch
 
@@ -49,7 +51,7 @@ class VectorCache:
             vectors.update(zip(rows[Col.CONTENT], rows[Col.VECTOR].to_numpy(), strict=True))
         return vectors
 
-    def encode(self, sources: Mapping[str, str | Path], device: str, label: str) -> dict[str, str]:
+    def encode(self, sources: Mapping[str, str | File], device: str, label: str) -> dict[str, str]:
         """Add these texts or files, by digest, and return the reason for each that cannot be decoded."""
         encoder = load_encoder(self.kind, self.encoder, device, self.revision)
         contents, faults = list(sources), {}
@@ -60,7 +62,8 @@ class VectorCache:
                 for content in contents[start : start + encoder.batch_size]:
                     try:
                         batch[content] = _loaded(encoder, sources[content], content)
-                    except FileChanged:
+                    except InputError:
+                        # The file has changed or its store has failed, and neither is for good.
                         raise
                     except Exception as error:  # Decoders raise all kinds of error on a damaged file.
                         raise_unless_the_files_fault(error)
@@ -94,10 +97,13 @@ def _read_part(path: Path) -> pl.DataFrame:
     return store.read(schemas.CACHED_VECTORS, path)
 
 
-def _loaded(encoder: Encoder, source: str | Path, content: str) -> Any:
+def _loaded(encoder: Encoder, source: str | File, content: str) -> Any:
     """A text or a file, ready to encode. Its vector goes under `content`, so the file must still have that digest."""
     if isinstance(source, str):
         return encoder.load(source)
+    if isinstance(source, Remote):
+        with here(source) as path:
+            return encoder.load(path)
     confirm = watch([source])
     loaded = encoder.load(source)
     if digest_of_file(source) != content:

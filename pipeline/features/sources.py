@@ -1,6 +1,5 @@
 """What each item has for a feature: a cell of the item file, or a file of its own."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,10 +9,13 @@ from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import FeatureSpec, FileSpec, Study
+from pipeline.features.media_files import files_by_cell, files_by_pattern
 from pipeline.features.tabular import read_tags, read_vectors
 from pipeline.ingest.item_file import item_tables
 from pipeline.ingest.raw import RawTable
 from pipeline.ingest.tables import Tables
+from pipeline.sources.remote import File
+from pipeline.storage.job import Job
 
 LEAST_COVERAGE = 0.05
 DEFAULT_ENCODERS = {
@@ -30,34 +32,35 @@ class Material:
 
     ids: list[str]
     cells: pl.DataFrame | None = None
-    files: dict[str, Path] = field(default_factory=dict)
+    files: dict[str, File] = field(default_factory=dict)
     gaps: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
-def check_features(study: Study, tables: Tables) -> list[str]:
+def check_features(job: Job, tables: Tables) -> list[str]:
     """Raise whatever can be known to be wrong with the features before any is encoded, and return warnings."""
     warnings = []
-    for name in study.features:
-        material = gather(study, name, tables)
+    for name in job.study.features:
+        material = gather(job, name, tables)
         warnings += material.warnings
         if material.gaps:
             warnings.append(describe_gaps(name, material.gaps, len(material.ids)))
     return warnings
 
 
-def gather(study: Study, name: str, tables: Tables) -> Material:
+def gather(job: Job, name: str, tables: Tables) -> Material:
     """Each catalogue item's cell or file for a feature."""
-    return gather_for(study, name, store.read(schemas.ITEMS, tables.table("items"))[Col.ITEM_ID].to_list())
+    return gather_for(job, name, store.read(schemas.ITEMS, tables.table("items"))[Col.ITEM_ID].to_list())
 
 
-def gather_for(study: Study, name: str, item_ids: list[str]) -> Material:
-    spec, material = study.features[name], Material(item_ids)
+def gather_for(job: Job, name: str, item_ids: list[str]) -> Material:
+    study, material = job.study, Material(item_ids)
+    spec = study.features[name]
     encoder_of(study, name)
     if spec.files:
-        _find_files(material, spec.files, study.folder)
+        material.files, material.gaps = files_by_pattern(item_ids, spec.files, study.folder)
     else:
-        _read_cells(material, study, spec)
+        _read_cells(material, job, spec)
     require_coverage(name, material.gaps, len(material.ids))
     return material
 
@@ -85,54 +88,36 @@ def require_coverage(name: str, gaps: dict[str, str], items: int) -> None:
         raise InputError(f"{describe_gaps(name, gaps, items)} Check [features.{name}].")
 
 
-def _find_files(material: Material, pattern: str, folder: Path) -> None:
-    pattern = str(Path(pattern).expanduser())
-    # Compared as text: a link that the user put in the folder may lead anywhere, but an id may not.
-    home = os.path.normpath((folder / (pattern.partition("{id}")[0] + "x")).parent)
-    for item in material.ids:
-        path = Path(os.path.normpath(folder / pattern.replace("{id}", item)))
-        if path.is_relative_to(home):
-            _add_file(material, item, path)
-        else:
-            material.gaps[item] = f"its id leads out of {home}"
-
-
-def _add_file(material: Material, item: str, path: Path) -> None:
-    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-        material.files[item] = path
-    else:
-        material.gaps[item] = f"there is no file {path}"
-
-
-def _read_cells(material: Material, study: Study, spec: FeatureSpec) -> None:
+def _read_cells(material: Material, job: Job, spec: FeatureSpec) -> None:
+    study = job.study
     file_spec: FileSpec | None = study.item_file
     if spec.path:
         file_spec = spec.but(separator=spec.file_separator or ("" if spec.kind == "tags" else spec.separator))
     assert file_spec is not None
     id_column = spec.id or (study.items.id if study.items else "")
     pieces = []
-    for path, table in item_tables(file_spec, study.folder, id_column, spec.column):
+    for table in item_tables(job, file_spec, id_column, spec.column):
         material.warnings += table.warnings
         piece = _cells_of(table, table.text(id_column), spec, file_spec)
-        pieces.append(piece.with_columns(folder=pl.lit(str(path.parent))))
+        pieces.append(piece.with_columns(table=pl.lit(table.name)))
     rows = pl.concat(pieces).drop_nulls("value").filter(pl.col(Col.ITEM_ID).is_in(material.ids))
 
     value = pl.col("value").unique(maintain_order=True)
     merged = {"tags": value, "text": value.str.join("\n")}.get(spec.kind, pl.first("value"))
-    cells = rows.group_by(Col.ITEM_ID, maintain_order=True).agg(merged, pl.first("folder"))
+    cells = rows.group_by(Col.ITEM_ID, maintain_order=True).agg(merged, pl.first("table"))
     filled = set(cells[Col.ITEM_ID])
     material.gaps = {
         item: f"it has nothing in column '{spec.column[0]}'" for item in material.ids if item not in filled
     }
     if spec.kind in ("text", "tags", "vector"):
-        material.cells = cells.drop("folder")
+        material.cells = cells.drop("table")
         if spec.kind == "vector" and len(widths := cells["value"].list.len().unique().sort()) > 1:
             raise InputError(
                 f"The vectors in column '{spec.column[0]}' differ in length, from {widths[0]} to {widths[-1]}."
             )
     else:
-        for item, cell, folder in cells.iter_rows():
-            _add_file(material, item, Path(folder) / cell)
+        material.files, gaps = files_by_cell(cells.iter_rows(), study.folder, beside_table=not file_spec.query)
+        material.gaps |= gaps
 
 
 def _cells_of(table: RawTable, ids: pl.Series, spec: FeatureSpec, file_spec: FileSpec) -> pl.DataFrame:

@@ -17,6 +17,7 @@ from pipeline.features.pretrained import revision_of
 from pipeline.features.sources import Material, describe_gaps, encoder_of, gather, require_coverage
 from pipeline.features.tabular import tag_vectors
 from pipeline.ingest.tables import Tables
+from pipeline.sources.remote import File, here
 from pipeline.storage.digests import digest_of
 from pipeline.storage.file_digests import file_digests, rereading, watch
 from pipeline.storage.job import Executor, Job, in_turn
@@ -52,10 +53,13 @@ def build_features(job: Job, tables: Tables, names: Collection[str], executor: E
 @rereading
 def _feature_stage(job: Job, tables: Tables, name: str, executor: Executor) -> Stage[FeatureRecord]:
     kind = job.study.features[name].kind
-    material = gather(job.study, name, tables)
-    confirm = watch(material.files.values())
-    digests = file_digests(job.workspace, material.files.values())
-    contents = {item: digests[path] for item, path in material.files.items()}
+    material = gather(job, name, tables)
+    paths = [file for file in material.files.values() if isinstance(file, Path)]
+    confirm, digests = watch(paths), file_digests(job.workspace, paths)
+    contents = {
+        item: digests[file] if isinstance(file, Path) else digest_of([file.name, file.state])
+        for item, file in material.files.items()
+    }
     if material.cells is not None:
         contents = {item: digest_of(value) for item, value in material.cells.iter_rows()}
     cache = _cache_for(job, name)
@@ -100,7 +104,7 @@ def _encoded(
     material: Material, contents: Mapping[str, str], cache: VectorCache, device: str, name: str, executor: Executor
 ) -> tuple[Vectors, int]:
     """The vector of each item, and how many had to be encoded."""
-    by_item: Mapping[str, str | Path] = material.files if material.cells is None else dict(material.cells.iter_rows())
+    by_item: Mapping[str, str | File] = material.files if material.cells is None else dict(material.cells.iter_rows())
     sources = {content: by_item[item] for item, content in contents.items()}
     known = cache.read(sources)
     # Texts of like length waste least on padding.
@@ -124,12 +128,13 @@ def _given(material: Material, kind: str) -> Vectors:
         matrix = tag_vectors(values) if kind == "tags" else values.explode().to_numpy().reshape(len(values), -1)
         return dict(zip(material.cells[Col.ITEM_ID], matrix, strict=True))
     vectors = {}
-    for item, path in material.files.items():
-        try:
-            vectors[item] = load_vector(path)
-        except (OSError, ValueError, TypeError, EOFError, AttributeError) as error:
-            raise_unless_the_files_fault(error)
-            material.gaps[item] = f"{path} is not a .npy vector ({error})"
+    for item, file in material.files.items():
+        with here(file) as path:
+            try:
+                vectors[item] = load_vector(path)
+            except (OSError, ValueError, TypeError, EOFError, AttributeError) as error:
+                raise_unless_the_files_fault(error)
+                material.gaps[item] = f"{file} is not a .npy vector ({error})"
     usual = np.bincount([len(vector) for vector in vectors.values()] or [0]).argmax()
     material.gaps |= {
         item: f"its vector has {len(vector)} numbers, not {usual}"

@@ -7,21 +7,27 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
-from data_contracts import schemas
+from data_contracts import schemas, store
 from data_contracts.names import Col, Views
 from pipeline.config.errors import InputError
 from pipeline.config.profile import Profile
-from pipeline.config.study import Source, Study
+from pipeline.config.study import Source
 from pipeline.dataset.assembly import prepare_data
 from pipeline.features.sources import check_features, gather_for
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from pipeline.ingest.catalogue import catalogue
-from pipeline.ingest.log_file import read_source
+from pipeline.ingest.log_file import ingest_stages, read_source
+from pipeline.ingest.partitions import Partitions
 from pipeline.ingest.sample import sampled
 from pipeline.ingest.tables import build_tables, read_truth
 from pipeline.metrics.objective import parse_objective
+from pipeline.sources.file_stages import local_files
+from pipeline.sources.listing import files_named
+from pipeline.sources.remote import Remote
 from pipeline.splits.holdout import read_cuts
 from pipeline.storage.job import Job
+
+_ROWS = 100_000
 
 
 def preflight(job: Job, choice: MethodChoice | None) -> None:
@@ -32,32 +38,31 @@ def preflight(job: Job, choice: MethodChoice | None) -> None:
     """
     with TemporaryDirectory() as scratch:
         try:
-            _try_on_sample(job.study, choice, Path(scratch))
+            _try_on_sample(job, choice, Path(scratch))
             return
         except InputError:
             pass
     if choice is None:
-        check_features(job.study, build_tables(job))
+        check_features(job, build_tables(job))
     else:
         plan_methods(job.study, prepare_data(job).profile, choice)
 
 
-def _try_on_sample(study: Study, choice: MethodChoice | None, scratch: Path) -> None:
-    folders = (scratch / str(number) for number in count())
-    sources = study.log.all_sources
-    rows = pl.concat(_rows(study, sampled(source, study, next(folders))) for source in sources)
+def _try_on_sample(job: Job, choice: MethodChoice | None, scratch: Path) -> None:
+    study, folders = job.study, (scratch / str(number) for number in count())
+    rows = pl.concat(_rows(job, source, next(folders)) for source in study.log.all_sources)
     clicks = rows.filter(Col.CLICK)
     if clicks.is_empty():
         raise InputError("The sample has no clicks.")
     if panel := study.randomised_source:
-        _rows(study, sampled(panel, study, next(folders)))
+        _rows(job, panel, next(folders))
     if study.truth:
-        read_truth(sampled(study.truth, study, next(folders)), study.folder)
+        read_truth(job, sampled(study.truth, list(local_files(job, study.truth))[:1], next(folders)))
     if study.split.cuts:
         read_cuts(study.split)
-    items = catalogue(study, rows[Col.ITEM_ID].unique())[0][Col.ITEM_ID].to_list()
+    items = catalogue(job, rows[Col.ITEM_ID].unique())[0][Col.ITEM_ID].to_list()
     for name in study.features:
-        gather_for(study, name, items)
+        gather_for(job, name, items)
     if choice is None:
         return
 
@@ -79,8 +84,19 @@ def _try_on_sample(study: Study, choice: MethodChoice | None, scratch: Path) -> 
     plan_methods(study, replace(profile, has_propensities=study.has_propensities), choice)
 
 
-def _rows(study: Study, source: Source) -> pl.DataFrame:
-    tables, _, records = zip(*(read_source(source, Path(path), path) for path in source.path), strict=True)
+def _rows(job: Job, source: Source, scratch: Path) -> pl.DataFrame:
+    """Some of the newest file's, and of the first's unless a `window` may leave that unopened."""
+    study, names = job.study, files_named(source, job.study.folder)
+    newest = Partitions(names).newest
+    if isinstance(newest, Remote):
+        # It has to be copied whole, so it is ingested now, and the run finds that done.
+        (stage,) = ingest_stages(job.workspace, source).of({newest: names[newest]}).values()
+        tables, records = [store.scan(stage.table("rows")).head(_ROWS).collect()], [stage.record]
+    else:
+        first = [file for file in list(names)[:1] if isinstance(file, Path) and not study.log.window]
+        source = sampled(source, [*first, newest], scratch)
+        read = [read_source(source, Path(path), path) for path in source.path]
+        tables, records = [each[0] for each in read], [each[2] for each in read]
     if any(record.rejected > study.log.max_rejected_share * record.rows + 1 for record in records):
         raise InputError("The sample has many unusable rows.")
     return pl.concat(tables).select(list(schemas.types_of(schemas.SOURCE_ROWS)))

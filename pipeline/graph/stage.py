@@ -1,5 +1,6 @@
 """The graph stage: a row per user and item, with the flags of all of its events and the times of its clicks."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.names import Col, Parts
+from pipeline.ingest.events import event_pieces
 from pipeline.ingest.tables import Tables
 from pipeline.splits.pairs import collapse, past_items
 from pipeline.splits.split import Split
@@ -48,21 +50,30 @@ def _graph(job: Job, name: str, tables: Tables, source: Stage[Any], table: str) 
     exclude, sizes = job.study.evaluation.exclude, tables.record.sizes
 
     def build(folder: Path) -> GraphRecord:
-        events = store.read(schemas.EVENTS, source.table(table))
-        edges, moment = collapse(events), pl.col(Col.MOMENT)
-        if Col.PROPENSITY in events.columns:
-            chances = events.filter(Col.CLICK).group_by(Col.PAIR).agg(pl.max(Col.PROPENSITY))
-            edges = edges.join(chances, Col.PAIR, "left", maintain_order="left")
-        clicks = events.filter(Col.CLICK).group_by(Col.PAIR)
-        times = clicks.agg(moment.min().alias(Col.FIRST_CLICK), moment.max().alias(Col.LAST_CLICK)).sort(Col.PAIR)
-        store.write(schemas.EDGES, edges, folder / "edges.parquet", sizes)
-        store.write(schemas.CLICK_TIMES, times, folder / "click_times.parquet", sizes)
-        store.write(schemas.PAST, past_items(edges, exclude), folder / "past.parquet", sizes)
-        clicked, engaged, liked = edges.select(pl.sum(*Col.FLAGS)).row(0)
-        known = edges[Col.PROPENSITY].count() if Col.PROPENSITY in edges.columns else 0
-        return GraphRecord(
-            clicks=clicked, engaged=engaged, likes=liked, non_clicks=len(edges) - clicked, with_propensity=known
-        )
+        counts: Counter[str] = Counter()
+        with (
+            store.writing(schemas.EDGES, folder / "edges.parquet", sizes) as add_edges,
+            store.writing(schemas.CLICK_TIMES, folder / "click_times.parquet", sizes) as add_times,
+            store.writing(schemas.PAST, folder / "past.parquet", sizes) as add_past,
+        ):
+            for events in event_pieces(source.table(table), "graph"):
+                edges, times = _edges_and_times(events)
+                add_edges(edges)
+                add_times(times)
+                add_past(past_items(edges, exclude))
+                clicked, engaged, liked = edges.select(pl.sum(*Col.FLAGS)).row(0)
+                known = edges[Col.PROPENSITY].count() if Col.PROPENSITY in edges.columns else 0
+                counts.update(
+                    clicks=clicked, engaged=engaged, likes=liked, non_clicks=len(edges) - clicked, with_propensity=known
+                )
+        return GraphRecord(**counts)
 
-    stage = job.workspace.stage(name, GraphRecord, build, version=3, inputs=[source.digest(table), sizes, exclude])
+    stage = job.workspace.stage(name, GraphRecord, build, version=4, inputs=[source.digest(table), sizes, exclude])
     return Graph(stage, source.table(table), source.digest(table))
+
+
+def _edges_and_times(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    edges, clicks, moment = collapse(events), events.filter(Col.CLICK).group_by(Col.PAIR), pl.col(Col.MOMENT)
+    if Col.PROPENSITY in events.columns:
+        edges = edges.join(clicks.agg(pl.max(Col.PROPENSITY)), Col.PAIR, "left", maintain_order="left")
+    return edges, clicks.agg(moment.min().alias(Col.FIRST_CLICK), moment.max().alias(Col.LAST_CLICK)).sort(Col.PAIR)

@@ -1,5 +1,6 @@
 """The stage that counts a log's rows of each kind: in `days` for each day in UTC, and in its record for the whole."""
 
+from collections.abc import Iterator
 from datetime import date, datetime
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import polars.selectors as cs
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
+from pipeline.ingest.events import event_pieces
 from pipeline.ingest.tables import Tables, read_optional
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
@@ -45,26 +47,12 @@ class Day(RowCounts):
 
 def count_rows(job: Job, tables: Tables) -> Stage[RowCounts]:
     def build(folder: Path) -> RowCounts:
-        rows, day = _marked_rows(tables), pl.col(Col.DAY)
-        whole = {
-            "rows": pl.len(),
-            "clicks": pl.sum(Col.CLICK),
-            "engaged": pl.sum(Col.ENGAGED),
-            "likes": pl.sum(Col.LIKE),
-            "of_busiest_user": pl.col(Col.USER).unique_counts().max(),
-            "unlisted": pl.sum("unlisted"),
-            "rounded": pl.sum("rounded"),
-        }
-        timed = rows.drop_nulls(Col.DAY).with_columns(
-            rows_by_then=pl.col(Col.TIME).dt.time() <= pl.max(Col.TIME).dt.time(),
-            of_known_users=day > day.min().over(Col.USER),
-            of_known_items=(day > day.min().over(Col.ITEM)) | pl.col("listed"),
-        )
-        daily = pl.sum("rows_by_then", "of_known_users", "of_known_items"), pl.n_unique(Col.USER).alias("users")
-        days = timed.group_by(Col.DAY).agg(*daily, **whole, first=pl.min(Col.TIME), last=pl.max(Col.TIME)).sort(Col.DAY)
-        days = days.with_columns(cs.integer().cast(pl.Int64)).select(list(schemas.DAYS.columns))
-        store.write(schemas.DAYS, days, folder / "days.parquet")
-        return RowCounts(**rows.select(**whole).row(0, named=True))
+        days, totals = zip(*map(_counts, _marked_pieces(tables)), strict=True)
+        # No user is in two pieces, so all but these add up.
+        busiest, sums = pl.max("of_busiest_user"), cs.integer().exclude("of_busiest_user").cast(pl.Int64).sum()
+        daily = pl.concat(days).group_by(Col.DAY).agg(busiest.cast(pl.Int64), sums, pl.min("first"), pl.max("last"))
+        store.write(schemas.DAYS, schemas.only(schemas.DAYS, daily.sort(Col.DAY)), folder / "days.parquet")
+        return RowCounts(**pl.concat(totals).select(busiest, sums).row(0, named=True))
 
     inputs = tables.digest("events", "users", "items", "unlisted_items")
     return job.workspace.stage("counts", RowCounts, build, version=1, inputs=inputs)
@@ -75,18 +63,39 @@ def days_of(counts: Stage[RowCounts]) -> list[Day]:
     return [Day(**row) for row in store.read(schemas.DAYS, counts.table("days")).iter_rows(named=True)]
 
 
-def _marked_rows(tables: Tables) -> pl.DataFrame:
-    events = store.read(schemas.EVENTS, tables.table("events"))
+def _counts(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Those of each day, and those of all the rows."""
+    whole = {
+        "rows": pl.len(),
+        "clicks": pl.sum(Col.CLICK),
+        "engaged": pl.sum(Col.ENGAGED),
+        "likes": pl.sum(Col.LIKE),
+        "of_busiest_user": pl.col(Col.USER).unique_counts().max(),
+        "unlisted": pl.sum("unlisted"),
+        "rounded": pl.sum("rounded"),
+    }
+    daily = pl.sum("rows_by_then", "of_known_users", "of_known_items"), pl.n_unique(Col.USER).alias("users")
+    days = rows.drop_nulls(Col.DAY).group_by(Col.DAY)
+    return days.agg(*daily, **whole, first=pl.min(Col.TIME), last=pl.max(Col.TIME)), rows.select(**whole)
+
+
+def _marked_pieces(tables: Tables) -> Iterator[pl.DataFrame]:
     users, items = (store.read(schema, tables.table(str(schema.name))) for schema in (schemas.USERS, schemas.ITEMS))
-    absent = read_optional(tables, schemas.UNLISTED_ITEMS)
+    absent, time = read_optional(tables, schemas.UNLISTED_ITEMS), pl.col(Col.TIME)
     unlisted = pl.lit(False) if absent is None else pl.col(Col.ITEM).is_in(absent[Col.ITEM].implode())
-    return events.select(
-        *Col.PAIR,
-        *Col.FLAGS,
-        Col.TIME,
-        pl.col(Col.TIME).dt.date().alias(Col.DAY),
-        unlisted=unlisted,
-        listed=~unlisted & (absent is not None),
-        rounded=users[Col.USER_ID].str.contains(_ROUNDED).gather(events[Col.USER])
-        | items[Col.ITEM_ID].str.contains(_ROUNDED).gather(events[Col.ITEM]),
-    )
+    rounded_users, rounded_items = (ids.str.contains(_ROUNDED) for ids in (users[Col.USER_ID], items[Col.ITEM_ID]))
+    by_item = store.scan(tables.table("events")).group_by(Col.ITEM).agg(first=time.min().dt.date(), last=time.max())
+    spans = items.join(by_item.collect(engine="streaming"), Col.ITEM, "left", maintain_order="left")
+    day, newest = time.dt.date(), pl.lit(spans["last"].max(), schemas.Time)
+    for events in event_pieces(tables.table("events"), "health"):
+        yield events.select(
+            *Col.PAIR,
+            *Col.FLAGS,
+            Col.TIME,
+            day.alias(Col.DAY),
+            unlisted=unlisted,
+            rounded=rounded_users.gather(events[Col.USER]) | rounded_items.gather(events[Col.ITEM]),
+            rows_by_then=time.dt.time() <= newest.dt.time(),
+            of_known_users=day > day.min().over(Col.USER),
+            of_known_items=(day > spans["first"].gather(events[Col.ITEM])) | (~unlisted & (absent is not None)),
+        )

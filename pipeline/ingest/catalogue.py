@@ -7,21 +7,21 @@ import polars as pl
 from data_contracts import schemas
 from data_contracts.names import Col
 from pipeline.config.errors import InputError
-from pipeline.config.study import Study
 from pipeline.ingest.item_file import ItemFile, read_items
 from pipeline.ingest.numbering import rows_of
+from pipeline.storage.job import Job
 
 LISTED = "listed"
 _SUM_ROW = r"(?i)^((grand |sub)?totals?|sum|summe):?$"
 
 
-def catalogue(study: Study, clicked_or_shown: pl.Series, before: datetime | None = None) -> ItemFile:
+def catalogue(job: Job, clicked_or_shown: pl.Series, before: datetime | None = None) -> ItemFile:
     """A numbered row for each item in the log or the item file, their kept columns, and any warnings.
 
     With an item file, the column `listed` says which items are in it.
     The item file is today's. For the catalogue as it was `before` a time, it adds only the items published by then.
     """
-    items, spec = clicked_or_shown.to_frame(Col.ITEM_ID), study.item_file
+    items, spec = clicked_or_shown.to_frame(Col.ITEM_ID), job.study.item_file
     if spec is None:
         unknown_texts = (pl.lit(None, pl.String).alias(column) for column in (Col.TITLE, Col.CATEGORY))
         unknown_time = pl.lit(None, schemas.Time).alias(Col.PUBLISHED)
@@ -29,7 +29,7 @@ def catalogue(study: Study, clicked_or_shown: pl.Series, before: datetime | None
             _numbered(items.with_columns(*unknown_texts, unknown_time, pl.lit(True).alias(Col.AVAILABLE))), None, []
         )
 
-    described, kept, warnings = read_items(spec, study.folder)
+    described, kept, warnings = read_items(job, spec)
     sums = described.filter(pl.col(Col.ITEM_ID).str.contains(_SUM_ROW)).join(items, Col.ITEM_ID, "anti")
     warnings += [f"The item file's row '{name}' was taken for a sum, and left out." for name in sums[Col.ITEM_ID]]
     described = described.join(sums, Col.ITEM_ID, "anti")
@@ -47,7 +47,7 @@ def catalogue(study: Study, clicked_or_shown: pl.Series, before: datetime | None
         warnings.append(f"{message}{', and count as unavailable' if spec.available else ''}.")
     described = described.with_columns(pl.lit(True).alias(LISTED))
     # An item that is only in the item file has no clicks, so any minimum removes it.
-    items = items.join(described, Col.ITEM_ID, "left" if study.log.min_item_clicks else "full", coalesce=True)
+    items = items.join(described, Col.ITEM_ID, "left" if job.study.log.min_item_clicks else "full", coalesce=True)
     # What was available in the past is not known, so there everything is.
     available = pl.col(Col.AVAILABLE).fill_null(not spec.available) | bool(before)
     items = _numbered(items.with_columns(available, pl.col(LISTED).fill_null(False)))

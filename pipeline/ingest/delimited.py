@@ -26,7 +26,7 @@ _LINE_PATTERN = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n|$)")
 csv.field_size_limit(2**31 - 1)
 
 
-def read_delimited(name: str, data: bytes, spec: FileSpec, wanted: Sequence[str] | None) -> RawTable:
+def read_delimited(name: str, data: bytes, spec: FileSpec, wanted: Sequence[str] | None, earlier: int = 0) -> RawTable:
     """`data` is UTF-8. Every cell stays text."""
     head = list(islice(_LINE_PATTERN.finditer(data), HEAD_ROWS))
     lines = [line[1].decode() for line in head]
@@ -41,6 +41,7 @@ def read_delimited(name: str, data: bytes, spec: FileSpec, wanted: Sequence[str]
         raise InputError(f"{name} is empty.")
 
     data = data[head[skipped - 1].end() :] if skipped else data
+    skipped += earlier
     delimiter = separator if len(separator.encode()) == 1 else _STAND_IN
     if delimiter != separator:
         data = _with_stand_in(data, separator)

@@ -1,7 +1,8 @@
 """Opening a user's table, by the ending of its name."""
 
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from io import BytesIO
 from pathlib import Path, PurePosixPath
@@ -30,8 +31,14 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 def read_file(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -> RawTable:
     """The `wanted` columns, or all if that is None. `name` is its path as the study gives it, and as messages do."""
+    with as_input_errors(name):
+        return with_partitions(_read(path, name, spec, wanted), wanted)
+
+
+@contextmanager
+def as_input_errors(name: str) -> Iterator[None]:
     try:
-        return _with_partitions(_read(path, name, spec, wanted), wanted)
+        yield
     except READING_ERRORS as error:
         raise InputError(f"Cannot read {name}: {str(error).strip().partition(chr(10))[0]}") from None
 
@@ -43,10 +50,19 @@ def _read(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -
         return read_parquet(pa.BufferReader(read_bytes(path, name)) if is_packed(path) else path, name, wanted)
     if suffix in WORKBOOK_SUFFIXES:
         return _workbook(path, name, spec, wanted)
-    data, warnings = read_text(path, name, spec.encoding)
+    return read_lines(read_bytes(path, name), name, suffix, spec, wanted)
+
+
+def read_lines(
+    data: bytes, name: str, suffix: str, spec: FileSpec, wanted: Sequence[str] | None, earlier: int = 0
+) -> RawTable:
+    """Delimited text or JSON, which starts after this many `earlier` lines of its file."""
+    data, warnings = _as_utf8(data, name, spec.encoding)
     require_memory(f"Reading {name}", data.count(b"\n") * BYTES_PER_LOG_ROW, TOO_LARGE)
-    is_json = suffix in _JSON_SUFFIXES
-    table = read_json_rows(name, data, wanted) if is_json else read_delimited(name, data, spec, wanted)
+    if suffix in _JSON_SUFFIXES:
+        table = read_json_rows(name, data, wanted, earlier)
+    else:
+        table = read_delimited(name, data, spec, wanted, earlier)
     if (
         spec.encoding
         and data
@@ -61,7 +77,7 @@ def _read(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -
     return replace(table, warnings=warnings)
 
 
-def _with_partitions(table: RawTable, wanted: Sequence[str] | None) -> RawTable:
+def with_partitions(table: RawTable, wanted: Sequence[str] | None) -> RawTable:
     """A folder called `date=2024-03-01` gives its files a column."""
     folders = (unquote(folder).partition("=") for folder in PurePosixPath(table.name).parent.parts)
     values = {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, equals, value in folders if equals}
@@ -72,7 +88,10 @@ def _with_partitions(table: RawTable, wanted: Sequence[str] | None) -> RawTable:
 
 def read_text(path: Path, name: str, encoding: str) -> tuple[bytes, list[str]]:
     """A file's text as UTF-8, and a warning if its encoding was a guess."""
-    data = read_bytes(path, name)
+    return _as_utf8(read_bytes(path, name), name, encoding)
+
+
+def _as_utf8(data: bytes, name: str, encoding: str) -> tuple[bytes, list[str]]:
     warnings = []
     if encoding:
         try:

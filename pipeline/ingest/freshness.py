@@ -1,25 +1,29 @@
 """`window` and `max_age`. Both count back from the newest event, so the clock changes no result."""
 
 from datetime import timedelta
+from typing import TypeVar
 
 import polars as pl
 
 from data_contracts.names import Col
+from data_contracts.schemas import Time
 from pipeline.config.durations import microseconds
 
+Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 
-def in_window(rows: pl.DataFrame, window: str) -> pl.DataFrame:
+
+def in_window(rows: Frame, window: str) -> Frame:
     """The rows inside the window. Rows without a time have no known age, and stay."""
-    if not window:
-        return rows
     time = pl.col(Col.TIME)
-    return rows.filter(time.is_null() | (time >= time.max() - timedelta(microseconds=microseconds(window))))
+    if not window or (newest := rows.lazy().select(time.max()).collect(engine="streaming").item()) is None:
+        return rows
+    return rows.filter(time.is_null() | (time >= pl.lit(newest, Time) - timedelta(microseconds=microseconds(window))))
 
 
-def first_rows(rows: pl.DataFrame) -> pl.DataFrame:
+def first_rows(rows: pl.LazyFrame) -> pl.DataFrame:
     """When each item first occurs, and as `newest` the time of the newest row of all."""
-    firsts = rows.group_by(Col.ITEM_ID).agg(pl.min(Col.TIME))
-    return firsts.with_columns(newest=pl.lit(rows[Col.TIME].max(), rows.schema[Col.TIME]))
+    firsts = rows.group_by(Col.ITEM_ID).agg(pl.min(Col.TIME), newest=pl.max(Col.TIME)).collect(engine="streaming")
+    return firsts.with_columns(pl.max("newest"))
 
 
 def item_ages(items: pl.DataFrame, firsts: pl.DataFrame, max_age: str) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """`recause init`: a study file for a log, with guesses at its columns."""
 
+import glob
 import json
 import logging
 import re
@@ -10,7 +11,7 @@ import polars as pl
 
 from data_contracts.names import Col
 from pipeline.config.errors import InputError
-from pipeline.config.paths import files_of
+from pipeline.config.paths import scheme_of
 from pipeline.config.study import UNKNOWN, FileSpec, Log, Source
 from pipeline.config.wording import printable
 from pipeline.ingest import guess_keys as keys
@@ -20,6 +21,8 @@ from pipeline.ingest.layouts import read_table
 from pipeline.ingest.log_file import read_source
 from pipeline.ingest.periods import suited_period
 from pipeline.ingest.raw import LIST_SEPARATOR, RawTable
+from pipeline.sources.listing import files_named
+from pipeline.sources.remote import here
 
 log = logging.getLogger("recause")
 
@@ -70,16 +73,23 @@ _OTHER_TABLES = """\
 
 def draft_study(pattern: str) -> str:
     """Whatever is in doubt is also logged. A key that cannot be told is written as one that `check` refuses."""
-    paths = [path.absolute() for path in files_of([pattern], Path.cwd())]
-    given = Path(pattern).expanduser().absolute()
-    name = (
-        re.sub(r"\W+", "-", (given if given.exists() else paths[0]).name.partition(".")[0])[:64].strip("-") or "study"
-    )
+    files = list(files_named(FileSpec.parse({"path": pattern}, "The log"), Path.cwd()))
+    paths = [file.absolute() for file in files if isinstance(file, Path)]
+    given = pattern.rstrip("/") if scheme_of(pattern) else str(Path(pattern).expanduser().absolute())
+    stem = Path(files[0].name if glob.has_magic(given) and not Path(given).exists() else given).name.partition(".")[0]
+    name = re.sub(r"\W+", "-", stem)[:64].strip("-") or "study"
+    if paths:
+        return _draft(name, given, paths)
+    with here(files[-1]) as copy:
+        return _draft(name, given, [copy])
+
+
+def _draft(name: str, given: str, paths: list[Path]) -> str:
     spec, table = _shape_of(paths[0])
     if len(table.header) < 2:
         raise InputError(f"{paths[0].name} seems to have one column, and a log needs at least a user and an item.")
     columns = Columns(table)
-    lines = [Line("path", str(given))]
+    lines = [Line("path", given)]
     lines += [Line("layout", spec.layout)] * bool(spec.layout)
     lines += [Line("columns", spec.columns, "the file has no header")] * bool(spec.columns)
     lines += _log_lines(paths, spec, table, columns)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
@@ -10,24 +9,23 @@ import polars as pl
 from data_contracts.names import Col
 from data_contracts.schemas import Time
 from pipeline.config.errors import InputError
-from pipeline.config.paths import files_of, shown
 from pipeline.config.study import FileSpec, Items
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.numbers import present, read_numbers
 from pipeline.ingest.raw import RawTable
 from pipeline.ingest.times import read_times
+from pipeline.sources.file_stages import local_files
+from pipeline.storage.job import Job
 
 _TRIED_CELLS = 20
 _LIKE_A_TIME = r"^(\w{3,9},? ){0,2}\d+(\D{1,11}\d+){2}|^\d{5,}"
 
 
-def item_tables(
-    spec: FileSpec, folder: Path, id_column: str, columns: Sequence[str]
-) -> Iterator[tuple[Path, RawTable]]:
+def item_tables(job: Job, spec: FileSpec, id_column: str, columns: Sequence[str]) -> Iterator[RawTable]:
     """Each file's rows. An item file has no table of rejected rows, so a row that cannot be used is an error."""
-    for path in files_of(spec.path, folder):
-        table = read_table(path, shown(path, folder), spec, [*columns_of(id_column), *filter(None, columns)])
+    for path, name in local_files(job, spec).items():
+        table = read_table(path, name, spec, [*columns_of(id_column), *filter(None, columns)])
         table = with_value(table, "id", id_column, spec)
         nameless = table.text(id_column).is_null()
         if len(table.faults):
@@ -35,7 +33,7 @@ def item_tables(
             raise InputError(f"{table.name}, line {line} {reason}. Check its quotes, or set `separator`.")
         if nameless.any():
             raise InputError(f"{table.name}, line {table.line_of(nameless)}: {id_column} is empty.")
-        yield path, table
+        yield table
 
 
 class ItemFile(NamedTuple):
@@ -46,7 +44,7 @@ class ItemFile(NamedTuple):
     warnings: list[str]
 
 
-def read_items(spec: Items, folder: Path) -> ItemFile:
+def read_items(job: Job, spec: Items) -> ItemFile:
     """Of an item with several rows, each column's first value counts, and it is available if any row is."""
     available = FileCondition("available", spec.available) if spec.available else None
     columns = [
@@ -57,7 +55,7 @@ def read_items(spec: Items, folder: Path) -> ItemFile:
         *(available.columns if available else []),
     ]
     pieces, kept, warnings = [], [], []
-    for _, table in item_tables(spec, folder, spec.id, columns):
+    for table in item_tables(job, spec, spec.id, columns):
         title = spec.title or ("title" if table.has("title") else "")
         ids = table.text(spec.id).to_frame(Col.ITEM_ID)
         pieces.append(

@@ -15,12 +15,12 @@ from pipeline.ingest.raw import FAULT_COLUMNS, LINE, LIST_SEPARATOR, RawTable, k
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
 
 
-def read_json_rows(name: str, data: bytes, wanted: Sequence[str] | None) -> RawTable:
+def read_json_rows(name: str, data: bytes, wanted: Sequence[str] | None, earlier: int = 0) -> RawTable:
     """In an array, an object's place stands for its line."""
     header: dict[str, Any] = {}
     pieces, faults = [pl.DataFrame(schema={LINE: pl.Int64})], []
     is_array = data[:100].lstrip().startswith(b"[")
-    lines: Iterator[tuple[int, Any]] = enumerate(_elements(name, data) if is_array else io.BytesIO(data), 1)
+    lines: Iterator[tuple[int, Any]] = enumerate(_elements(name, data) if is_array else io.BytesIO(data), earlier + 1)
     while chunk := list(islice(lines, 100_000)):
         records = {}
         for number, line in chunk:

@@ -1,7 +1,9 @@
 """One file of the log to clean rows and rejected ones. Each file is a stage, so a new day's costs only itself."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -10,13 +12,14 @@ from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.config.study import Source
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
-from pipeline.ingest.kinds import EVENT_COLUMNS, Kind, count_kinds
+from pipeline.ingest.kinds import EVENT_COLUMNS, Kind, count_kinds, merged
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold, keep_wanted
+from pipeline.ingest.slices import read_slices
 from pipeline.ingest.times import read_event_times
-from pipeline.storage.file_stages import file_stages
-from pipeline.storage.workspace import Record, Stage, Workspace
+from pipeline.sources.file_stages import FileStages
+from pipeline.storage.workspace import Record, Workspace
 
 _CONDITIONS = ("where", *Col.FLAGS)
 _QUOTED_LENGTH = 500
@@ -30,7 +33,8 @@ _RANGES: dict[str, tuple[str, pl.Expr, type[pl.DataType]]] = {
 class FileRecord(Record):
     """How many rows one file has, and how many of them are rejected, anonymous and usable.
 
-    `where` leaves out the rest. A row with a list of items counts once for each.
+    `where` leaves out the rest. A row with a list of items counts once for each. `span` has the first and the
+    last time of the usable rows.
     """
 
     rows: int
@@ -39,30 +43,64 @@ class FileRecord(Record):
     usable: int
     kinds: list[Kind]
     warnings: list[str]
+    span: tuple[datetime, datetime] | None = None
+
+    @classmethod
+    def total(cls, records: Sequence["FileRecord"]) -> "FileRecord":
+        times = [time for record in records for time in record.span or ()]
+        return cls(
+            rows=sum(record.rows for record in records),
+            rejected=sum(record.rejected for record in records),
+            anonymous=sum(record.anonymous for record in records),
+            kinds=merged(kind for record in records for kind in record.kinds),
+            usable=sum(record.usable for record in records),
+            warnings=list(dict.fromkeys(warning for record in records for warning in record.warnings)),
+            span=(min(times), max(times)) if times else None,
+        )
 
 
-def ingest_source(workspace: Workspace, source: Source, names: Mapping[Path, str]) -> Iterator[Stage[FileRecord]]:
-    """The stage of each of these files, which have these names in messages."""
+def ingest_stages(workspace: Workspace, source: Source) -> FileStages[FileRecord]:
+    """The stages of a source's files."""
+    return FileStages(workspace, "ingest", FileRecord, partial(_ingest, source), 5, source.but(path=(), part=None))
 
-    def build(path: Path, name: str, folder: Path) -> FileRecord:
-        rows, rejected, record = read_source(source, path, name)
-        store.write(schemas.SOURCE_ROWS, rows, folder / "rows.parquet")
-        store.write(schemas.REJECTED, rejected, folder / "rejected.parquet")
-        return record
 
-    inputs = source.but(path=(), part=None)
-    return file_stages(workspace, names, "ingest", FileRecord, build, version=4, inputs=inputs)
+def _ingest(source: Source, path: Path, name: str, folder: Path) -> FileRecord:
+    records = []
+    with (
+        store.writing(schemas.SOURCE_ROWS, folder / "rows.parquet") as add_rows,
+        store.writing(schemas.REJECTED, folder / "rejected.parquet") as add_rejected,
+    ):
+        for table in read_slices(path, name, source, _wanted(source)):
+            rows, rejected, record = _parsed(source, table)
+            add_rows(rows)
+            add_rejected(rejected)
+            records.append(record)
+    return FileRecord.total(records)
 
 
 def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl.DataFrame, FileRecord]:
-    """The usable rows, the rejected ones, and counts."""
-    conditions = {key: FileCondition(key, text) for key in _CONDITIONS if (text := getattr(source, key))}
+    """The usable rows of a whole file, the rejected ones, and counts."""
+    return _parsed(source, read_table(path, name, source, _wanted(source)))
+
+
+def _conditions(source: Source) -> dict[str, FileCondition]:
+    return {key: FileCondition(key, text) for key in _CONDITIONS if (text := getattr(source, key))}
+
+
+def _values(source: Source) -> list[tuple[str, str]]:
     values = [("user", source.user), ("item", source.item), *(("time", text) for text in source.time_columns)]
-    values += [(key, text) for key in _RANGES if (text := getattr(source, key))]
-    wanted = [*source.slate, *EVENT_COLUMNS, *(column for _, text in values for column in columns_of(text))]
-    wanted += [column for condition in conditions.values() for column in condition.columns]
-    table = read_table(path, name, source, list(filter(None, wanted)))
-    for key, text in values:
+    return values + [(key, text) for key in _RANGES if (text := getattr(source, key))]
+
+
+def _wanted(source: Source) -> list[str]:
+    wanted = [*source.slate, *EVENT_COLUMNS, *(column for _, text in _values(source) for column in columns_of(text))]
+    wanted += [column for condition in _conditions(source).values() for column in condition.columns]
+    return list(filter(None, wanted))
+
+
+def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame, FileRecord]:
+    conditions = _conditions(source)
+    for key, text in _values(source):
         table = with_value(table, key, text, source)
     table = _one_item_a_row(table, source.item)
     user, item = table.text(source.user), table.text(source.item)
@@ -110,6 +148,7 @@ def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl
     ).to_series()
     usable = rows.filter(kept).with_columns(pl.any_horizontal(Col.FLAGS).alias(Col.CLICK))
     kinds = _kinds_column(table, [conditions[key] for key in Col.FLAGS if key in conditions])
+    span = usable.select(first=pl.min(Col.TIME), last=pl.max(Col.TIME)).row(0)
     record = FileRecord(
         rows=int(rows["data"].sum()) + len(table.faults),
         rejected=len(rejected),
@@ -117,6 +156,7 @@ def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl
         usable=len(usable),
         kinds=count_kinds(usable, None if kinds is None else kinds.filter(kept)),
         warnings=table.warnings,
+        span=span if span[0] else None,
     )
     return schemas.only(schemas.SOURCE_ROWS, usable), rejected, record
 

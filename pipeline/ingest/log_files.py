@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,12 +11,13 @@ import polars as pl
 from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.config.errors import InputError
-from pipeline.config.paths import files_of, shown
 from pipeline.config.study import Part, Source
-from pipeline.ingest.kinds import merged
-from pipeline.ingest.log_file import FileRecord, ingest_source
+from pipeline.ingest.log_file import FileRecord, ingest_stages
+from pipeline.ingest.partitions import Partitions
 from pipeline.ingest.served import Joined, ServedFiles, ingest_served
-from pipeline.storage.job import Job
+from pipeline.sources.listing import files_named
+from pipeline.sources.remote import File
+from pipeline.storage.job import Executor, Job, in_turn
 from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
 from pipeline.storage.workspace import Stage
 
@@ -35,22 +37,14 @@ class LogFiles:
 
     @property
     def total(self) -> FileRecord:
-        records = [stage.record for stage in self.stages]
-        return FileRecord(
-            rows=sum(record.rows for record in records),
-            rejected=sum(record.rejected for record in records),
-            anonymous=sum(record.anonymous for record in records),
-            kinds=merged(kind for record in records for kind in record.kinds),
-            usable=sum(record.usable for record in records),
-            warnings=[warning for record in records for warning in record.warnings],
-        )
+        return FileRecord.total([stage.record for stage in self.stages])
 
-    def rows(self) -> pl.DataFrame:
+    def scan(self) -> pl.LazyFrame:
         """Every usable row, in file order, with its part."""
         # Only the files of one source are sure to have the same columns.
         runs = groupby(zip(self.stages, self.parts, self.sources, strict=True), lambda file: file[1:])
         tables = [
-            store.read(schemas.SOURCE_ROWS, *(file[0].table("rows") for file in files)).with_columns(
+            store.scan(*(file[0].table("rows") for file in files)).with_columns(
                 pl.lit(part, schemas.Part).alias(Col.PART)
             )
             for (part, _), files in runs
@@ -69,28 +63,40 @@ class Log(NamedTuple):
         return [self.main.inputs, self.served and self.served.inputs]
 
     def joined(self) -> Joined:
-        """The main log's rows, beside what was served."""
-        return self.served.joined_to(self.main.rows()) if self.served else Joined(self.main.rows())
+        """The main log's rows, in memory, beside what was served."""
+        count = self.main.total.usable
+        advice = "With [served] or `propensity` every row is held. Keep fewer with `where` or a narrower `path`."
+        require_memory(f"A log of {count:,} rows", count * BYTES_PER_LOG_ROW, advice)
+        rows = self.main.scan().collect()
+        return self.served.joined_to(rows) if self.served else Joined(rows)
+
+    def undrawn(self) -> pl.LazyFrame:
+        """The rows that may be trained or measured on."""
+        return self.joined().undrawn.lazy() if self.served else self.main.scan()
 
 
-def ingest_log(job: Job) -> Log:
-    panel = job.study.randomised_source
-    main, randomised = _ingest_sources(job, job.study.log.all_sources), _ingest_sources(job, [panel] if panel else [])
-    log = Log(main, randomised, ingest_served(job))
-    rows = log.main.total.usable
-    require_memory(f"A log of {rows:,} rows", rows * BYTES_PER_LOG_ROW, "Keep fewer with `where` or a narrower `path`.")
-    return log
+def ingest_log(job: Job, executor: Executor = in_turn, before: datetime | None = None) -> Log:
+    """With a time, also the partitions that a `window` needs if it ends `before` that."""
+    study, panel = job.study, job.study.randomised_source
+    # Without a date of publication, an item's age runs from its first row, however old that is.
+    window = "" if study.items and study.max_age and not study.items.published else study.log.window
+    main = _ingest_sources(job, study.log.all_sources, executor, window, before)
+    return Log(main, _ingest_sources(job, [panel] if panel else [], executor, "", None), ingest_served(job))
 
 
-def _ingest_sources(job: Job, sources: Sequence[Source]) -> LogFiles:
+def _ingest_sources(
+    job: Job, sources: Sequence[Source], executor: Executor, window: str, before: datetime | None
+) -> LogFiles:
     """Parse the files that are new or changed, and raise if too many of all the rows are rejected."""
-    folder = job.study.folder
     stages: list[Stage[FileRecord]] = []
     numbers: list[int] = []
     for number, source in enumerate(sources):
-        names = {path: shown(path, folder) for path in files_of(source.path, folder)}
-        stages += ingest_source(job.workspace, source, names)
-        numbers += [number] * len(names)
+        names, read = files_named(source, job.study.folder), dict[File, Stage[FileRecord]]()
+        partitions, own_window = Partitions(names), window if source.time else ""
+        while some := partitions.next_to_read({file: each.record for file, each in read.items()}, own_window, before):
+            read |= ingest_stages(job.workspace, source).of({file: names[file] for file in some}, executor)
+        stages += [read[file] for file in names if file in read]
+        numbers += [number] * len(read)
     files = LogFiles(tuple(stages), tuple(sources[number].part for number in numbers), tuple(numbers))
     _check_rejections(files, job.study.log.max_rejected_share, sources)
     return files

@@ -5,16 +5,17 @@ import polars as pl
 from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import Log
+from pipeline.ingest.census import Census
+from pipeline.ingest.numbering import numbered
 
 
-def apply_minimums(events: pl.DataFrame, log: Log) -> pl.DataFrame:
+def apply_minimums(rows: pl.LazyFrame, census: Census, log: Log) -> pl.LazyFrame:
     """Drop users and items with too few clicked pairs, again and again until nothing changes."""
     minimums = {
         key: least for key, least in ((Col.USER, log.min_user_clicks), (Col.ITEM, log.min_item_clicks)) if least
     }
-    if not minimums:
-        return events
-    pairs = events.filter(Col.CLICK).select(Col.USER, Col.ITEM).unique()
+    ids = {Col.USER: census.users[Col.USER_ID], Col.ITEM: census.items[Col.ITEM_ID]}
+    pairs = numbered(rows.filter(Col.CLICK), *ids.values()).select(Col.PAIR).unique().collect(engine="streaming")
     steps = [f"{_counts(pairs)} at first"]
     before = -1
     while len(pairs) != before:
@@ -24,7 +25,8 @@ def apply_minimums(events: pl.DataFrame, log: Log) -> pl.DataFrame:
             steps.append(f"{_counts(pairs)} after min_{key}_clicks = {least}")
             if pairs.is_empty():
                 raise InputError(f"The minimum counts leave no clicks: {'; '.join(steps)}. Lower them.")
-    return events.filter(pl.col(key).is_in(pairs[key].unique().implode()) for key in minimums)
+    kept = (ids[key].gather(pairs[key].unique()) for key in minimums)
+    return rows.filter(pl.col(each.name).is_in(each.implode()) for each in kept)
 
 
 def _counts(pairs: pl.DataFrame) -> str:

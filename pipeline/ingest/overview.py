@@ -6,8 +6,9 @@ import polars as pl
 
 from data_contracts.names import Col
 from pipeline.config.wording import listed, per_cent
+from pipeline.ingest.census import CLICKS, Census
 from pipeline.ingest.kinds import Kind, meaning_of
-from pipeline.ingest.times import is_plausible
+from pipeline.ingest.times import PLAUSIBLE_YEARS, is_plausible
 from pipeline.storage.workspace import Record
 
 _EXAMPLES = 3
@@ -38,26 +39,27 @@ class Overview(Record):
         return self.model_dump() | {"events": [kind._asdict() for kind in self.events]}
 
 
-def ids_of(events: pl.DataFrame, key: str, ids: pl.Series) -> Ids:
-    """`key` is `user` or `item`, and `ids` are those of its rows."""
-    counts = events.filter(Col.CLICK)[key].value_counts().sort("count", key, descending=[True, False])
-    row, clicks = counts.row(0)
-    examples = ids.gather(counts[key].sort().gather_every(max(1, len(counts) // _EXAMPLES)).head(_EXAMPLES))
-    return Ids(examples=examples.to_list(), busiest=ids[row], share=clicks / counts["count"].sum())
+def ids_of(counts: pl.DataFrame) -> Ids:
+    """From the census's `users` or `items`."""
+    ids, _, clicks = counts.filter(pl.col(CLICKS) > 0)
+    examples, busiest = ids.gather_every(max(1, len(ids) // _EXAMPLES)).head(_EXAMPLES), int(clicks.to_numpy().argmax())
+    return Ids(examples=examples.to_list(), busiest=ids[busiest], share=clicks[busiest] / clicks.sum())
 
 
-def absurdities(overview: Overview, events: pl.DataFrame, ids: dict[str, pl.Series]) -> Iterator[str]:
-    """`ids` has those of the `user` and the `item`."""
-    clicks = events.filter(Col.CLICK)
-    for key, found in ((Col.USER, overview.user), (Col.ITEM, overview.item)):
-        distinct = clicks[key].n_unique()
+def absurdities(overview: Overview, rows: pl.LazyFrame, census: Census, item_ids: pl.Series) -> Iterator[str]:
+    """`item_ids` are those of the catalogue."""
+    for key, found, counts, ids in (
+        (Col.USER, overview.user, census.users, census.users[Col.USER_ID]),
+        (Col.ITEM, overview.item, census.items, item_ids),
+    ):
+        distinct = int((counts[CLICKS] > 0).sum())
         remedy = f"If it is no real one, leave it out with `{'anonymous' if key == Col.USER else 'where'}`"
         if found.share > max(_BUSY_SHARE, _BUSY_TIMES / distinct):
             yield f"The {key} '{found.busiest}' has {per_cent(found.share)} of the clicks. {remedy}."
-        if len(clicks) >= _FEWEST_CLICKS and not 1 < distinct < 0.95 * len(clicks):
-            yield f"The {len(clicks):,} clicks have {distinct:,} different {key}s. Check `{key}`."
-        yield from _of_ids(key, ids[key])
-    yield from _of_times(events[Col.TIME].drop_nulls())
+        if census.clicks >= _FEWEST_CLICKS and not 1 < distinct < 0.95 * census.clicks:
+            yield f"The {census.clicks:,} clicks have {distinct:,} different {key}s. Check `{key}`."
+        yield from _of_ids(key, ids)
+    yield from _of_times(rows, census)
     if wrong := _wrong_kinds(overview.events):
         yield f"Events of the kind {listed(wrong)} count as clicks. If they are none, set `click`."
 
@@ -75,14 +77,17 @@ def _of_ids(key: str, ids: pl.Series) -> Iterator[str]:
         )
 
 
-def _of_times(times: pl.Series) -> Iterator[str]:
-    if len(odd := times.filter(~is_plausible(times))):
+def _of_times(rows: pl.LazyFrame, census: Census) -> Iterator[str]:
+    if census.timed and not is_plausible(pl.Series([census.first, census.last])).all():
+        time = pl.col(Col.TIME)
+        odd = rows.filter(~time.dt.year().is_between(*PLAUSIBLE_YEARS))
+        count, first, last = odd.select(pl.len(), first=time.min(), last=time.max()).collect(engine="streaming").row(0)
         yield (
-            f"{len(odd):,} events are dated {odd.min()!s:.10} to {odd.max()!s:.10}. Unless those times only "
+            f"{count:,} events are dated {first!s:.10} to {last!s:.10}. Unless those times only "
             "give an order, check `time` and `time_format`."
         )
-    elif len(times) >= _FEWEST_CLICKS and times.n_unique() == 1:
-        yield f"Every event has the time {times[0]}. Check `time`."
+    elif census.timed >= _FEWEST_CLICKS and census.first == census.last:
+        yield f"Every event has the time {census.first}. Check `time`."
 
 
 def _wrong_kinds(kinds: Sequence[Kind]) -> list[str]:

@@ -66,7 +66,10 @@ def read_bytes(path: Path, name: str) -> bytes:
     return data.getvalue()
 
 
-def refuse_bomb(path: Path, name: str, unpacked: int) -> None:
-    limit = min(max(_SMALL, MAX_EXPANSION * path.stat().st_size), memory_limit() // _COPIES_WHILE_READING)
+def refuse_bomb(path: Path, name: str, unpacked: int, *, held: bool = True) -> None:
+    """`held` says whether all that is unpacked stays in memory."""
+    limit = max(_SMALL, MAX_EXPANSION * path.stat().st_size)
+    if held:
+        limit = min(limit, memory_limit() // _COPIES_WHILE_READING)
     if unpacked > limit:
         raise InputError(f"{name} unpacks to more than {limit / 1e6:,.0f} MB, the limit for its size and this machine.")

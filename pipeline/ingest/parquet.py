@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -12,24 +13,28 @@ from pipeline.ingest.packed import TOO_LARGE
 from pipeline.ingest.raw import LINE, RawTable, keep_wanted
 from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
 
-_BATCH_ROWS = 2**20
+SLICE_ROWS = 2**20
 _UUID = r"^(.{8})(.{4})(.{4})(.{4})(.{12})$"
 
 
 def read_parquet(source: Path | pa.BufferReader, name: str, wanted: Sequence[str] | None) -> RawTable:
-    with pq.ParquetFile(source) as file:
-        require_memory(f"Reading {name}", file.metadata.num_rows * BYTES_PER_LOG_ROW, TOO_LARGE)
+    require_memory(f"Reading {name}", pq.read_metadata(source).num_rows * BYTES_PER_LOG_ROW, TOO_LARGE)
+    tables = list(parquet_slices(source, name, wanted))
+    return replace(tables[0], rows=pl.concat((each.rows for each in tables), rechunk=True))
+
+
+def parquet_slices(source: Path | pa.BufferReader, name: str, wanted: Sequence[str] | None) -> Iterator[RawTable]:
+    """At least one, though the file be empty."""
+    with pq.ParquetFile(source, pre_buffer=False) as file:
         empty = {field.name: pa.nulls(0, field.type) for field in file.schema_arrow}
         fields = {top: [field for field, _ in _plain(top, values)] for top, values in empty.items()}
         needed = [top for top in fields if keep_wanted(fields[top], wanted)]
-
-        def flat(columns: "pa.RecordBatch | dict[str, pa.Array]") -> pl.DataFrame:
+        header, line = [field for each in fields.values() for field in each], 1
+        for columns in file.iter_batches(SLICE_ROWS, columns=needed) if file.metadata.num_rows else [empty]:
             plain = dict(pair for top in needed for pair in _plain(top, columns[top]))
-            return pl.DataFrame({field: pl.Series(plain[field]) for field in keep_wanted(plain, wanted)})
-
-        rows = pl.concat(map(flat, [empty, *file.iter_batches(_BATCH_ROWS, columns=needed)]), rechunk=True)
-    header = [field for each in fields.values() for field in each]
-    return RawTable(name, header, rows.select(pl.int_range(1, pl.len() + 1).alias(LINE), pl.all()))
+            rows = pl.DataFrame({field: pl.Series(plain[field]) for field in keep_wanted(plain, wanted)})
+            yield RawTable(name, header, rows.select(pl.int_range(line, line + pl.len()).alias(LINE), pl.all()))
+            line += len(rows)
 
 
 def _plain(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:

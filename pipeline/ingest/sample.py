@@ -1,6 +1,7 @@
 """The first rows of a study's files, in which most of its mistakes show."""
 
 import shutil
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -9,8 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.config.errors import InputError
-from pipeline.config.paths import files_of
-from pipeline.config.study import FileSpec, Study
+from pipeline.config.study import FileSpec
 from pipeline.ingest.files import PARQUET_SUFFIXES, READING_ERRORS, WORKBOOK_SUFFIXES
 from pipeline.ingest.packed import opened
 
@@ -20,17 +20,17 @@ _ROWS = 5000
 Spec = TypeVar("Spec", bound=FileSpec)
 
 
-def sampled(spec: Spec, study: Study, scratch: Path) -> Spec:
-    """The same table, but reading only the start of its first and last files, copied into the new folder `scratch`."""
-    files, heads = files_of(spec.path, study.folder), []
-    for number, path in enumerate(dict.fromkeys([*files[:1], *files[-1:]])):
+def sampled(spec: Spec, files: Iterable[Path], scratch: Path) -> Spec:
+    """The same table, but reading only the start of these files, copied into the new folder `scratch`."""
+    heads = []
+    for number, path in enumerate(dict.fromkeys(files)):
         folder = scratch.joinpath(str(number), *(name for name in path.parent.parts if "=" in name))
         folder.mkdir(parents=True)
         try:
             heads.append(str(_copy_start(path, folder)))
         except READING_ERRORS as error:
             raise InputError(f"Cannot read {path}: {error}") from None
-    return spec.but(path=tuple(heads))
+    return spec.but(path=tuple(heads), query="", partition="")
 
 
 def _copy_start(path: Path, folder: Path) -> Path:

@@ -11,9 +11,13 @@ from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.config.durations import microseconds
 from pipeline.config.errors import InputError
-from pipeline.config.paths import files_of, shown
+from pipeline.config.paths import scheme_of
+from pipeline.config.study import FileSpec
+from pipeline.ingest.freshness import Frame
 from pipeline.scoring.exploration import CATALOGUE
-from pipeline.storage.file_stages import file_stages
+from pipeline.sources.file_stages import FileStages
+from pipeline.sources.listing import files_named
+from pipeline.sources.remote import File
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 
@@ -40,9 +44,9 @@ class Joined(NamedTuple):
         return undrawn(self.rows)
 
 
-def undrawn(rows: pl.DataFrame) -> pl.DataFrame:
+def undrawn(rows: Frame) -> Frame:
     """Drawn rows belong to the randomised log. In training they would hide its positives, as items already seen."""
-    return rows.filter(~pl.col(Col.DRAWN)).drop(Col.DRAWN) if Col.DRAWN in rows.columns else rows
+    return rows.filter(~pl.col(Col.DRAWN)).drop(Col.DRAWN) if Col.DRAWN in rows.collect_schema() else rows
 
 
 @dataclass(frozen=True)
@@ -97,19 +101,19 @@ def ingest_served(job: Job) -> ServedFiles | None:
             raise InputError(f"{name}, under [served], is not as `recause serve --log` writes it. {error}") from None
         return Record()
 
-    names = {path: shown(path, study.folder) for pattern in study.served.path for path in _files(pattern, study.folder)}
-    stages = file_stages(job.workspace, names, "served", Record, build, version=1, inputs=None)
-    return ServedFiles(tuple(stages), study.served.within)
+    names = {file: name for pattern in study.served.path for file, name in _files(pattern, study.folder).items()}
+    stages = FileStages(job.workspace, "served", Record, build, 1, None).of(names)
+    return ServedFiles(tuple(stages.values()), study.served.within)
 
 
-def _files(pattern: str, folder: Path) -> list[Path]:
+def _files(pattern: str, folder: Path) -> dict[File, str]:
     """A study may name the folder before any server has written to it."""
     try:
-        return files_of([pattern], folder)
+        return files_named(FileSpec(path=(pattern,)), folder)
     except InputError:
-        if any((folder / pattern).glob("[!.]*")):
+        if scheme_of(pattern) or any((folder / pattern).glob("[!.]*")):
             raise
-        return []
+        return {}
 
 
 def _warnings(every: pl.DataFrame, served: pl.DataFrame) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ Under the click the chances are showings, and under a deeper signal they are cli
 
 from pydantic import PositiveFloat
 
+from pipeline.config.profile import Profile
 from pipeline.methods.method import Method, Need
 from pipeline.scoring.counts import ClickRate
 from pipeline.training.context import MAIN, Fit, FitContext
@@ -33,7 +34,12 @@ SHOWINGS = Need(
     "rows that were shown and not clicked", lambda profile, settings: settings.signal != "click" or profile.non_clicks
 )
 
+
+def _bytes(profile: Profile, settings: CtrSettings) -> int:
+    return 100 * profile.clicks + 20 * profile.non_clicks * (settings.signal_in(profile) is None)
+
+
 METHODS = [
-    Method(name, CtrSettings, fit, preset, role="baseline", needs=[SHOWINGS], seeded=False)
+    Method(name, CtrSettings, fit, preset, role="baseline", needs=[SHOWINGS], seeded=False, memory=_bytes)
     for name, preset in (("ctr", {}), ("ctr-deep", {"signal": "deepest"}))
 ]

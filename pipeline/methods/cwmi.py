@@ -220,6 +220,11 @@ def fit(data: TrainingData, settings: CwmiSettings, context: FitContext) -> Fit:
     return train(Cwmi, data, settings, context)
 
 
+def _bytes(profile: Profile, settings: CwmiSettings) -> int:
+    """Every user's interests, and the timeline, which holds the non-clicks too."""
+    return 8 * profile.users * settings.interests * settings.dim + profile.clicks * 1000 + profile.non_clicks * 150
+
+
 def _preset(name: str, space: Space, **preset: object) -> Method[CwmiSettings]:
     return Method(
         name,
@@ -233,7 +238,7 @@ def _preset(name: str, space: Space, **preset: object) -> Method[CwmiSettings]:
         features=_features,
         space={"learning_rate": LogRange(5e-4, 2e-2), "row_penalty": LogRange(1e-4, 1), **space},
         version=3,
-        memory=lambda profile, settings: 8 * profile.users * settings.interests * settings.dim + profile.clicks * 1000,
+        memory=_bytes,
     )
 
 

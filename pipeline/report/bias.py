@@ -23,8 +23,8 @@ def _balanced_items(period: Period) -> pl.Series:
 
 
 def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
-    pairs = store.read(schemas.PAIRS, dataset.split.stage.table("pairs"))
-    clicked = {part: pairs.filter(Col.CLICK, pl.col(Col.PART) == part)[Col.ITEM] for part in Parts.ALL}
+    pairs = store.read_where(schemas.PAIRS, dataset.split.stage.table("pairs"), Col.CLICK)
+    clicked = {part: pairs.filter(pl.col(Col.PART) == part)[Col.ITEM] for part in Parts.ALL}
     balanced = pl.concat(_balanced_items(period) for period in dataset.split.periods[Parts.TEST])
     clicked["test, balanced"] = rows_of(balanced, items[Col.ITEM_ID]).drop_nulls()
     counts = {name: np.bincount(item, minlength=len(items)) for name, item in clicked.items() if len(item)}
@@ -33,16 +33,15 @@ def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
         "curves": charts.concentration({name: each[order].cumsum() / each.sum() for name, each in counts.items()})
     }
 
-    click = pl.col(Col.CLICK)
-    events = store.read(schemas.EVENTS, dataset.log.table("events"))
-    per_item = events.group_by(Col.ITEM).agg(
-        shown=pl.len(), clicks=click.sum(), likes=pl.sum(Col.LIKE), users=pl.col(Col.USER).filter(click).n_unique()
-    )
+    events = store.scan(dataset.log.table("events")).group_by(Col.ITEM)
+    per_item = events.agg(shown=pl.len(), clicks=pl.sum(Col.CLICK), likes=pl.sum(Col.LIKE)).collect(engine="streaming")
+    users = pairs.group_by(Col.ITEM).agg(users=pl.n_unique(Col.USER))
+    rates = bool((per_item["clicks"] < per_item["shown"]).any())
     overall = float(per_item["likes"].sum()) / float(per_item["clicks"].sum())
-    per_item = per_item.filter(pl.col("users") >= _FEWEST_USERS).sort(Col.ITEM)
+    per_item = per_item.join(users, Col.ITEM).filter(pl.col("users") >= _FEWEST_USERS).sort(Col.ITEM)
     if not 0 < overall < 1 or per_item.is_empty():
         return section
-    rates, like_rate = not events[Col.CLICK].all(), pl.col("likes") / pl.col("clicks")
+    like_rate = pl.col("likes") / pl.col("clicks")
     per_item = per_item.with_columns(
         draw=pl.col("clicks") / (pl.col("shown") if rates else 1),
         like_rate=like_rate,

@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 from typing_extensions import TypedDict
 
-from data_contracts import schemas, store
+from data_contracts import store
 from data_contracts.names import Col, Views
 from pipeline.config.wording import per_cent
 from pipeline.dataset import tensors
@@ -148,8 +148,8 @@ def _exploration(remedy: Remedy, held_out: int, dataset: Dataset) -> str:
 
 
 def _clicks_per_user(dataset: Dataset) -> NDArray[np.float64]:
-    pairs = store.read(schemas.PAIRS, dataset.split.stage.table("pairs"))
-    return pairs.group_by(Col.USER).agg(pl.sum(Col.CLICK))[Col.CLICK].sort().cast(pl.Float64).to_numpy()
+    users = store.scan(dataset.split.stage.table("pairs")).group_by(Col.USER).agg(pl.sum(Col.CLICK))
+    return users.collect(engine="streaming")[Col.CLICK].sort().cast(pl.Float64).to_numpy()
 
 
 def _rounded_up(number: float) -> int:

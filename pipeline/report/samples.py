@@ -2,7 +2,6 @@
 
 import base64
 import io
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from pipeline.features.media import load_image
 from pipeline.features.sources import gather
 from pipeline.selection.outcome import Outcome
 from pipeline.selection.refit import recommender_of
+from pipeline.sources.remote import File, here
 from pipeline.storage.job import Job
 
 _USERS = 3
@@ -28,7 +28,7 @@ def sample_lists(job: Job, outcome: Outcome) -> list[dict[str, Any]]:
     champion = models[winner]
     users = np.random.default_rng(job.study.seed).permutation(champion.modelled.nonzero()[:, 0].numpy())[:_USERS]
     pictured = dataset.profile.named(kind="image")
-    images = gather(job.study, pictured[0], dataset.tables).files if pictured else {}
+    images = gather(job, pictured[0], dataset.tables).files if pictured else {}
 
     def cards(name: str, user: str) -> list[dict[str, str | None]]:
         listed = [row["item_id"] for row in models[name].recommend([user], _ITEMS)]
@@ -40,11 +40,12 @@ def sample_lists(job: Job, outcome: Outcome) -> list[dict[str, Any]]:
     ]
 
 
-def _thumbnail(path: Path | None) -> str | None:
-    if path is None:
+def _thumbnail(file: File | None) -> str | None:
+    if file is None:
         return None
     try:
-        image = load_image(path)
+        with here(file) as path:
+            image = load_image(path)
     except Exception:  # The feature stage has already counted and named it.
         return None
     image.thumbnail(_THUMBNAIL)

@@ -15,15 +15,17 @@ from data_contracts.names import Col, Parts
 from data_contracts.store import Sizes
 from pipeline.config.errors import InputError
 from pipeline.config.study import Signal, Study
+from pipeline.ingest.events import event_pieces
 from pipeline.ingest.log_files import Log, ingest_log
-from pipeline.ingest.numbering import number_slates, rows_of
+from pipeline.ingest.numbering import number_slates, numbered
 from pipeline.ingest.periods import boundaries
 from pipeline.ingest.tables import Tables, read_optional, tables_of
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
-from pipeline.splits.pairs import collapse, past_items
+from pipeline.splits.pairs import collapse, known_pairs, pairs_by_part, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import PartRecord, SlateCounts, SplitRecord, describe_part
 from pipeline.splits.showings import START, HeldOut, write_showings
+from pipeline.splits.slates import Slates
 from pipeline.splits.split import Period, Split
 from pipeline.splits.views import ViewBuilder
 from pipeline.storage.job import Job
@@ -45,8 +47,8 @@ class _Span(NamedTuple):
 
 def split_by_periods(job: Job, tables: Tables) -> Split:
     """The first half of the periods are validation, and the rest test. Training has all that came before them."""
-    study, log, bounds = job.study, ingest_log(job), _bounds(job, tables)
-    spans = []
+    study, bounds = job.study, _bounds(job, tables)
+    log, spans = ingest_log(job, before=bounds.times[0]), []
     for number, start in enumerate(bounds.times[:-1]):
         part = Parts.VALIDATION if number < study.split.periods // 2 else Parts.TEST
         spans.append(_Span(part, f"{part}_{number + 1}", start, bounds.times[number + 1], tables_of(job, log, start)))
@@ -54,7 +56,7 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
     def build(folder: Path) -> SplitRecord:
         cuts = [spans[0].start, spans[study.split.periods // 2].start]
         _write_pairs(folder, tables, cuts)
-        signal, bought = choose_signal(study, collapse(store.read(schemas.EVENTS, spans[0].known.table("events"))))
+        signal, bought = choose_signal(study, _known(spans[0], None))
         validation, test = (
             _write_part(folder, study, log, tables, [span for span in spans if span.part == part], signal)
             for part in Parts.HELD_OUT
@@ -74,7 +76,7 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
     known = [tables.digest(), *(span.known.digest() for span in spans)]
     inputs = [log.inputs, study.only_explores, known, bounds, study.split.balanced_share, study.seed]
     inputs += [study.evaluation.exclude, study.evaluation.post_click]
-    stage = job.workspace.stage("split", SplitRecord, build, version=4, inputs=inputs)
+    stage = job.workspace.stage("split", SplitRecord, build, version=5, inputs=inputs)
     periods = {
         part: tuple(Period(stage, span.name, span.known) for span in spans if span.part == part)
         for part in Parts.HELD_OUT
@@ -86,7 +88,8 @@ def _bounds(job: Job, tables: Tables) -> _Bounds:
     period, count = job.study.split.period, job.study.split.periods
 
     def build(_: Path) -> _Bounds:
-        times = store.read(schemas.EVENTS, tables.table("events")).filter(Col.CLICK)[Col.TIME].drop_nulls()
+        clicks = store.scan(tables.table("events")).filter(Col.CLICK).select(Col.TIME).drop_nulls()
+        times = clicks.collect(engine="streaming").to_series()
         if times.is_empty():
             raise InputError('holdout = "backtest" needs clicks with times, and none is left.')
         bounds = pl.Series(boundaries(times.cast(pl.Int64).to_numpy(), period, count)).cast(schemas.Time)
@@ -104,16 +107,22 @@ def _bounds(job: Job, tables: Tables) -> _Bounds:
 def _write_pairs(folder: Path, tables: Tables, cuts: Sequence[datetime]) -> None:
     """The whole log's pairs by part, for the report and for the user. Nothing is trained or measured on them."""
     time = pl.col(Col.TIME)
-    part = pl.when(time >= cuts[1]).then(pl.lit(Parts.TEST)).when(time >= cuts[0]).then(pl.lit(Parts.VALIDATION))
-    events = store.read(schemas.EVENTS, tables.table("events"))
-    events = events.with_columns(part.otherwise(pl.lit(Parts.TRAIN)).cast(schemas.Part).alias(Col.PART))
-    store.write(schemas.PAIRS, collapse(events, Col.PART), folder / "pairs.parquet", tables.record.sizes)
+    held_out = pl.when(time >= cuts[1]).then(pl.lit(Parts.TEST)).when(time >= cuts[0]).then(pl.lit(Parts.VALIDATION))
+    part = held_out.otherwise(pl.lit(Parts.TRAIN)).cast(schemas.Part).alias(Col.PART)
+    pieces = (pairs_by_part(piece.with_columns(part)) for piece in event_pieces(tables.table("events"), "split"))
+    store.write_pieces(schemas.PAIRS, pieces, folder / "pairs.parquet", tables.record.sizes)
+
+
+def _known(span: _Span, randomised: pl.DataFrame | None) -> pl.DataFrame:
+    """The `known_pairs` at the start of a period."""
+    pieces = event_pieces(span.known.table("events"), span.name)
+    return pl.concat(known_pairs(collapse(piece), randomised) for piece in pieces)
 
 
 def _write_part(
     folder: Path, study: Study, log: Log, tables: Tables, spans: Sequence[_Span], signal: Signal
 ) -> PartRecord:
-    rows = log.joined().undrawn.filter(pl.col(Col.TIME) >= spans[0].start)
+    rows = log.undrawn()
     periods = [_write_period(folder, study, span, rows, signal, is_last=span is spans[-1]) for span in spans]
     counts = [slates.model_dump() for _, slates in periods if slates]
     slates = SlateCounts(**{key: sum(each[key] for each in counts) for key in counts[0]}) if counts else None
@@ -125,7 +134,7 @@ def _write_part(
             span.name,
             showings.filter(START.is_between(span.start, span.end, "left")),
             span.known,
-            store.read(schemas.EVENTS, span.known.table("events")).filter(Col.CLICK).select(Col.USER).unique(),
+            _known(span, None),
             span.start,
         )
         for span in spans
@@ -134,30 +143,25 @@ def _write_part(
 
 
 def _write_period(
-    folder: Path, study: Study, span: _Span, rows: pl.DataFrame, signal: Signal, *, is_last: bool
+    folder: Path, study: Study, span: _Span, log: pl.LazyFrame, signal: Signal, *, is_last: bool
 ) -> tuple[pl.DataFrame, SlateCounts | None]:
     """Write a period's tables. Returns its views' rows, by id and with popularity, and its counts of slates."""
-    rows = rows.filter(pl.col(Col.TIME).is_between(span.start, span.end, "left"))
+    rows = log.filter(pl.col(Col.TIME).is_between(span.start, span.end, "left")).collect(engine="streaming")
     users = _extended(store.read(schemas.USERS, span.known.table("users")), rows, Col.USER, Col.USER_ID)
     items = _extended(store.read(schemas.ITEMS, span.known.table("items")), rows, Col.ITEM, Col.ITEM_ID)
     items = items.with_columns(pl.col(Col.AVAILABLE).fill_null(False))
-    sizes, slate_ids = Sizes(len(users), len(items)), rows[Col.SLATE_ID].drop_nulls().unique().sort()
-    numbered = rows.with_columns(
-        rows_of(rows[Col.USER_ID], users[Col.USER_ID]).alias(Col.USER),
-        rows_of(rows[Col.ITEM_ID], items[Col.ITEM_ID]).alias(Col.ITEM),
-        rows_of(rows[Col.SLATE_ID], slate_ids).alias(Col.SLATE),
-    )
-    events, _ = number_slates(numbered, slate_ids)
+    sizes = Sizes(len(users), len(items))
+    events, _ = number_slates(numbered(rows.lazy(), users[Col.USER_ID], items[Col.ITEM_ID]).collect())
 
-    known = collapse(store.read(schemas.EVENTS, span.known.table("events")))
     sampler = HashSampler(study.seed, {Col.USER: hash_ids(users[Col.USER_ID]), Col.ITEM: hash_ids(items[Col.ITEM_ID])})
     # These have no times, so they are measured once for each part, at its end.
     randomised, truth = (
         read_optional(span.known, schema) if is_last else None for schema in (schemas.RANDOMISED, schemas.TRUTH)
     )
+    known = _known(span, randomised)
     builder = ViewBuilder(study, known, sizes, sampler, randomised, truth, signal)
     past = past_items(known.filter(pl.col(Col.USER).is_in(events[Col.USER].implode())), study.evaluation.exclude)
-    views, slates = builder.build(span.part, events, past)
+    views, slates = builder.build(span.part, collapse(events), Slates.of(events, past), past)
     written = {
         "": (schemas.VIEW_ROWS, views),
         "_past": (schemas.PAST, past),

@@ -2,21 +2,24 @@
 
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.names import Col, Parts
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
+from pipeline.ingest.events import event_pieces
 from pipeline.ingest.served import undrawn
 from pipeline.ingest.tables import Tables, read_optional
 from pipeline.splits.backtest import split_by_periods
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
-from pipeline.splits.holdout import assign_parts
-from pipeline.splits.pairs import collapse, past_items
+from pipeline.splits.holdout import Dealer, dealer_of
+from pipeline.splits.pairs import known_pairs, pairs_by_part, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import SplitRecord, describe_part
 from pipeline.splits.showings import HeldOut, showings_by_part, write_showings
+from pipeline.splits.slates import Slates
 from pipeline.splits.split import Period, Split
 from pipeline.splits.views import ViewBuilder
 from pipeline.storage.job import Job
@@ -37,34 +40,23 @@ def split_events(job: Job, tables: Tables) -> Split:
         study.evaluation.post_click,
     ]
     stage = job.workspace.stage(
-        "split", SplitRecord, lambda folder: _build(folder, study, tables), version=4, inputs=inputs
+        "split", SplitRecord, lambda folder: _build(folder, study, tables), version=5, inputs=inputs
     )
     return Split(tables, tables, stage, {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT})
 
 
 def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
     sizes, part_of = tables.record.sizes, pl.col(Col.PART)
-    named = [
-        (Col.USER, Col.USER_ID, schemas.USERS),
-        (Col.ITEM, Col.ITEM_ID, schemas.ITEMS),
-        (Col.SLATE, Col.SLATE_ID, schemas.SLATES),
-    ]
-    hashes = {key: hash_ids(store.read(schema, tables.table(schema.name))[ids]) for key, ids, schema in named}
-    sampler = HashSampler(study.seed, hashes)
-    events = undrawn(store.read(schemas.EVENTS, tables.table("events")))
-    events, cuts = assign_parts(events, study.holdout, study.split, sampler)
-    store.write(schemas.EVENTS, events.filter(part_of == Parts.TRAIN), folder / "train.parquet", sizes)
-    # Repeats are collapsed within a part, so that no later like reaches training.
-    pairs = collapse(events, Col.PART)
-    store.write(schemas.PAIRS, pairs, folder / "pairs.parquet", sizes)
-
+    randomised, truth = (read_optional(tables, schema) for schema in (schemas.RANDOMISED, schemas.TRUTH))
+    sampler = _sampler(study, tables)
+    dealer = dealer_of(undrawn(store.scan(tables.table("events"))), study.holdout, study.split, sampler)
+    cuts, (pairs, shown) = dealer.cuts, _deal(folder, tables, dealer, randomised)
     train = pairs.filter(part_of == Parts.TRAIN)
     clicks = train.filter(Col.CLICK)
     if clicks.is_empty():
         raise InputError(
             f"The {study.holdout} hold-out leaves no clicks to train on. Check [split], or bring more rows."
         )
-    randomised, truth = (read_optional(tables, schema) for schema in (schemas.RANDOMISED, schemas.TRUTH))
     signal, bought = choose_signal(study, train)
     builder = ViewBuilder(study, train, sizes, sampler, randomised, truth, signal)
     unbalanced = builder.with_popularity(clicks) if study.holdout == "intervened" else None
@@ -72,7 +64,7 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
     for part in Parts.HELD_OUT:
         masks_validation = part == Parts.TEST and study.evaluation.mask_validation
         past = past_items(pairs.filter(part_of != part) if masks_validation else train, study.evaluation.exclude)
-        views, slates = builder.build(part, events.filter(part_of == part), past)
+        views, slates = builder.build(part, pairs.filter(part_of == part), shown.pop(part), past)
         record = describe_part(builder.with_popularity(views), slates, unbalanced)
         if showings is not None:
             period = HeldOut(part, showings.filter(part_of == part), tables, clicks, cuts[0] if cuts else None)
@@ -89,3 +81,34 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
         bought_likes=bought,
         explored=study.only_explores,
     )
+
+
+def _sampler(study: Study, tables: Tables) -> HashSampler:
+    named = [(Col.USER, Col.USER_ID, schemas.USERS), (Col.ITEM, Col.ITEM_ID, schemas.ITEMS)]
+    named += [(Col.SLATE, Col.SLATE_ID, schemas.SLATES)] * (study.holdout == "random")
+    hashes = {
+        key: np.concatenate([hash_ids(piece[ids]) for piece in store.pieces(schema, tables.table(str(schema.name)))])
+        for key, ids, schema in named
+    }
+    return HashSampler(study.seed, hashes)
+
+
+def _deal(
+    folder: Path, tables: Tables, dealer: Dealer, randomised: pl.DataFrame | None
+) -> tuple[pl.DataFrame, dict[str, Slates]]:
+    """Write `train` and `pairs`. Returns the `known_pairs` of every part, and each held-out part's slates."""
+    sizes, part_of, known = tables.record.sizes, pl.col(Col.PART), []
+    slates: dict[str, list[Slates]] = {part: [] for part in Parts.HELD_OUT}
+    with (
+        store.writing(schemas.EVENTS, folder / "train.parquet", sizes) as add_train,
+        store.writing(schemas.PAIRS, folder / "pairs.parquet", sizes) as add_pairs,
+    ):
+        for piece in event_pieces(tables.table("events"), "split"):
+            events = undrawn(piece)
+            events = events.with_columns(dealer.parts(events))
+            add_train(events.filter(part_of == Parts.TRAIN))
+            add_pairs(pairs := pairs_by_part(events))
+            known.append(known_pairs(pairs, randomised))
+            for part, found in slates.items():
+                found.append(Slates.of(events.filter(part_of == part)))
+    return pl.concat(known), {part: Slates.joined(found) for part, found in slates.items()}

@@ -13,9 +13,9 @@ from data_contracts.store import Sizes
 from pipeline.config.study import Signal, Study
 from pipeline.splits.balance import draw_balanced
 from pipeline.splits.hash_sampler import HashSampler
-from pipeline.splits.pairs import collapse
 from pipeline.splits.post_click import with_both_kinds
 from pipeline.splits.records import POPULARITY, SlateCounts
+from pipeline.splits.slates import Slates
 
 TRULY_LIKED_SHARE = 0.05
 _ALL_RELEVANT = pl.lit(True).alias(Col.RELEVANT)
@@ -23,7 +23,7 @@ _ALL_RELEVANT = pl.lit(True).alias(Col.RELEVANT)
 
 @dataclass(frozen=True)
 class ViewBuilder:
-    """`train` has the pairs that a model knows, and `sizes` says how many users and items there are.
+    """`train` has a model's `known_pairs`, and `sizes` says how many users and items there are.
 
     `signal` marks the relevant clicks of the `post_click` view.
     """
@@ -48,10 +48,12 @@ class ViewBuilder:
     def with_popularity(self, rows: pl.DataFrame) -> pl.DataFrame:
         return rows.with_columns(pl.Series(POPULARITY, self._popularity(rows)))
 
-    def build(self, part: str, events: pl.DataFrame, past: pl.DataFrame) -> tuple[pl.DataFrame, SlateCounts | None]:
-        """The rows of every view, from the part's events. Users without training clicks go to `cold`."""
+    def build(
+        self, part: str, pairs: pl.DataFrame, shown: Slates, past: pl.DataFrame
+    ) -> tuple[pl.DataFrame, SlateCounts | None]:
+        """The rows of every view, from the part's pairs and slates. Users without training clicks go to `cold`."""
         intervened = self.study.holdout == "intervened"
-        fresh = collapse(events).filter(Col.CLICK).join(past, Col.PAIR, "anti", maintain_order="left")
+        fresh = pairs.filter(Col.CLICK).join(past, Col.PAIR, "anti", maintain_order="left")
         is_warm = self._is_warm(fresh)
         clicks = fresh.filter(is_warm)
         views: dict[str, pl.DataFrame] = {Views.COLD: fresh.filter(~is_warm), Views.LIKED: clicks.filter(Col.LIKE)}
@@ -66,8 +68,10 @@ class ViewBuilder:
         views = {name: rows.with_columns(_ALL_RELEVANT) for name, rows in views.items()}
         views[Views.POST_CLICK] = with_both_kinds(clicks, self.signal)
         slates = None
-        if events[Col.SLATE].count() and not intervened:
-            views[Views.SLATE], slates = self._slates(events, past)
+        if shown.total and not intervened:
+            views[Views.SLATE] = shown.mixed.filter(self._is_warm(shown.mixed))
+            usable, kept = (rows[Col.SLATE].n_unique() for rows in (shown.mixed, views[Views.SLATE]))
+            slates = SlateCounts(kept=kept, dropped=shown.total - usable, of_cold_users=usable - kept)
         if self.randomised is not None:
             views[Views.RANDOMISED] = self._randomised(part, self.randomised)
         if self.truth is not None:
@@ -75,21 +79,14 @@ class ViewBuilder:
             best = self.truth.filter(place <= max(1, round(TRULY_LIKED_SHARE * len(self.popularity))))
             views[Views.TRUTH] = best.filter(self._is_warm(best)).with_columns(_ALL_RELEVANT)
 
-        named = (rows.with_columns(pl.lit(name, schemas.ViewName).alias(Col.VIEW)) for name, rows in views.items())
-        rows = pl.concat([events.select(Col.SLATE).clear(), *named], how="diagonal")
-        return rows.select(list(schemas.VIEW_ROWS.columns)).sort(Col.VIEW, Col.SLATE, *Col.PAIR), slates
-
-    def _slates(self, events: pl.DataFrame, past: pl.DataFrame) -> tuple[pl.DataFrame, SlateCounts]:
-        shown, click, listed = collapse(events.drop_nulls(Col.SLATE), Col.SLATE), pl.col(Col.CLICK), pl.lit(True)
-        if self.study.holdout == "backtest":
-            # Serving lists no past item, even as a candidate, so such a row is neither a click nor a non-click.
-            shown = shown.join(past.with_columns(past=True), Col.PAIR, "left", maintain_order="left")
-            listed = pl.col("past").is_null()
-        shown = shown.with_columns((click & listed).alias(Col.RELEVANT))
-        mixed = shown.filter(pl.col(Col.RELEVANT).any().over(Col.SLATE) & (~click & listed).any().over(Col.SLATE))
-        kept = mixed.filter(self._is_warm(mixed))
-        total, usable, count = (rows[Col.SLATE].n_unique() for rows in (shown, mixed, kept))
-        return kept, SlateCounts(kept=count, dropped=total - usable, of_cold_users=usable - count)
+        ordered = {name: views[name] for name in Views.ALL if name in views}
+        named = (
+            (rows if name == Views.SLATE else rows.sort(Col.PAIR).with_columns(pl.lit(None, pl.Int32).alias(Col.SLATE)))
+            .with_columns(pl.lit(name, schemas.ViewName).alias(Col.VIEW))
+            .select(list(schemas.VIEW_ROWS.columns))
+            for name, rows in ordered.items()
+        )
+        return pl.concat(named), slates
 
     def _randomised(self, part: str, pairs: pl.DataFrame) -> pl.DataFrame:
         in_half = (self.sampler.draw("half", pairs, Col.USER) < 0.5) == (part == Parts.VALIDATION)

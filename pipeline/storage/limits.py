@@ -8,6 +8,9 @@ import psutil
 from pipeline.config.errors import InputError
 
 BYTES_PER_LOG_ROW = 300
+BYTES_PER_CLICK = 150
+# How many of a log's rows are held at once.
+PIECE_ROWS = 2**21
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 

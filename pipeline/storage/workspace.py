@@ -121,8 +121,7 @@ class Workspace:
         another result.
         """
         started = time.perf_counter()
-        kind = name.partition(":")[0]
-        folder = self.root / "stages" / kind / digest_of([version, inputs])
+        folder = self._folder(name, version, inputs)
         self._note(folder)
         with FileLock(folder.with_suffix(".lock")):
             if folder.exists() and (damaged := damaged_file(folder)):
@@ -136,6 +135,12 @@ class Workspace:
             manifest = read_json(folder / _MANIFEST)
         self._note(folder, name=name, reused=reused, seconds=round(time.perf_counter() - started, 3))
         return Stage(folder, manifest["digests"], record.model_validate(manifest["facts"]))
+
+    def has_stage(self, name: str, *, version: int, inputs: Any) -> bool:
+        return self._folder(name, version, inputs).exists()
+
+    def _folder(self, name: str, version: int, inputs: Any) -> Path:
+        return self.root / "stages" / name.partition(":")[0] / digest_of([version, inputs])
 
     def stages_run(self) -> list[StageRun]:
         """The stages that this run has finished, in order, each once."""

@@ -35,13 +35,30 @@ class Timeline:
     timed: bool
 
 
+class _OnFirstUse:
+    """A required field that may be given as a function, which is called when the field is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, data: object, owner: type | None = None) -> Ragged:
+        if data is None:
+            raise AttributeError(self._name)
+        if callable(value := vars(data)[self._name]):
+            vars(data)[self._name] = value()
+        return vars(data)[self._name]
+
+    def __set__(self, data: object, value: Ragged | Callable[[], Ragged]) -> None:
+        vars(data)[self._name] = value
+
+
 @dataclass(frozen=True)
 class TrainingData:
     """What a method's `fit` is given. Users and items are row numbers, and times are microseconds since 1970 in UTC.
 
     Attributes:
         user, item, engaged, like: A value for each clicked pair, sorted by user and then item.
-        non_clicks: Each user's items that were shown and never clicked.
+        non_clicks: Each user's items that were shown and never clicked. They are many, so they load on first use.
         seen: Each user's items that are never ranked for them.
         features: The features that the method asked for, by name.
         category, published: A value for each item, if the method asked for a feature. `published` is NaN if unknown.
@@ -56,8 +73,8 @@ class TrainingData:
     item: Tensor
     engaged: Tensor
     like: Tensor
-    non_clicks: Ragged
-    seen: Ragged
+    non_clicks: _OnFirstUse = _OnFirstUse()
+    seen: Ragged  # type: ignore[misc]
     features: Mapping[str, Feature] = field(default_factory=dict)
     category: Tensor | None = None
     published: Tensor | None = None

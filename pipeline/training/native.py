@@ -54,5 +54,5 @@ def in_parallel(kernel: Callable[..., None], count: int, cost: int, *arguments: 
 
 @cache
 def _pool(_process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork. numba's own would abort if two fits used it at once."""
+    """One for each process, since no thread survives a fork. numba's own can abort if two fits use it at once."""
     return ThreadPoolExecutor(os.cpu_count(), "recause-kernel")

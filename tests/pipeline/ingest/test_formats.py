@@ -23,7 +23,7 @@ def read(folder, name, files):
         path.write_text(content, "utf-8") if isinstance(content, str) else pl.DataFrame(content).write_parquet(path)
     job = job_for(folder, name, "data")
     tables = build_tables(job)
-    check_features(job.study, tables)
+    check_features(job, tables)
     return tables, [tables.record.data.model_dump()[key] for key in ("rows", "users", "items", "clicks", "likes")]
 
 

@@ -1,0 +1,92 @@
+"""A stage for each of the user's files, so that a new file costs only itself."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Generic, TypeVar
+
+from tqdm import tqdm
+
+from pipeline.config.study import FileSpec
+from pipeline.sources.listing import files_named
+from pipeline.sources.remote import File, Remote, here
+from pipeline.storage.digests import digest_of_file
+from pipeline.storage.file_digests import FileChanged, file_digests, watch
+from pipeline.storage.job import Executor, Job, in_turn
+from pipeline.storage.workspace import Record, Stage, Workspace
+
+R = TypeVar("R", bound=Record)
+
+
+@dataclass(frozen=True)
+class FileStages(Generic[R]):
+    """`build` is given a file, its name in messages, and the stage's folder. The rest is as for `Workspace.stage`."""
+
+    workspace: Workspace
+    kind: str
+    record: type[R]
+    build: Callable[[Path, str, Path], R]
+    version: int
+    inputs: object
+
+    def of(self, names: Mapping[File, str], executor: Executor = in_turn) -> dict[File, Stage[R]]:
+        """The stage of each file. Only those that no run has built go to the executor."""
+        confirm = {file: watch([file] if isinstance(file, Path) else []) for file in names}
+        digests = file_digests(self.workspace, [file for file in names if isinstance(file, Path)])
+        states = {file: digests[file] if isinstance(file, Path) else file.state for file in names}
+        work = {file: partial(self._of_file, file, name, states[file], confirm[file]) for file, name in names.items()}
+        new = {
+            file: f"{self.kind} {name}"
+            for file, name in names.items()
+            if not self.workspace.has_stage(self.kind, version=self.version, inputs=[name, states[file], self.inputs])
+        }
+        sent = {} if executor is in_turn else executor({label: work[file] for file, label in new.items()})
+        files = tqdm(names, self.kind, unit="file", leave=False, disable=None, delay=1)
+        return {file: sent.get(new.get(file, "")) or work[file]() for file in files}
+
+    def _of_file(self, file: File, name: str, state: str | None, confirm: Callable[[], None]) -> Stage[R]:
+        if state is not None:
+            with suppress(FileChanged):
+                return self._stage(file, name, state, confirm)
+        # Today's file may never stop growing, so a copy of it is read, and named by what the copy holds.
+        with TemporaryDirectory() as scratch:
+            if isinstance(file, Remote):
+                copy = replace(file, state=None).copy_into(Path(scratch))
+            else:
+                copy = shutil.copyfile(file, Path(scratch) / file.name)
+            return self._stage(copy, name, digest_of_file(copy), watch([copy]))
+
+    def _stage(self, file: File, name: str, state: str, confirm: Callable[[], None]) -> Stage[R]:
+        def confirmed(folder: Path) -> R:
+            try:
+                with here(file) as path:
+                    return self.build(path, name, folder)
+            finally:
+                confirm()
+
+        inputs = [name, state, self.inputs]
+        return self.workspace.stage(self.kind, self.record, confirmed, version=self.version, inputs=inputs)
+
+
+class _Copy(Record):
+    file: str
+
+
+def local_files(job: Job, spec: FileSpec) -> dict[Path, str]:
+    """The files of a table that is read many times, with their names. Remote ones are copied into the workspace."""
+    names = files_named(spec, job.study.folder)
+    remote: dict[File, str] = {file: name for file, name in names.items() if isinstance(file, Remote)}
+    copies = FileStages(job.workspace, "copy", _Copy, _copy, 1, None).of(remote) if remote else {}
+    return {
+        file if isinstance(file, Path) else copies[file].folder / copies[file].record.file: name
+        for file, name in names.items()
+    }
+
+
+def _copy(path: Path, _name: str, folder: Path) -> _Copy:
+    """The prefix keeps a user's file apart from the stage's own."""
+    return _Copy(file=shutil.copyfile(path, folder / f"copy-{path.name}").name)
