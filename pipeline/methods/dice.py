@@ -13,7 +13,7 @@ shrinks its margin and α. `mf-pnsm` keeps the sampler and drops the rest.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import torch
@@ -26,7 +26,7 @@ from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, 
 from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Variant
 from pipeline.scoring.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.batch import Batch
+from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.loop import train
@@ -95,13 +95,11 @@ class Dice(FactorModel[DiceSettings]):
         self.alpha, self.margin = self.settings.alpha * shrink, (self.settings.margin or 0.0) * shrink
 
     def draw_negatives(self, examples: Tensor, users: Tensor, generator: Generator) -> Tensor:
-        # Counts are whole, so "over p + margin" is "not under p + ⌊margin⌋ + 1".
+        # Counts are whole, so "over p + margin" is "over p + ⌊margin⌋".
         p, margin = self.data.popularity[self.data.item[examples]], math.floor(self.margin)
-        not_up = self.unclicked.less_popular_than(users, p + margin + 1)
-        down = self.unclicked.less_popular_than(users, (p + 1) // 2 if self.settings.down == "half" else p - margin)
-        return self.unclicked.by_margin(
-            users, down, not_up, self.settings.pool or 1, self.settings.negatives, generator
-        )
+        below = (p + 1) // 2 if self.settings.down == "half" else p - margin
+        pool, count = self.settings.pool or 1, self.settings.negatives
+        return self.unclicked.by_margin(users, below, p + margin, pool, count, generator)
 
     @property
     def factors(self) -> list[Factor]:
@@ -109,8 +107,14 @@ class Dice(FactorModel[DiceSettings]):
 
     def loss(self, batch: Batch) -> Tensor:
         interest, conformity = self.interest(batch), self.conformity(batch)
-        scores = batch.dot(interest.users, interest.items), batch.dot(conformity.users, conformity.items)
-        loss = self.ranking_loss(batch, scores) + self.row_penalty * (interest.penalty + conformity.penalty)
+        s_int, s_con = batch.dot(interest.users, interest.items), batch.dot(conformity.users, conformity.items)
+        loss = bpr(s_int + s_con).mean() + self.row_penalty * (interest.penalty + conformity.penalty)
+        if self.alpha:
+            p = self.data.popularity[batch.items]
+            m = (p[:, 1:] > p[:, :1]).float()
+            l_int = (m * bpr(s_int)).mean()
+            l_con = softplus((1 - 2 * m) * (s_con[:, 1:] - s_con[:, :1])).mean()
+            loss = loss + self.alpha * (l_int + l_con)
         if not self.settings.beta:
             return loss
         users, items = _spread(batch.users), _spread(batch.items.flatten())
@@ -122,17 +126,6 @@ class Dice(FactorModel[DiceSettings]):
                 batch.items.flatten()[items], *(each.items.index_select(0, columns) for each in (interest, conformity))
             )
         )
-
-    def ranking_loss(self, batch: Batch, scores: Sequence[Tensor]) -> Tensor:
-        # A row for each negative, of its score less the positive's.
-        gap_int, gap_con = (negatives - positive for positive, negatives in (s.T.tensor_split([1]) for s in scores))
-        l_click = softplus(gap_int + gap_con).mean()
-        if not self.alpha:
-            return l_click
-        p = self.data.popularity.take(batch.items.T)
-        m = (p[1:] > p[:1]).float()
-        l_int, l_con = (m * softplus(gap_int)).mean(), softplus((1 - 2 * m) * gap_con).mean()
-        return l_click + self.alpha * (l_int + l_con)
 
     def row_loss(self, batch: Batch, rows_of: Callable[[Tensor, Tensor], Tensor]) -> Tensor | float:
         if not self.settings.beta:

@@ -6,7 +6,6 @@ ips        each term weighted by max(p) / p_i, capped and normalised (Schnabel e
            chance that the item was shown
 """
 
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -80,15 +79,12 @@ class Mf(FactorModel[MfSettings]):
 
     def loss(self, batch: Batch) -> Tensor:
         gamma_u, gamma_i, penalty = self.gamma(batch)
-        scores = [batch.dot(gamma_u, gamma_i)]
+        scores = batch.dot(gamma_u, gamma_i)
         if self.beta is not None:
             beta = batch.item_rows(self.beta)
-            scores, penalty = [*scores, batch.bias(beta)], penalty + batch.penalty(None, beta)
-        return self.ranking_loss(batch, scores) + self.row_penalty * penalty
-
-    def ranking_loss(self, batch: Batch, scores: Sequence[Tensor]) -> Tensor:
-        terms = bpr(sum(scores[1:], scores[0]))
-        return (terms if self.weights is None else terms * self.weights[batch.examples, None]).mean()
+            scores, penalty = scores + batch.bias(beta), penalty + batch.penalty(None, beta)
+        terms = bpr(scores) if self.weights is None else bpr(scores) * self.weights[batch.examples, None]
+        return terms.mean() + self.row_penalty * penalty
 
     def freeze(self) -> dict[str, Scorer]:
         bias = {} if self.beta is None else {"item_bias": (None, self.beta)}

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
@@ -31,6 +32,11 @@ def table(rows: int, dim: int, deviation: float = 0.1) -> nn.Parameter:
     return nn.Parameter(torch.randn(rows, dim) * deviation)
 
 
+def _sorted(values: Tensor) -> Tensor:
+    """NumPy's sort is many times faster than torch's on a CPU."""
+    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+
+
 class Model(nn.Module, ABC, Generic[S, B]):
     """`examples` numbers what an epoch goes through. `batch` and `loss` must not read a value back from the device."""
 
@@ -49,7 +55,7 @@ class Model(nn.Module, ABC, Generic[S, B]):
         order = torch.randperm(len(self.examples), generator=generator, device=self.data.device)
         pieces = order.tensor_split(math.ceil(len(order) / (self.settings.batch_size or len(order))))
         # Sorted examples read neighbouring memory.
-        return [self.examples[places.sort().values] for places in pieces]
+        return [self.examples[_sorted(places)] for places in pieces]
 
     def batches(self, generator: Generator) -> Iterator[tuple[int, B]]:
         """An epoch's batches, each with its number of examples."""
@@ -103,20 +109,20 @@ class Factor(NamedTuple):
 
 
 class FactorModel(PairModel[S], ABC):
-    """A model whose `loss` is `ranking_loss` + `row_loss` + `row_penalty` times the batch's penalty on its rows.
+    """A model whose score is the sum of one or two `factors`. A CPU takes its steps with compiled code.
 
-    If it names the `factors` that its scores are made of, a CPU takes its steps with compiled code.
+    Its `loss` must be what that code computes: BPR under any `weights` per click, `alpha` times DICE's two further
+    terms, the row penalty, and `row_loss`.
     """
+
+    weights: Tensor | None = None
+    alpha = 0.0
 
     @property
     @abstractmethod
     def factors(self) -> list[Factor]:
         """Empty if the scores are not products of the tables' own rows."""
 
-    @abstractmethod
-    def ranking_loss(self, batch: Batch, scores: Sequence[Tensor]) -> Tensor:
-        """From each factor's scores of `batch.items`."""
-
     def row_loss(self, batch: Batch, rows_of: Callable[[Tensor, Tensor], Tensor]) -> Tensor | float:
-        """Any term on a few of the batch's rows, which it reads as `rows_of(table, rows)`."""
+        """Any term on a few of the batch's rows, the same in both factors, read as `rows_of(table, rows)`."""
         return 0.0

@@ -7,9 +7,18 @@ from functools import cache
 from typing import Any
 
 import numba
+import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
 from torch import Tensor
 
+Floats = NDArray[np.float32]
+Numbers = NDArray[np.int64]
+
+_CACHE_LINE = 64
 # Sums may be reordered into vector lanes, but NaN keeps its meaning, so that a fit that diverges still shows it.
 _OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"reassoc", "contract", "arcp"}, "error_model": "numpy"}
 # Less work than this many multiplications is not worth waking a thread for.
@@ -25,9 +34,36 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(**_OPTIONS)(function)
 
 
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of a compiled loop. It allocates nothing, so it need not count references to its arrays."""
+    return numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function)
+
+
+@intrinsic
+def _prefetch(_context: Any, _address: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # For reading, into every level of the cache, as data.
+        builder.call(call, [builder.inttoptr(arguments[0], cgutils.voidptr_t), *map(cgutils.int32_t, (0, 3, 1))])
+
+    return numba.void(numba.intp), emit
+
+
+@inlined
+def prefetch(table: Floats, row: int) -> None:
+    """Start to fetch a row that is needed soon. Otherwise most of a step is spent waiting for memory."""
+    start = np.intp(table.ctypes.data) + row * table.strides[0]
+    for offset in range(0, table.strides[0], _CACHE_LINE):
+        _prefetch(start + offset)
+
+
 def arrays(*values: object) -> list[Any]:
     """Tensors as the NumPy arrays that share their memory, and other values as they are."""
-    return [each.detach().numpy() if isinstance(each, Tensor) else each for each in values]
+    return [
+        each.detach().numpy() if isinstance(each, Tensor) else tuple(arrays(*each)) if isinstance(each, tuple) else each
+        for each in values
+    ]
 
 
 def in_parallel(kernel: Callable[..., None], count: int, cost: int, *arguments: object) -> None:

@@ -49,10 +49,14 @@ class RowAdam:
             for table, updated in zip(tables, touched, strict=True):
                 table.index_copy_(0, rows, updated)
 
-    def moments(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Count a step of this parameter that the caller will take. Returns its mean, its square and its steps."""
+    def moments(self, parameter: Tensor) -> tuple[Tensor, Tensor]:
+        """The running mean and mean square of its gradient, for a caller that takes the steps itself."""
         name = next(name for name, each in self._parameters.items() if each is parameter)
-        return self.state[f"mean.{name}"], self.state[f"square.{name}"], self.state[f"steps.{name}"].add_(1)
+        return self.state[f"mean.{name}"], self.state[f"square.{name}"]
+
+    def count_step(self) -> int:
+        """Count a step that such a caller takes on every parameter, and return its number."""
+        return max(int(self.state[f"steps.{name}"].add_(1)) for name in self._parameters)
 
     def _totals(self, name: str, rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
         """The rows to update, and the whole gradient of each."""

@@ -7,10 +7,14 @@ from pipeline.scoring.ragged import Ragged
 from pipeline.training.data import TrainingData
 
 
+def random_bits(rows: Tensor, count: int, generator: Generator) -> Tensor:
+    """`count` integers of 31 bits for each of `rows`."""
+    return torch.randint(2**31 - 1, (len(rows), count), generator=generator, device=rows.device)
+
+
 def draw_below(limits: Tensor, count: int, generator: Generator) -> Tensor:
     """`count` uniform integers under each of `limits` (B, 1 or count); zeros where the limit is zero."""
-    drawn = torch.randint(2**31 - 1, (len(limits), count), generator=generator, device=limits.device)
-    return (drawn * limits) >> 31
+    return (random_bits(limits, count, generator) * limits) >> 31
 
 
 def toss(rows: Tensor, count: int, generator: Generator) -> Tensor:
@@ -27,11 +31,6 @@ def draw_listed(lists: Ragged, users: Tensor, count: int, generator: Generator) 
     return lists.values[at.clamp(max=len(lists.values) - 1)], lengths > 0
 
 
-def search_rows(keys: Tensor, offsets: Tensor, users: Tensor, wanted: Tensor) -> Tensor:
-    """How many of each user's keys are under each value in their row of `wanted`. Keys ascend across all users."""
-    return torch.searchsorted(keys, wanted) - offsets[users, None]
-
-
 class Negatives:
     """A user's unclicked items, numbered from the least popular up. A range of popularity is a range of numbers.
 
@@ -40,7 +39,7 @@ class Negatives:
     """
 
     def __init__(self, data: TrainingData, *, spare_new: bool = False) -> None:
-        self._items, self.search = data.items, search_rows
+        self._items = data.items
         ordered, self._by_popularity = data.popularity.sort(stable=True)
         self._items_under = torch.searchsorted(ordered, torch.arange(int(ordered[-1]) + 2, device=data.device))
         self._offsets = data.clicked.offsets
@@ -59,18 +58,19 @@ class Negatives:
     def less_popular_than(self, users: Tensor, popularity: Tensor) -> Tensor:
         """How many of each user's unclicked items have under this many clicks."""
         place = self._items_under[popularity.clamp(0, len(self._items_under) - 1)]
-        return place - self.search(self._clicks, self._offsets, users, (users * self._items + place)[:, None])[:, 0]
+        return place - (torch.searchsorted(self._clicks, users * self._items + place) - self._offsets[users])
 
     def by_margin(
-        self, users: Tensor, down: Tensor, not_up: Tensor, pool: int, count: int, generator: Generator
+        self, users: Tensor, below: Tensor, above: Tensor, pool: int, count: int, generator: Generator
     ) -> Tensor:
-        """DICE's PNSM: by a fair coin, from the user's first `down` unclicked items or from those past `not_up`."""
-        end, down, not_up = self._end[users, None], down[:, None], not_up[:, None]
+        """DICE's PNSM: by a fair coin, from the unclicked items with under `below` clicks or with over `above`."""
+        down, not_up = (self.less_popular_than(users, bound)[:, None] for bound in (below, above + 1))
+        end = self._end[users, None]
         can_up, can_down = end - not_up >= pool, down >= pool
         go_up = can_up & (toss(users, count, generator) | ~can_down)
         size = torch.where(go_up, end - not_up, torch.where(can_down, down, end))
         return self._item(users, go_up * not_up + draw_below(size, count, generator))
 
     def _item(self, users: Tensor, numbers: Tensor) -> Tensor:
-        wanted = users[:, None] * self._items + 1 + numbers
-        return self._by_popularity[numbers + self.search(self._unclicked_before, self._offsets, users, wanted)]
+        skipped = torch.searchsorted(self._unclicked_before, users[:, None] * self._items + numbers, right=True)
+        return self._by_popularity[numbers + skipped - self._offsets[users, None]]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.training import compiled_step, native, sampling
+from pipeline.training import native
 from pipeline.training.compiled_step import CompiledStep
 from pipeline.training.loop import run_epoch, step_of, torch_step
 from pipeline.training.optimiser import RowAdam
@@ -55,10 +55,3 @@ def test_the_number_of_threads_changes_nothing(monkeypatch):
 
 def test_a_graph_backbone_keeps_the_torch_step():
     assert not isinstance(step_of(*trainee("dice", backbone="lightgcn")), CompiledStep)
-
-
-def test_the_search_finds_what_torchs_does_for_users_with_any_number_of_keys():
-    keys, offsets = torch.tensor([11, 20, 22, 22, 25, 31, 33]), torch.tensor([0, 0, 1, 5, 7, 7])
-    users = torch.arange(5)
-    asked = keys, offsets, users, 10 * users[:, None] + torch.arange(10)
-    assert torch.equal(compiled_step.search_rows(*asked), sampling.search_rows(*asked))

@@ -1,0 +1,95 @@
+"""`Negatives` for a CPU. From the same random numbers it draws the same items, in one pass over each user's clicks."""
+
+from numpy.typing import NDArray
+from torch import Generator, Tensor
+
+from pipeline.training.native import Numbers, compiled, in_parallel, inlined, prefetch
+from pipeline.training.sampling import Negatives, random_bits, toss
+
+_AHEAD = 4
+
+
+class CompiledNegatives(Negatives):
+    def __init__(self, negatives: Negatives) -> None:
+        vars(self).update(vars(negatives))
+
+    def uniform(self, users: Tensor, count: int, generator: Generator) -> Tensor:
+        bits = random_bits(users, count, generator)
+        in_parallel(_uniform, len(users), 64 * bits.numel(), self._arrays, self._first, users, bits)
+        return bits
+
+    def by_margin(
+        self, users: Tensor, below: Tensor, above: Tensor, pool: int, count: int, generator: Generator
+    ) -> Tensor:
+        coins, bits = toss(users, count, generator), random_bits(users, count, generator)
+        ranges = self._clicks, self._items_under, below, above
+        in_parallel(_by_margin, len(users), 64 * bits.numel(), self._arrays, ranges, pool, users, coins, bits)
+        return bits
+
+    @property
+    def _arrays(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._offsets, self._unclicked_before, self._by_popularity
+
+
+@inlined
+def _count_under(keys: Numbers, first: int, count: int, wanted: int) -> int:
+    """A binary search without branches, which could not be predicted."""
+    low = first
+    while count > 1:
+        half = count >> 1
+        low += half * (keys[low + half - 1] < wanted)
+        count -= half
+    return low - first + (count > 0 and keys[low] < wanted)
+
+
+@inlined
+def _item(arrays: tuple[Numbers, Numbers, Numbers], user: int, number: int) -> int:
+    offsets, unclicked_before, by_popularity = arrays
+    first, wanted = offsets[user], user * len(by_popularity) + number + 1
+    return by_popularity[number + _count_under(unclicked_before, first, offsets[user + 1] - first, wanted)]
+
+
+@inlined
+def _fetch(keys: Numbers, offsets: Numbers, user: int) -> None:
+    for place in range(offsets[user], min(offsets[user + 1], offsets[user] + 64), 8):
+        prefetch(keys, place)
+
+
+@compiled
+def _uniform(
+    start: int, end: int, arrays: tuple[Numbers, Numbers, Numbers], first: int, users: Numbers, bits: Numbers
+) -> None:
+    offsets, items = arrays[0], len(arrays[2])
+    for row in range(start, end):
+        _fetch(arrays[1], offsets, users[min(row + _AHEAD, end - 1)])
+        user = users[row]
+        size = items - (offsets[user + 1] - offsets[user]) - first
+        for column in range(bits.shape[1]):
+            bits[row, column] = _item(arrays, user, first + (bits[row, column] * size >> 31))
+
+
+@compiled
+def _by_margin(
+    start: int,
+    end: int,
+    arrays: tuple[Numbers, Numbers, Numbers],
+    ranges: tuple[Numbers, Numbers, Numbers, Numbers],
+    pool: int,
+    users: Numbers,
+    coins: NDArray,
+    bits: Numbers,
+) -> None:
+    offsets, items, (clicks, items_under, below, above) = arrays[0], len(arrays[2]), ranges
+    for row in range(start, end):
+        _fetch(arrays[1], offsets, users[min(row + _AHEAD, end - 1)])
+        _fetch(clicks, offsets, users[min(row + _AHEAD, end - 1)])
+        user, most = users[row], len(items_under) - 1
+        first, count = offsets[user], offsets[user + 1] - offsets[user]
+        down, not_up = items_under[min(max(below[row], 0), most)], items_under[min(above[row] + 1, most)]
+        down -= _count_under(clicks, first, count, user * items + down)
+        not_up -= _count_under(clicks, first, count, user * items + not_up)
+        can_up, can_down = items - count - not_up >= pool, down >= pool
+        for column in range(bits.shape[1]):
+            go_up = can_up & (coins[row, column] | (not can_down))
+            size = items - count - not_up if go_up else down if can_down else items - count
+            bits[row, column] = _item(arrays, user, go_up * not_up + (bits[row, column] * size >> 31))

@@ -1,0 +1,198 @@
+"""The two passes of a factor model's step. The first goes by user, and the second by item, so each row has one writer.
+
+A `Side` is a table with Adam's two moments of it, and the sorted `ids` and the gradients of any `row_loss`.
+"""
+
+import math
+
+import numpy as np
+
+from pipeline.training.native import Floats, Numbers, compiled, inlined, prefetch
+from pipeline.training.optimiser import BETAS, EPSILON
+
+Side = tuple[Floats, Floats, Floats, Floats]
+
+_AHEAD = 6
+
+
+@inlined
+def _dot(x: Floats, row: int, y: Floats, other: int) -> np.float32:
+    total = np.float32(0)
+    for at in range(x.shape[1]):
+        total += x[row, at] * y[other, at]
+    return total
+
+
+@inlined
+def _add(total: Floats, weight: np.float32, table: Floats, row: int) -> None:
+    for at in range(len(total)):
+        total[at] += weight * table[row, at]
+
+
+@inlined
+def _softplus(x: np.float32) -> tuple[np.float32, np.float32]:
+    """1 + exp(−|x|), whose logarithm is what softplus adds to max(x, 0); and the slope, σ(x)."""
+    small = np.float32(math.exp(-abs(x)))
+    return np.float32(1) + small, (np.float32(1) if x > 0 else small) / (np.float32(1) + small)
+
+
+@inlined
+def _descend(side: Side, row: int, gradient: Floats, extra: int, penalty: np.float32, adam: Floats) -> np.float32:
+    """Adam's step on one row, after which `gradient` is zero. Returns the row's squared length before it."""
+    table, mean, square, extras = side
+    first, second = np.float32(1 - BETAS[0]), np.float32(1 - BETAS[1])
+    rate, scale, length = adam[0], adam[1], np.float32(0)
+    if extra >= 0:
+        _add(gradient, np.float32(1), extras, extra)
+    for at in range(table.shape[1]):
+        value = table[row, at]
+        slope, gradient[at] = gradient[at] + penalty * value, 0
+        m = mean[row, at] + first * (slope - mean[row, at])
+        v = square[row, at] + second * (slope * slope - square[row, at])
+        mean[row, at], square[row, at] = m, v
+        table[row, at] = value - rate * m / (np.sqrt(v) * scale + np.float32(EPSILON))
+        length += value * value
+    return length
+
+
+@inlined
+def _fetch(side: Side, row: int) -> None:
+    prefetch(side[0], row)
+    prefetch(side[1], row)
+    prefetch(side[2], row)
+
+
+@compiled
+def by_user(
+    start: int,
+    end: int,
+    groups: tuple[Numbers, Numbers, Numbers],
+    users: tuple[Side, Side],
+    items: tuple[Floats, Floats],
+    is_bias: bool,
+    examples: tuple[Numbers, Floats, Numbers],
+    alpha: float,
+    penalty: float,
+    adam: Floats,
+    out: tuple[Floats, Floats, Floats, Floats],
+) -> None:
+    """Score the users' examples, and move their rows. `out` gets the rows as they were, the slopes and the losses."""
+    (rows, starts, extra), (batch, weights, popularity), (kept_1, kept_2, slopes, losses) = groups, examples, out
+    (u_1, u_2), (v_1, v_2), width = (users[0][0], users[1][0]), items, batch.shape[1]
+    gradient_1, gradient_2 = np.zeros(v_1.shape[1], np.float32), np.zeros(v_2.shape[1], np.float32)
+    a, shrink = np.float32(alpha), np.float32(penalty)
+    for group in range(start, end):
+        user, loss = rows[group], 0.0
+        if group + 2 < end:
+            _fetch(users[0], rows[group + 2])
+            _fetch(users[1], 0 if is_bias else rows[group + 2])
+        for at in range(v_1.shape[1]):
+            kept_1[group, at] = u_1[user, at]
+        for at in range(v_2.shape[1]):
+            kept_2[group, at] = 1 if is_bias else u_2[user, at]
+        for example in range(starts[group], starts[group + 1]):
+            ahead, positive, weight = min(example + 1, len(batch) - 1), batch[example, 0], weights[example]
+            prefetch(v_1, batch[ahead, 0])
+            prefetch(v_2, batch[ahead, 0])
+            best_1, best_2 = _dot(kept_1, group, v_1, positive), _dot(kept_2, group, v_2, positive)
+            sum_1 = sum_2 = linear = np.float32(0)
+            clicks = causes = 1.0
+            for column in range(1, width):
+                prefetch(v_1, batch[ahead, column])
+                prefetch(v_2, batch[ahead, column])
+                item = batch[example, column]
+                gap_1, gap_2 = _dot(kept_1, group, v_1, item) - best_1, _dot(kept_2, group, v_2, item) - best_2
+                term, slope_1 = _softplus(gap_1 + gap_2)
+                slope_2, clicks, linear = slope_1, clicks * term, linear + max(gap_1 + gap_2, np.float32(0))
+                if a:
+                    m = popularity[item] > popularity[positive]
+                    if m:
+                        term, slope = _softplus(gap_1)
+                        slope_1, causes, linear = (
+                            slope_1 + a * slope,
+                            causes * term,
+                            linear + a * max(gap_1, np.float32(0)),
+                        )
+                    sign = np.float32(-1 if m else 1)
+                    term, slope = _softplus(sign * gap_2)
+                    slope_2, causes = slope_2 + a * sign * slope, causes * term
+                    linear += a * max(sign * gap_2, np.float32(0))
+                # One logarithm serves many terms, as long as their product stays finite.
+                if column % 256 == 0 or column == width - 1:
+                    loss += weight * (math.log(clicks) + (alpha * math.log(causes) if a else 0.0))
+                    clicks = causes = 1.0
+                slope_1, slope_2 = weight * slope_1, weight * slope_2
+                sum_1, sum_2 = sum_1 + slope_1, sum_2 + slope_2
+                slopes[example * width + column, 0], slopes[example * width + column, 1] = slope_1, slope_2
+                _add(gradient_1, slope_1, v_1, item)
+                _add(gradient_2, slope_2, v_2, item)
+            slopes[example * width, 0], slopes[example * width, 1] = -sum_1, -sum_2
+            _add(gradient_1, -sum_1, v_1, positive)
+            _add(gradient_2, -sum_2, v_2, positive)
+            loss += weight * linear
+        own = shrink * np.float32(starts[group + 1] - starts[group])
+        length = _descend(users[0], user, gradient_1, extra[group], own, adam)
+        if not is_bias:
+            length += _descend(users[1], user, gradient_2, extra[group], own, adam)
+        losses[group] = loss + own * length / 2
+
+
+@compiled
+def by_item(
+    start: int,
+    end: int,
+    groups: tuple[Numbers, Numbers, Numbers],
+    cells: tuple[Numbers, Floats],
+    items: tuple[Side, Side],
+    users: tuple[Floats, Floats, Floats],
+    penalty: float,
+    adam: Floats,
+    losses: Floats,
+) -> None:
+    """Move the items' rows, from what `by_user` kept. `cells` is what `group_items` gives."""
+    (rows, starts, extra), (places, uses), (kept_1, kept_2, slopes) = groups, cells, users
+    gradient_1, gradient_2 = np.zeros(kept_1.shape[1], np.float32), np.zeros(kept_2.shape[1], np.float32)
+    for group in range(start, end):
+        if group + 2 < end:
+            _fetch(items[0], rows[group + 2])
+            _fetch(items[1], rows[group + 2])
+        for place in range(starts[group], starts[group + 1]):
+            ahead = min(place + _AHEAD, len(places) - 1)
+            prefetch(slopes, places[ahead, 0])
+            prefetch(kept_1, places[ahead, 1])
+            prefetch(kept_2, places[ahead, 1])
+            cell, user = places[place, 0], places[place, 1]
+            _add(gradient_1, slopes[cell, 0], kept_1, user)
+            _add(gradient_2, slopes[cell, 1], kept_2, user)
+        own = np.float32(penalty) * uses[group]
+        length = _descend(items[0], rows[group], gradient_1, extra[group], own, adam)
+        losses[group] = own * (length + _descend(items[1], rows[group], gradient_2, extra[group], own, adam)) / 2
+
+
+@compiled
+def group_users(users: Numbers, table_rows: int) -> tuple[Numbers, Numbers]:
+    """The rows to move, and where each one's examples start. As in `lookup`, a table within a batch's size moves whole."""
+    if table_rows <= len(users):
+        return np.arange(table_rows), np.searchsorted(users, np.arange(table_rows + 1))
+    starts = np.concatenate((np.zeros(1, np.int64), np.flatnonzero(users[1:] != users[:-1]) + 1))
+    return users[starts], np.append(starts, len(users))
+
+
+@compiled
+def group_items(batch: Numbers, user_starts: Numbers, table_rows: int) -> tuple[Numbers, Numbers, Numbers, Floats]:
+    """The same for items. Each place has its cell of the batch and its user's group, and each row its share in the penalty."""
+    width, free = batch.shape[1], np.zeros(table_rows, np.int32)
+    for item in batch.flat:
+        free[item] += 1
+    rows = np.arange(table_rows) if table_rows <= batch.size else np.flatnonzero(free)
+    starts, positives = np.zeros(len(rows) + 1, np.int64), np.bincount(batch[:, 0], minlength=table_rows)[rows]
+    for group, row in enumerate(rows):
+        starts[group + 1], free[row] = starts[group] + free[row], starts[group]
+    places = np.empty((batch.size, 2), np.int32)
+    for group in range(len(user_starts) - 1):
+        for example in range(user_starts[group], user_starts[group + 1]):
+            for column in range(width):
+                item = batch[example, column]
+                places[free[item], 0], places[free[item], 1] = example * width + column, group
+                free[item] += 1
+    return rows, starts, places, (positives + (np.diff(starts) - positives) / (width - 1)).astype(np.float32)
