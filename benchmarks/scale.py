@@ -1,73 +1,100 @@
-"""Time and peak memory on simulated logs of 2M and 20M rows over 100,000 items, with 20 rows a user."""
+"""Time and peak memory on simulated logs in daily partitions, of which a tenth of the rows are clicks.
+
+There are 100,000 items and 100 rows a user, shown in slates of ten over 30 days. A 31st day is then added.
+"""
 
 import argparse
 import shutil
 import time
-from itertools import pairwise
+from datetime import date, timedelta
 from pathlib import Path
 
 from benchmarks.measuring import apart, print_table
 
 ITEMS = 100_000
-USERS_RANKED = 20_000
+DAYS = 30
+_SLATE = 10
+
+
+def write_day(folder: Path, rows: int, day: int) -> None:
+    """One of the days of a log of this many rows. Some users are busier than others, and some items more often shown."""
+    import numpy as np
+    import polars as pl
+
+    random, slates, when = np.random.default_rng(day), rows // DAYS // _SLATE, date(2024, 1, 1) + timedelta(day)
+    start = np.datetime64(when, "ms")
+    visits = {
+        "user": (random.random(slates) ** 1.5 * (rows // 100)).astype(np.int64),
+        "slate": day * slates + np.arange(slates),
+        "time": start + np.sort(random.integers(86_400_000, size=slates)),
+    }
+    shown = pl.DataFrame({key: each.repeat(_SLATE) for key, each in visits.items()})
+    shown = shown.with_columns(
+        item=(random.random(len(shown)) ** 3 * ITEMS).astype(np.int64), click=(random.random(len(shown)) < 0.1)
+    )
+    shown.write_parquet(folder / "log" / f"date={when}" / "part-0.parquet", mkdir=True)
 
 
 def write_log(folder: Path, rows: int) -> Path:
     from benchmarks.common import write_study
-    from pipeline.simulator.logs import feed_log
-    from pipeline.simulator.world import Population, World
 
-    # Without a `click` condition every row is a click, which is the most work that a row can be.
-    study = write_study(folder, {"name": "scale", "log": {"path": "log.csv", "user": "user_id", "item": "item_id"}})
-    if not (folder / "log.csv").exists():
-        world = World(users=rows // 20, items=ITEMS, slates=2, slate_size=10, conformity=1)
-        feed_log(Population.draw(world)).write_csv(folder / "log.csv")
-    return study
+    shutil.rmtree(folder, ignore_errors=True)
+    for day in range(DAYS):
+        write_day(folder, rows, day)
+    log = {"path": "log", **{key: key for key in ("user", "item", "time", "slate", "click")}}
+    return write_study(folder, {"name": "scale", "log": log})
 
 
-def timings(study: Path) -> list[float]:
-    """Seconds to prepare the data, to train an epoch, to judge it once, and to rank for some users."""
-    import torch
-
+def timings(study: Path, train: bool) -> list[float]:
+    """Seconds to parse the files, to number and sort their rows, to split them, to build the graph, and to train."""
     from pipeline.config.study_file import load_study
-    from pipeline.dataset import held_out, tensors
-    from pipeline.dataset.assembly import prepare_data
+    from pipeline.dataset import tensors
+    from pipeline.dataset.assembly import assemble
+    from pipeline.graph.stage import training_graph
+    from pipeline.ingest.log_files import ingest_log
+    from pipeline.ingest.tables import tables_of
     from pipeline.methods import dice
-    from pipeline.scoring.ranker import queries_per_chunk, rank
+    from pipeline.splits.stage import split_events
     from pipeline.storage.job import Job
     from pipeline.storage.workspace import Workspace
-    from pipeline.training.context import MAIN, FitContext
+    from pipeline.training.context import FitContext
 
-    shutil.rmtree(study.parent / "workspace", ignore_errors=True)
-    marks = [time.perf_counter()]
-    dataset = prepare_data(Job(load_study(study), Workspace.open(study.parent / "workspace")))
-    marks.append(time.perf_counter())
-    data = tensors.training_data(dataset, [], "cpu")
-    scorer = dice.fit(data, dice.DiceSettings(epochs=1), FitContext()).readings[MAIN]
-    marks.append(time.perf_counter())
-    held_out.validator(dataset, "cpu")(scorer)
-    marks.append(time.perf_counter())
-    for users in torch.arange(min(USERS_RANKED, data.users)).split(queries_per_chunk(data.items)):
-        rank(scorer, users, 20, data.seen)
-    marks.append(time.perf_counter())
-    return [end - start for start, end in pairwise(marks)]
+    job, seconds = Job(load_study(study), Workspace.open(study.parent / "workspace")), []
+
+    def timed(work):
+        started, result = time.perf_counter(), work()
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    log = timed(lambda: ingest_log(job))
+    tables = timed(lambda: tables_of(job, log))
+    split = timed(lambda: split_events(job, tables))
+    dataset = timed(lambda: assemble(job, split, training_graph(job, split)))
+    if train:
+        timed(lambda: dice.fit(tensors.training_data(dataset, [], "cpu"), dice.DiceSettings(epochs=1), FitContext()))
+    return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("workspace/scale"))
-    parser.add_argument("--rows", type=int, nargs="+", default=[2_000_000, 20_000_000])
+    parser.add_argument("--folder", type=Path, default=Path("workspace/scale"), help="is emptied first")
+    parser.add_argument("--rows", type=int, nargs="+", default=[20_000_000, 200_000_000])
     arguments = parser.parse_args()
     totals = []
 
-    def row(rows: int) -> list[str]:
-        seconds, peak = apart(timings, apart(write_log, arguments.folder / str(rows), rows)[0])
-        totals.append(sum(seconds[:2]))
-        return [f"{rows:,}", *(f"{each:.1f} s" for each in seconds), f"{peak:.1f}"]
+    def table():
+        for rows in arguments.rows:
+            study = apart(write_log, arguments.folder, rows)[0]
+            seconds, peak = apart(timings, study, True)
+            totals.append(sum(seconds))
+            yield [f"{rows:,}", *(f"{each:.0f} s" for each in (*seconds, totals[-1])), f"{peak:.1f}"]
+            if rows == arguments.rows[0]:
+                apart(write_day, arguments.folder, rows, DAYS)
+                seconds, peak = apart(timings, study, False)
+                yield ["and one more day", *(f"{each:.0f} s" for each in seconds), "", "", f"{peak:.1f}"]
 
-    steps = ["Ingest, split and graph", "An epoch of `dice`", "One validation", f"Top 20 of {USERS_RANKED:,} users"]
-    print_table(["Rows", *steps, "Peak GB"], map(row, arguments.rows))
-    print(f"The first two steps take {totals[-1] / totals[0]:.1f} times as long on the largest log as on the smallest.")
+    print_table(["Rows", "Parse", "Number and sort", "Split", "Graph", "An epoch of `dice`", "All", "Peak GB"], table())
+    print(f"The largest log takes {totals[-1] / totals[0]:.1f} times as long as the smallest.")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def main() -> None:
     # Squaring makes some items far more popular than others.
     item = (torch.rand(clicks, device=device).square() * items).long().clamp(max=items - 1)
     data = with_random_media(torch.randint(users, (clicks,), device=device), item, users, items)
-    print(torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads")
+    print(torch.cuda.get_device_name(device) if device != "cpu" else f"CPU, {torch.get_num_threads()} threads")
     rows = ((f"`{name}`", epoch_seconds(name, data)) for name in arguments.methods)
     print_table(["Method", f"Seconds per epoch of {data.profile.clicks:,} clicks"], rows)
 

@@ -6,6 +6,8 @@ The libraries read these settings when they are imported, so they are set here. 
 import logging
 import os
 
+from pipeline.config.cores import share_the_machine
+
 _DEFAULTS = {
     "DO_NOT_TRACK": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -35,6 +37,7 @@ _DEFAULTS = {
 
 for _key, _value in _DEFAULTS.items():
     os.environ.setdefault(_key, _value)
+share_the_machine()
 
 if not logging.getLogger("recause").level:
     logging.getLogger("recause").setLevel("DEBUG" if os.environ.get("RECAUSE_DEBUG") else "INFO")

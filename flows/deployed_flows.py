@@ -7,17 +7,19 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
 from prefect import flow
 from prefect.artifacts import Artifact
 from prefect.client.schemas.objects import State
 from prefect.runtime import deployment
 from prefect.states import Completed
+from pydantic import Field
 
 from flows.alerts import Alerter
 from flows.servers import REFRESH_FLOW, RUN_FLOW
 from flows.summary import registration_sentence
+from pipeline.config.cores import DEVICES
 from pipeline.config.study_file import load_study
 from pipeline.storage.job import Job, open_job
 from pipeline.storage.workspace import Workspace
@@ -26,13 +28,15 @@ from pipeline.storage.workspace import Workspace
 WORKSPACE_VARIABLE = "RECAUSE_WORKSPACE"
 SUMMARY_ARTIFACT = "result"
 
+Device = Annotated[str, Field(pattern=DEVICES)]
+
 
 @flow(name=RUN_FLOW, persist_result=False)
 def run_study(
     study: str,
     methods: list[str] | None = None,
     overrides: list[str] | None = None,
-    device: Literal["auto", "cpu", "cuda"] = "auto",
+    device: Device = "auto",
     dask: str | None = None,
 ) -> State[Any]:
     """Compare recommenders on a log, and register the winner.
@@ -52,9 +56,7 @@ def run_study(
 
 
 @flow(name=REFRESH_FLOW, persist_result=False)
-def refresh_study(
-    study: str, overrides: list[str] | None = None, device: Literal["auto", "cpu", "cuda"] = "auto"
-) -> State[Any]:
+def refresh_study(study: str, overrides: list[str] | None = None, device: Device = "auto") -> State[Any]:
     """Bring a study's champion up to date with new rows and items, without training.
 
     Args:

@@ -64,7 +64,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
 def run_study(job: Job, choice: MethodChoice, dask: str | None, *, server_stops: bool = False) -> RunSummary:
     """The body of the flow. With `server_stops`, it ends only when Prefect's server has recorded every task."""
     with alerting(job):
-        with tracking(job) as tracker, task_graph(dask, server_stops=server_stops):
+        with tracking(job) as tracker, task_graph(dask, job.device, server_stops=server_stops):
             summary = run_stages(job, choice, tracker)
         if job.workspace.run:
             write_json(job.workspace.run / SUMMARY, summary)

@@ -23,7 +23,9 @@ from prefect.states import Completed
 from prefect.task_runners import TaskRunner
 from prefect.utilities.annotations import quote
 
+from flows import gpu_workers
 from flows.servers import DEPLOYED_MODULE, HOST
+from pipeline.config.cores import THREAD_VARIABLES, usable_cores
 from pipeline.storage.job import T, in_turn
 
 P = ParamSpec("P")
@@ -100,15 +102,16 @@ _graph: ContextVar[TaskGraph] = ContextVar("graph")
 
 
 @contextmanager
-def task_graph(dask: str | None, *, server_stops: bool) -> Iterator[None]:
+def task_graph(dask: str | None, device: str = "cpu", *, server_stops: bool) -> Iterator[None]:
     """Inside this block, calling a `StageTask` runs it as a task of the flow run.
 
     Args:
         dask: The address of a Dask scheduler, or "local" for a cluster started here.
+        device: Where the run trains.
         server_stops: Whether Prefect's server stops when the run ends, and so has to be waited for.
     """
     with ExitStack() as stack:
-        graph = TaskGraph(stack.enter_context(_dask_runner(dask)) if dask else None)
+        graph = TaskGraph(stack.enter_context(_dask_runner(dask, device)) if dask else None)
         stack.callback(_graph.reset, _graph.set(graph))
         if server_stops:
             stack.callback(graph.wait_until_recorded)
@@ -165,20 +168,33 @@ def _piece(work: Callable[[], T]) -> T:
     return work()
 
 
-def _dask_runner(dask: str) -> TaskRunner[Any]:
+def _dask_runner(dask: str, device: str) -> TaskRunner[Any]:
     from prefect_dask import DaskTaskRunner
 
     if dask != "local":
         return DaskTaskRunner(address=dask)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return DaskTaskRunner(cluster_kwargs=local_cluster(cores))
+    return DaskTaskRunner(cluster_kwargs=local_cluster(usable_cores(), _gpus(device)))
 
 
-def local_cluster(cores: int) -> dict[str, Any]:
-    """The settings of a cluster whose workers each do one task at a time, and share the cores between them."""
-    workers = max(2, cores // 4)
+def _gpus(device: str) -> list[str]:
+    """Those that the workers share out, as CUDA names them. A run on one numbered GPU keeps to that one."""
+    import torch
+
+    count, visible = torch.cuda.device_count() if device == "cuda" else 0, os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
+
+
+def local_cluster(cores: int, gpus: Sequence[str] = ()) -> dict[str, Any]:
+    """The settings of a cluster whose workers each do one task at a time, and share the cores between them.
+
+    With several GPUs there is a worker for each, which sees no other.
+    """
+    workers = len(gpus) if len(gpus) > 1 else max(2, cores // 4)
     # Dask would set each of these to 1.
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // workers))
-    env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), threads)
+    given = os.environ.get("OMP_NUM_THREADS")
+    env = dict.fromkeys(THREAD_VARIABLES, given if given and given != str(cores) else str(max(1, cores // workers)))
     place = {"processes": True, "host": HOST, "dashboard_address": None, "preload": [DEPLOYED_MODULE]}
+    if len(gpus) > 1:
+        env[gpu_workers.GPUS] = ",".join(gpus)
+        place["preload"] = [gpu_workers.__name__, DEPLOYED_MODULE]
     return place | {"n_workers": workers, "threads_per_worker": 1, "memory_limit": None, "env": env}

@@ -61,7 +61,7 @@ def run(
         study: As for `check`.
         workspace: The folder in which results are kept.
         methods: The labels, built-in names and `Method` objects to run, in place of the study's own.
-        device: Where to train: "auto", "cpu" or "cuda".
+        device: Where to train: "auto", "cpu", "cuda" or "cuda:N".
         dask: The address of a Dask scheduler, or "local" for a cluster started for this run.
 
     Returns:
@@ -87,7 +87,7 @@ def refresh(
     Args:
         study: As for `check`.
         workspace: The folder in which results are kept.
-        device: Where to encode new items' media: "auto", "cpu" or "cuda".
+        device: Where to encode new items' media: "auto", "cpu", "cuda" or "cuda:N".
 
     Returns:
         What `recause refresh --json` prints.

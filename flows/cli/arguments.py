@@ -6,6 +6,7 @@ import gc
 import json
 import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from flows.cli.signals import stopping_promptly
+from pipeline.config.cores import DEVICES
 from pipeline.config.errors import FitError, InputError
 from pipeline.config.wording import printable
 
@@ -51,6 +53,12 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch(DEVICES, text):
+        raise argparse.ArgumentTypeError(f"'{text}' is none of auto, cpu, cuda, and cuda:N for the GPU numbered N")
+    return text
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="recause", description="Find out which way of removing bias helps on your click log.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -74,7 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
         """Add --set, and of the other options those that are `wanted`, or else all."""
         options: dict[str, dict[str, Any]] = {
             "--methods": {"type": _names, "metavar": "A,B", "help": "exactly these labels or built-in names"},
-            "--device": {"choices": ["auto", "cpu", "cuda"], "help": "where to train and encode (default: auto)"},
+            "--device": {"type": _device, "help": "where to train and encode: auto (default), cpu, cuda or cuda:N"},
             "--dask": {"metavar": "ADDRESS", "help": "run the work on a Dask cluster, or on a `local` one"},
         }
         sub.add_argument(

@@ -1,6 +1,6 @@
 """Which methods a run trains, and why it skips the others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -10,12 +10,16 @@ from pipeline.config.errors import InputError, suggest
 from pipeline.config.profile import Profile
 from pipeline.config.settings import Settings
 from pipeline.config.study import Study
+from pipeline.config.study_file import DEFAULT_METHODS
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.registry import BUILT_IN, Methods
 
 BLEND, STACK = "blend", "stack"
 WITHOUT_CAUSAL = "no-causal"
+# The time of `ease` grows with the cube of the items.
+MOST_EASE_ITEMS = 20_000
+_SPARSE_FORMS = {"ease": "ease-sparse", "ease-rescaled": "ease-sparse-rescaled", "ease-deep": "ease-sparse-deep"}
 _VARIANTS = {f"{name}-{variant.suffix}": name for name, method in BUILT_IN.items() for variant in method.readings} | {
     f"{STACK}-{WITHOUT_CAUSAL}": STACK
 }
@@ -76,11 +80,14 @@ def plan_methods(study: Study, profile: Profile, choice: MethodChoice, *, labell
     if choice.only is not None:
         labels = dict.fromkeys(_label_of(name, listed, choice.known) for name in choice.only)
         asked = {label: listed.get(label) or _spec(label, {}, choice.known) for label in labels}
+    is_default = listed.keys() >= set(DEFAULT_METHODS)
+    replaced = _too_large_for_ease(asked, profile) if choice.only is None and is_default else {}
+    asked = _with_sparse_ease(asked, replaced, study)
     candidates = [spec for spec in asked.values() if isinstance(spec, MethodSpec)]
     for spec in candidates:
         _check_features(spec, profile)
     _check_labels(asked)
-    reasons = {spec.label: spec.obstacle(profile) for spec in candidates}
+    reasons = {spec.label: replaced.get(spec.label) or spec.obstacle(profile) for spec in candidates}
     specs = tuple(spec for spec in candidates if not reasons[spec.label])
     if not specs:
         why = "; ".join(f"{label} {reason}" for label, reason in reasons.items())
@@ -97,6 +104,30 @@ def plan_methods(study: Study, profile: Profile, choice: MethodChoice, *, labell
 
 def plan_for(study: Study, dataset: Dataset, choice: MethodChoice) -> Plan:
     return plan_methods(study, dataset.profile, choice, labelled=dataset.labels is not None)
+
+
+def _too_large_for_ease(asked: Mapping[str, MethodSpec | Combiner], profile: Profile) -> dict[str, str]:
+    """The reason for each form of `ease` that the data suits, but the catalogue's size does not."""
+    reasons = {}
+    for label, sparse in _SPARSE_FORMS.items():
+        if isinstance(spec := asked.get(label), MethodSpec) and not spec.unmet_need(profile):
+            slow = f"is slow above {MOST_EASE_ITEMS:,} items" if profile.items > MOST_EASE_ITEMS else None
+            if reason := spec.obstacle(profile) or slow:
+                reasons[label] = f"{reason}, so {sparse} takes its place"
+    return reasons
+
+
+def _with_sparse_ease(
+    asked: Mapping[str, MethodSpec | Combiner], replaced: Collection[str], study: Study
+) -> dict[str, MethodSpec | Combiner]:
+    """Each sparse form follows the one that it replaces, and has its settings."""
+    specs = {}
+    for label, each in asked.items():
+        specs[label] = each
+        if label in replaced and (sparse := _SPARSE_FORMS[label]) not in asked:
+            keys = {key: value for key, value in study.methods[label].items() if key != "method"}
+            specs[sparse] = MethodSpec.of(sparse, BUILT_IN[sparse], keys)
+    return specs
 
 
 def _spec(label: str, keys: Mapping[str, Any], known: Methods) -> MethodSpec | Combiner:

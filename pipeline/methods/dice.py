@@ -68,12 +68,16 @@ def discrepancy(kind: Discrepancy, x: Tensor, y: Tensor, distinct: Tensor) -> Te
         return -gaps @ share
     points = torch.stack([x, y])
     squares = points.square().sum(2)
-    distances = (squares[:, :, None] + squares[:, None] - 2 * points @ points.mT).clamp(min=1e-12).sqrt()
-    distances = distances * (1 - torch.eye(len(x), device=x.device))
-    means = distances @ share
-    centred = distances - means[:, :, None] - means[:, None] + (means @ share)[:, None, None]
-    weighted = (centred * (share[:, None] * share).sqrt()).flatten(1)
-    covariance = (weighted @ weighted.T).clamp(min=1e-18).sqrt()
+    distances = torch.baddbmm(squares[:, :, None] + squares[:, None], points, points.mT, alpha=-2)
+    distances = distances.clamp(min=1e-12).sqrt() * (1 - torch.eye(len(x), device=x.device))
+    with torch.no_grad():
+        means = distances @ share
+        centred = distances - means[:, :, None] - (means - (means @ share)[:, None])[:, None]
+        weighted = (centred * (share[:, None] * share)).flatten(1)
+        exact = centred.flatten(1) @ weighted.T
+    # Centring is a projection, so the gradient need not pass through it. That halves the cost.
+    half = distances.flatten(1) @ weighted.T
+    covariance = (exact + (half + half.T - (half + half.T).detach())).clamp(min=1e-18).sqrt()
     return covariance[0, 1] / (covariance[0, 0] * covariance[1, 1]).sqrt() * (count >= 3)
 
 

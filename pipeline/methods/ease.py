@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
+from tqdm import tqdm
 
 from pipeline.config.durations import Duration, microseconds
 from pipeline.methods.method import Method, Need
@@ -40,17 +41,25 @@ class EaseSettings(MethodSettings):
     half_life: Literal["auto", "none"] | Duration = "auto"
 
 
+Options = Callable[[Sequence[float], str], Iterator[tuple[dict[str, Any], Scorer]]]
+
+
 def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
     def options(ridges: Sequence[float], half_life: str) -> Iterator[tuple[dict[str, Any], Scorer]]:
-        x = _clicks(data, half_life)
+        x = weighted_clicks(data, half_life)
         inverse = _inverse_by_users(x) if 2 * data.users < data.items else _inverse_by_items(x)
-        for ridge in ridges:
+        for ridge in tqdm(ridges, context.label, unit="ridge", leave=False, disable=None, delay=1):
             p = inverse(ridge)
             b = p.div_(-p.diagonal().clone()).fill_diagonal_(0)
             for a in EXPONENTS if settings.rescale is None else [settings.rescale]:
                 scorer = ItemToItem(data.clicked, b, (data.popularity + 1.0) ** -a)
                 yield {"ridge": ridge, "rescale": a, "half_life": half_life}, scorer
 
+    return best_fit(data, settings, context, options)
+
+
+def best_fit(data: TrainingData, settings: EaseSettings, context: FitContext, options: Options) -> Fit:
+    """The best on validation of the `options` for some ridges and a half-life."""
     given = "none" if settings.half_life in ("auto", "") else settings.half_life
     chosen, scorer = context.best(options(RIDGES if settings.ridge is None else [settings.ridge], given))
     if settings.half_life == "auto" and context.by_time and context.validator and data.time is not None:
@@ -64,7 +73,7 @@ def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
     return Fit({MAIN: scorer}, chosen)
 
 
-def _clicks(data: TrainingData, half_life: str) -> Tensor:
+def weighted_clicks(data: TrainingData, half_life: str) -> Tensor:
     """X. Its weights have a mean square of 1, so that a ridge means the same under any half-life."""
     weights = torch.ones_like(data.item, dtype=torch.float32)
     if half_life != "none":
@@ -112,7 +121,7 @@ def _inverse_by_users(clicks: Tensor) -> Callable[[float], Tensor]:
     return inverse
 
 
-_TIMES_FOR_A_HALF_LIFE = Need(
+TIMES_FOR_A_HALF_LIFE = Need(
     "`time` under [log] for its `half_life`",
     lambda profile, settings: profile.timed or settings.half_life in ("auto", "none", ""),
 )
@@ -124,7 +133,7 @@ METHODS = [
         fit,
         preset,
         role="baseline",
-        needs=[_TIMES_FOR_A_HALF_LIFE],
+        needs=[TIMES_FOR_A_HALF_LIFE],
         seeded=False,
         # The Gram matrix, its factor and inverse, and the best and the latest weights.
         memory=lambda profile, _: 5 * 4 * profile.items**2,

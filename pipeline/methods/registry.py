@@ -17,7 +17,9 @@ from pipeline.methods import (
     cwmi,
     dice,
     ease,
+    ease_sparse,
     hcr,
+    ials,
     mf,
     mmgcn,
     popularity,
@@ -29,14 +31,17 @@ from pipeline.methods.method import Method
 
 ENTRY_POINT_GROUP = "recause.methods"
 
-_BASELINES = (chance, popularity, trending, ctr, ease, content, mf, two_tower)
+_BASELINES = (chance, popularity, trending, ctr, ease, ease_sparse, content, mf, ials, two_tower)
 BUILT_IN: dict[str, Method[Any]] = {
     method.name: method
     for module in (*_BASELINES, dice, visual, causalrec, mmgcn, cr, hcr, cwmi)
     for method in module.METHODS
 }
 # A package may have taken one of these names before it was built in, and then keeps it.
-_LATER_NAMES = ("random", "trending", "ctr", "ctr-deep", "ease-deep", "content", "content-deep", "two-tower")
+_LATER_NAMES = (
+    *("random", "trending", "ctr", "ctr-deep", "ease-deep", "content", "content-deep", "two-tower"),
+    *("ease-sparse", "ease-sparse-rescaled", "ease-sparse-deep", "ials"),
+)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """The validator: one metric on one view, computed quickly for early stopping and for sweeps."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pipeline.metrics import ranking
+from pipeline.metrics.short_lists import depth_for, nominators, short_listed, weighted_sum
 from pipeline.metrics.views import Chunk, View
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.scorer import Scorer
@@ -13,6 +15,8 @@ from pipeline.scoring.wrappers import standardised
 
 _MOST_SCORES = 5 * 10**7
 _FEWEST_USERS = 2000
+# A short list must be this many times shorter than the catalogue.
+_SHORT = 5
 
 
 def affordable(view: View, periods: int) -> View:
@@ -43,13 +47,21 @@ class Validator:
         return means(self._per_user(values))[0]
 
     def blends(self, components: Sequence[Scorer], seen: Ragged, weights: Sequence[Sequence[float]]) -> Tensor:
-        """Each user's metric under the blend of each row of `weights`, with every component scored only once."""
+        """Each user's metric under the blend of each row of `weights`, with every component scored only once.
+
+        Many blends of a large catalogue are compared on a short list for each user.
+        """
+        few, depth = nominators(weights), depth_for(self._k)
 
         def values(view: View) -> Iterator[Tensor]:
             current, past = [view.current(each) for each in components], view.update.seen if view.update else seen
-            for chunk in view.chunks():
+            is_worth_it = view.candidates is None and len(few) > 2 and view.items > _SHORT * depth * len(few)
+            for chunk in view.chunks("blends"):
                 terms = [standardised(each, past, chunk.users, chunk.candidates) for each in current]
-                yield torch.stack([self._values(view, chunk, _weighted_sum(terms, row)) for row in weights], 1)
+                listed, terms = short_listed(view, chunk, terms, few, depth) if is_worth_it else (chunk, terms)
+                # Nominees are masked already, and looking each up again would cost more than ranking them.
+                own = replace(view, seen=None, hidden=None) if is_worth_it else view
+                yield torch.stack([self._values(own, listed, weighted_sum(terms, row)) for row in weights], 1)
 
         return self._per_user(values)
 
@@ -67,11 +79,3 @@ class Validator:
 def means(per_user: Tensor) -> list[float]:
     """The mean of each column, or 0 if there are no users."""
     return per_user.mean(0).nan_to_num().tolist()
-
-
-def _weighted_sum(terms: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    scores = torch.zeros_like(terms[0])
-    for term, weight in zip(terms, weights, strict=True):
-        if weight:
-            scores.add_(term, alpha=weight)
-    return scores

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from pipeline.metrics import ranking
 from pipeline.scoring.query import Update
@@ -50,12 +51,12 @@ class View:
         """The trained scorer as it would be served to this view's users."""
         return scorer.refreshed(self.update) if self.update else scorer
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self, doing: str = "rank") -> Iterator[Chunk]:
         # A blend reads the whole catalogue even for a slate, so the catalogue bounds every chunk.
         width = self.items
         if self.candidates is not None:
             width = max(width, 32 * int(self.candidates.lengths(self.queries).max()))
-        for queries in self.queries.split(queries_per_chunk(width)):
+        for queries in tqdm(self.queries.split(queries_per_chunk(width)), doing, leave=False, disable=None, delay=2):
             offered = self.candidates.padded(queries) if self.candidates else None
             known = None if offered is None else offered.masked_fill(offered >= self.items, PADDING)
             yield Chunk(queries, self.owner[queries], known, offered)
@@ -71,23 +72,24 @@ class View:
 
     def lists(self, chunk: Chunk, scores: Tensor, k: int) -> Tensor:
         """The top `k` items of each query. Masks `scores` in place."""
-        return top_k(self._masked(chunk, scores), chunk.users, k, chunk.offered).items
+        return top_k(self.masked(chunk, scores), chunk.users, k, chunk.offered).items
 
     def auc(self, chunk: Chunk, scores: Tensor, only: Tensor | None = None) -> Tensor:
         """AUC among the candidates. `only` marks the items that may count as positives. Masks `scores` in place."""
         assert chunk.offered is not None
         relevant = self.relevant.holds(chunk.queries, chunk.offered)
         positive = relevant if only is None else relevant & only[chunk.offered]
-        scores = self._masked(chunk, scores)
+        scores = self.masked(chunk, scores)
         return ranking.auc(scores, positive, ~relevant & (scores != -torch.inf))
 
     def labels(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         """Which of the candidates are relevant, and which of them a scorer's opinion can move."""
         assert chunk.offered is not None
-        scores = self._masked(chunk, torch.zeros_like(chunk.offered, dtype=torch.float32))
+        scores = self.masked(chunk, torch.zeros_like(chunk.offered, dtype=torch.float32))
         return self.relevant.holds(chunk.queries, chunk.offered), scores == 0
 
-    def _masked(self, chunk: Chunk, scores: Tensor) -> Tensor:
+    def masked(self, chunk: Chunk, scores: Tensor) -> Tensor:
+        """The scores, changed in place, with −∞ for what may not be listed."""
         if self.hidden is not None:
             scores.masked_fill_(self.hidden if chunk.candidates is None else self.hidden[chunk.candidates], -torch.inf)
         if chunk.offered is not None:

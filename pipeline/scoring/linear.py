@@ -10,6 +10,8 @@ from .query import Query
 from .ragged import Ragged
 from .scorer import Scorer, among, dots, per_item
 
+_WEIGHTS_AT_ONCE = 2**18
+
 
 @dataclass(frozen=True, eq=False)
 class ItemScores(Scorer):
@@ -90,6 +92,44 @@ class ItemToItem(Scorer):
     def likeness(self, items: Tensor) -> Tensor:
         # One direction alone favours popular items, or rare ones.
         return (self.weights[items] + self.weights[:, items].T) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class SparseItemToItem(Scorer):
+    """An `ItemToItem` with few weights. A click on item i adds to the items in row i of `targets`, by `weights`."""
+
+    history: Ragged
+    targets: Ragged
+    weights: Tensor
+    scale: Tensor
+
+    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
+        distinct, inverse = users.unique(return_inverse=True)
+        return among(self._sums(self.history.take(distinct), None).mul_(self.scale)[inverse], candidates)
+
+    def answering(self, query: Query) -> Scorer:
+        return ScoreMatrix(self._sums(*query.trained_clicks()).mul_(self.scale))
+
+    def likeness(self, items: Tensor) -> Tensor:
+        alike = self._sums(Ragged(torch.arange(len(items) + 1, device=items.device), items), None)
+        row, places = (self.targets.values == items[:, None]).nonzero().T
+        sources = torch.searchsorted(self.targets.offsets, places, right=True) - 1
+        return alike.index_put_((row, sources), self.weights[places], accumulate=True) / 2
+
+    def _sums(self, clicks: Ragged, shares: Tensor | None) -> Tensor:
+        """The product of the clicks, which have these `shares`, and the weights."""
+        items, weights = len(self.scale), self.weights
+        shares = torch.ones_like(clicks.values, dtype=weights.dtype) if shares is None else shares
+        scores = weights.new_zeros(len(clicks.offsets) - 1, items)
+        rows = torch.repeat_interleave(clicks.offsets.diff())
+        # A popular item has many targets, so the clicks are taken a bounded number of weights at a time.
+        turns = self.targets.lengths(clicks.values).cumsum(0) // _WEIGHTS_AT_ONCE
+        sizes = turns.unique_consecutive(return_counts=True)[1].tolist()
+        for row, item, share in zip(*(each.split(sizes) for each in (rows, clicks.values, shares)), strict=True):
+            click, places = self.targets.places(item)
+            cells = (row * items).index_select(0, click).add_(self.targets.values.index_select(0, places))
+            scores.view(-1).index_add_(0, cells, weights.index_select(0, places).mul_(share.index_select(0, click)))
+        return scores
 
 
 @dataclass(frozen=True, eq=False)

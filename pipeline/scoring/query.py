@@ -158,12 +158,17 @@ class Query:
 
     def sum_of(self, table: Tensor) -> Tensor:
         """For each query, the sum of its clicked items' rows in a table with a row for each trained item."""
+        clicks, weights = self.trained_clicks()
+        return clicks.sum_of(table, weights)
+
+    def trained_clicks(self) -> tuple[Ragged, Tensor | None]:
+        """Each query's clicks as trained items, with a weight for each if they are stand-ins."""
         clicks = self.history.items
         if self.stand_ins is None:
-            return clicks.sum_of(table)
+            return clicks, None
         click, places = self.stand_ins.items.places(clicks.values)
         trained = Ragged(torch.searchsorted(click, clicks.offsets), self.stand_ins.items.values[places])
-        return trained.sum_of(table, self.stand_ins.weights[places])
+        return trained, self.stand_ins.weights[places]
 
     def rows_of(self, table: Tensor, items: Tensor) -> Tensor:
         """The rows of these items of the history, from a table with a row for each trained item."""

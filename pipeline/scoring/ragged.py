@@ -33,7 +33,7 @@ class Ragged(Frozen):
         lengths = self.lengths(rows)
         position = torch.repeat_interleave(lengths)
         shift = self.offsets[rows] - (lengths.cumsum(0) - lengths)
-        return position, torch.arange(len(position), device=rows.device) + shift[position]
+        return position, torch.arange(len(position), device=rows.device) + shift.index_select(0, position)
 
     def pairs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Every value of these rows, beside the position in `rows` that it belongs to."""

@@ -45,7 +45,7 @@ def top_k(scores: Tensor, users: Tensor, k: int, candidates: Tensor | None = Non
     """Order masked scores. Ties fall by a hash of user and item, so neither position nor popularity decides them."""
     width = scores.shape[1]
     k = min(k, width)
-    values, columns = _largest(scores, min(k + 1, width))
+    values, columns = largest(scores, min(k + 1, width))
     if not bool((values < torch.inf).all()):
         raise FloatingPointError("the scores are not finite")
     best = _break_ties(values, columns, users, candidates, k)
@@ -53,15 +53,14 @@ def top_k(scores: Tensor, users: Tensor, k: int, candidates: Tensor | None = Non
         cut = ((values[:, k - 1] == values[:, k]) & (values[:, k] > -torch.inf)).nonzero()[:, 0]
         if len(cut):
             # A tie runs across the end of these lists, so all who share in it have to be looked at.
-            tied = scores[cut]
-            values, columns = _largest(tied, int((tied >= values[cut, k, None]).sum(1).max()))
-            best[cut] = _break_ties(values, columns, users[cut], None if candidates is None else candidates[cut], k)
+            asked = users[cut], None if candidates is None else candidates[cut]
+            best[cut] = _break_ties(*_with_first_tied(scores[cut], values[cut], columns[cut], *asked), *asked, k)
     values = scores.gather(1, best)
     items = best if candidates is None else candidates.gather(1, best)
     return Ranking(items.masked_fill(values == -torch.inf, PADDING), values, best)
 
 
-def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`topk`, made faster on wide rows: the k best lie in the k groups of columns with the best maxima."""
     width = scores.shape[1]
     groups = width // _GROUP
@@ -75,11 +74,32 @@ def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, columns.gather(1, at)
 
 
+def _with_first_tied(
+    scores: Tensor, values: Tensor, columns: Tensor, users: Tensor, candidates: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The best `values` and their `columns`, with those that equal the last replaced by the first in hashed order."""
+    last, items = (
+        values[:, -1:],
+        torch.arange(scores.shape[1], device=scores.device) if candidates is None else candidates,
+    )
+    keys, tied = largest(_hashed(users, items).neg_().masked_fill_(scores != last, -(2**33)), values.shape[1])
+    both = torch.cat(
+        [values.masked_fill(values == last, -torch.inf), torch.where(keys > -(2**33), last, -torch.inf)], 1
+    )
+    values, order = both.sort(descending=True)
+    return values, torch.cat([columns, tied], 1).gather(1, order)
+
+
 def _break_ties(values: Tensor, columns: Tensor, users: Tensor, candidates: Tensor | None, k: int) -> Tensor:
     """The first `k` of `columns`, whose `values` descend, with each run of equals in hashed order."""
-    items = columns if candidates is None else candidates.gather(1, columns)
-    hashed = (users[:, None] * 0x9E3779B1 + items * 0x85EBCA77) & _LOW_BITS
-    for multiplier in (0x2C1B3C6D, 0x297A2D39):
-        hashed = ((hashed ^ (hashed >> 15)) * multiplier) & _LOW_BITS
+    hashed = _hashed(users, columns if candidates is None else candidates.gather(1, columns))
     run = (values != values.roll(1, 1)).cumsum(1)
-    return columns.gather(1, ((run << 32) + (hashed ^ (hashed >> 15))).topk(k, largest=False).indices)
+    return columns.gather(1, ((run << 32) + hashed).topk(k, largest=False).indices)
+
+
+def _hashed(users: Tensor, items: Tensor) -> Tensor:
+    hashed = (users[:, None] * 0x9E3779B1 + items * 0x85EBCA77).bitwise_and_(_LOW_BITS)
+    shifted = torch.empty_like(hashed)
+    for multiplier in (0x2C1B3C6D, 0x297A2D39):
+        hashed.bitwise_xor_(torch.bitwise_right_shift(hashed, 15, out=shifted)).mul_(multiplier).bitwise_and_(_LOW_BITS)
+    return hashed.bitwise_xor_(torch.bitwise_right_shift(hashed, 15, out=shifted))

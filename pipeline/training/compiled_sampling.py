@@ -1,5 +1,6 @@
 """`Negatives` for a CPU. From the same random numbers it draws the same items, in one pass over each user's clicks."""
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Generator, Tensor
 
@@ -32,21 +33,25 @@ class CompiledNegatives(Negatives):
 
 
 @inlined
-def _count_under(keys: Numbers, first: int, count: int, wanted: int) -> int:
-    """A binary search without branches, which could not be predicted."""
-    low = first
-    while count > 1:
-        half = count >> 1
-        low += half * (keys[low + half - 1] < wanted)
+def _count_under(keys: Numbers, first: int, count: int, base: int, wanted: Numbers, found: Numbers) -> None:
+    """Several binary searches in step and without branches, so that none waits for another."""
+    for at in range(len(wanted)):
+        found[at] = 0
+    while count > 0:
+        half = (count + 1) >> 1
+        for at in range(len(wanted)):
+            found[at] += half * (keys[np.uint64(first + found[at] + half - 1)] < base + wanted[at])
         count -= half
-    return low - first + (count > 0 and keys[low] < wanted)
 
 
 @inlined
-def _item(arrays: tuple[Numbers, Numbers, Numbers], user: int, number: int) -> int:
+def _to_items(arrays: tuple[Numbers, Numbers, Numbers], user: int, numbers: Numbers, skipped: Numbers) -> None:
+    """Turn numbers among a user's unclicked items into those items."""
     offsets, unclicked_before, by_popularity = arrays
-    first, wanted = offsets[user], user * len(by_popularity) + number + 1
-    return by_popularity[number + _count_under(unclicked_before, first, offsets[user + 1] - first, wanted)]
+    first, base = offsets[user], user * len(by_popularity) + 1
+    _count_under(unclicked_before, first, offsets[user + 1] - first, base, numbers, skipped)
+    for at in range(len(numbers)):
+        numbers[at] = by_popularity[numbers[at] + skipped[at]]
 
 
 @inlined
@@ -59,13 +64,14 @@ def _fetch(keys: Numbers, offsets: Numbers, user: int) -> None:
 def _uniform(
     start: int, end: int, arrays: tuple[Numbers, Numbers, Numbers], first: int, users: Numbers, bits: Numbers
 ) -> None:
-    offsets, items = arrays[0], len(arrays[2])
+    offsets, items, skipped = arrays[0], len(arrays[2]), np.empty(bits.shape[1], np.int64)
     for row in range(start, end):
         _fetch(arrays[1], offsets, users[min(row + _AHEAD, end - 1)])
         user = users[row]
         size = items - (offsets[user + 1] - offsets[user]) - first
         for column in range(bits.shape[1]):
-            bits[row, column] = _item(arrays, user, first + (bits[row, column] * size >> 31))
+            bits[row, column] = first + (bits[row, column] * size >> 31)
+        _to_items(arrays, user, bits[row], skipped)
 
 
 @compiled
@@ -80,16 +86,18 @@ def _by_margin(
     bits: Numbers,
 ) -> None:
     offsets, items, (clicks, items_under, below, above) = arrays[0], len(arrays[2]), ranges
+    skipped, bounds, clicked = np.empty(bits.shape[1], np.int64), np.empty(2, np.int64), np.empty(2, np.int64)
     for row in range(start, end):
         _fetch(arrays[1], offsets, users[min(row + _AHEAD, end - 1)])
         _fetch(clicks, offsets, users[min(row + _AHEAD, end - 1)])
         user, most = users[row], len(items_under) - 1
         first, count = offsets[user], offsets[user + 1] - offsets[user]
-        down, not_up = items_under[min(max(below[row], 0), most)], items_under[min(above[row] + 1, most)]
-        down -= _count_under(clicks, first, count, user * items + down)
-        not_up -= _count_under(clicks, first, count, user * items + not_up)
+        bounds[0], bounds[1] = items_under[min(max(below[row], 0), most)], items_under[min(above[row] + 1, most)]
+        _count_under(clicks, first, count, user * items, bounds, clicked)
+        down, not_up = bounds[0] - clicked[0], bounds[1] - clicked[1]
         can_up, can_down = items - count - not_up >= pool, down >= pool
         for column in range(bits.shape[1]):
             go_up = can_up & (coins[row, column] | (not can_down))
             size = items - count - not_up if go_up else down if can_down else items - count
-            bits[row, column] = _item(arrays, user, go_up * not_up + (bits[row, column] * size >> 31))
+            bits[row, column] = go_up * not_up + (bits[row, column] * size >> 31)
+        _to_items(arrays, user, bits[row], skipped)

@@ -1,29 +1,41 @@
 """A factor model's step on a CPU: the step of its torch loss and `RowAdam`, in compiled code."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pipeline.training import factor_kernels as kernels
 from pipeline.training.batch import Batch
 from pipeline.training.compiled_sampling import CompiledNegatives
 from pipeline.training.model import FactorModel
-from pipeline.training.native import arrays, in_parallel
+from pipeline.training.native import arrays, in_parallel, one_ahead
 from pipeline.training.optimiser import BETAS, RowAdam
+from pipeline.training.step import Step
+
+# With fewer examples, a batch is drawn sooner than a thread is woken.
+_WORTH_DRAWING_AHEAD = 4096
 
 
-class CompiledStep:
-    """Call it with a batch whose users ascend, as those of `Model.batches` do."""
+class CompiledStep(Step):
+    """A batch's users must ascend, as those of `batches` do."""
+
+    _model: FactorModel[Any]
 
     def __init__(self, model: FactorModel[Any], optimiser: RowAdam) -> None:
+        super().__init__(model, optimiser)
         model.unclicked = CompiledNegatives(model.unclicked)
-        self._model, self._optimiser = model, optimiser
         # The kernels always take two factors, so a missing table is one without columns.
         self._nothing = torch.empty(1, 0, device="cpu")
         first, second, *_ = *model.factors, (None, self._nothing)
         self._users, self._items = (first.users, second[0]), (first.items, second[1])
         self._kept = [table.new_empty(0, table.shape[1]) for table in self._items]
+
+    def batches(self, generator: Generator) -> Iterator[tuple[int, Batch]]:
+        batches = super().batches(generator)
+        is_worth_it = torch.get_num_threads() > 1 and (self._model.settings.batch_size or 0) >= _WORTH_DRAWING_AHEAD
+        return one_ahead(batches) if is_worth_it else batches
 
     def __call__(self, batch: Batch) -> Tensor:
         model, (count, width) = self._model, batch.items.shape

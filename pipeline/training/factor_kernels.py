@@ -1,11 +1,13 @@
 """The two passes of a factor model's step. The first goes by user, and the second by item, so each row has one writer.
 
-A `Side` is a table with Adam's two moments of it, and the sorted `ids` and the gradients of any `row_loss`.
+A `Side` is a table with Adam's two moments of it, and any gradients from `row_loss`. The groups of a pass are the rows
+to move, where each one's examples start, and its place among those gradients or −1.
 """
 
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.training.native import Floats, Numbers, compiled, inlined, prefetch
 from pipeline.training.optimiser import BETAS, EPSILON
@@ -142,7 +144,7 @@ def by_item(
     start: int,
     end: int,
     groups: tuple[Numbers, Numbers, Numbers],
-    cells: tuple[Numbers, Floats],
+    cells: tuple[NDArray[np.int32], Floats],
     items: tuple[Side, Side],
     users: tuple[Floats, Floats, Floats],
     penalty: float,
@@ -171,7 +173,7 @@ def by_item(
 
 @compiled
 def group_users(users: Numbers, table_rows: int) -> tuple[Numbers, Numbers]:
-    """The rows to move, and where each one's examples start. As in `lookup`, a table within a batch's size moves whole."""
+    """The rows to move, and where each one's examples start. As in `lookup`, a small table moves whole."""
     if table_rows <= len(users):
         return np.arange(table_rows), np.searchsorted(users, np.arange(table_rows + 1))
     starts = np.concatenate((np.zeros(1, np.int64), np.flatnonzero(users[1:] != users[:-1]) + 1))
@@ -179,8 +181,10 @@ def group_users(users: Numbers, table_rows: int) -> tuple[Numbers, Numbers]:
 
 
 @compiled
-def group_items(batch: Numbers, user_starts: Numbers, table_rows: int) -> tuple[Numbers, Numbers, Numbers, Floats]:
-    """The same for items. Each place has its cell of the batch and its user's group, and each row its share in the penalty."""
+def group_items(
+    batch: Numbers, user_starts: Numbers, table_rows: int
+) -> tuple[Numbers, Numbers, NDArray[np.int32], Floats]:
+    """The same for items. A place has its cell of the batch and its user's group; a row, its share in the penalty."""
     width, free = batch.shape[1], np.zeros(table_rows, np.int32)
     for item in batch.flat:
         free[item] += 1

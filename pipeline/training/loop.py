@@ -5,12 +5,10 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from pipeline.config.errors import FitError
@@ -19,10 +17,9 @@ from pipeline.training.context import Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.model import FactorModel, Model, S
 from pipeline.training.optimiser import RowAdam
+from pipeline.training.step import Step
 
 CHECKPOINT_SECONDS = 5.0
-
-Step = Callable[[Any], Tensor]
 
 # A logger of its own, since a terminal shows the progress bar in place of these lines.
 epoch_log = logging.getLogger("recause.epochs")
@@ -49,19 +46,12 @@ def build(
 
 
 def step_of(model: Model[Any, Any], optimiser: RowAdam) -> Step:
-    """What takes a step on a batch and returns its loss. A bare GPU host may lack numba, and has no use for it."""
+    """The compiled step where it serves, and else torch's. A bare GPU host may lack numba, and has no use for it."""
     if isinstance(model, FactorModel) and model.factors and model.data.device.type == "cpu" and find_spec("numba"):
         from pipeline.training.compiled_step import CompiledStep
 
         return CompiledStep(model, optimiser)
-    return partial(torch_step, model, optimiser)
-
-
-def torch_step(model: Model[Any, Any], optimiser: RowAdam, batch: Any) -> Tensor:
-    loss = model.loss(batch)
-    loss.backward()
-    optimiser.step()
-    return loss.detach()
+    return Step(model, optimiser)
 
 
 def run_epoch(model: Model[Any, Any], step: Step, seed: int, epoch: int) -> float:
@@ -70,7 +60,7 @@ def run_epoch(model: Model[Any, Any], step: Step, seed: int, epoch: int) -> floa
     generator = torch.Generator(device).manual_seed(seed * 100_003 + epoch)
     model.start_epoch(epoch)
     total = torch.zeros((), device=device)
-    for size, batch in model.batches(generator):
+    for size, batch in step.batches(generator):
         total += step(batch) * size
     return float(total) / len(model.examples)
 

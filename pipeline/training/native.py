@@ -1,10 +1,10 @@
 """Compiling loops for a CPU, and running them on torch's number of threads."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
+T = TypeVar("T")
 Floats = NDArray[np.float32]
 Numbers = NDArray[np.int64]
 
@@ -86,6 +87,15 @@ def in_parallel(kernel: Callable[..., None], count: int, cost: int, *arguments: 
     work()
     for helper in helpers:
         helper.result()
+
+
+def one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The same items, each made on another thread while the one before it is used."""
+    with ThreadPoolExecutor(1) as maker:
+        coming = maker.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = maker.submit(next, items, None)
+            yield item
 
 
 @cache

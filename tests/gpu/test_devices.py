@@ -53,6 +53,8 @@ def test_loss_gradients_and_scores_agree(name, device):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_model_trained_there_loads_on_a_cpu(name, device, tmp_path):
+    if name.startswith("ease-sparse"):
+        pytest.importorskip("numba")
     (data, view), (cpu_data, cpu_view) = checkerboard(device), checkerboard()
     scorer = fitted(name, data, view, epochs=2).readings[MAIN]
     scorer.save(tmp_path, "model")

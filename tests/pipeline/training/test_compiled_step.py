@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.training import native
+from pipeline.training import compiled_step, native
 from pipeline.training.compiled_step import CompiledStep
-from pipeline.training.loop import run_epoch, step_of, torch_step
+from pipeline.training.loop import run_epoch, step_of
 from pipeline.training.optimiser import RowAdam
+from pipeline.training.step import Step
 from tests.planted import checkerboard, model_of, shaken
 
 DATA, _ = checkerboard()
@@ -36,7 +37,7 @@ def test_draws_the_same_batches_and_takes_the_same_steps(name, changes, size):
     epochs = [model.batches(torch.Generator().manual_seed(0)) for model in (ours, theirs)]
     for _, (_, batch), (_, same) in zip(range(4), *epochs, strict=False):
         assert torch.equal(batch.items, same.items)
-        assert_close(step(batch), torch_step(theirs, their_adam, same))
+        assert_close(step(batch), Step(theirs, their_adam)(same))
     # Adam hides a gradient's scale from the weights, but not from its own moments.
     assert_close(our_adam.state, their_adam.state, atol=1e-7, rtol=1e-3)
     assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0)
@@ -44,6 +45,7 @@ def test_draws_the_same_batches_and_takes_the_same_steps(name, changes, size):
 
 def test_the_number_of_threads_changes_nothing(monkeypatch):
     monkeypatch.setattr(native, "_WORTH_A_THREAD", 1)
+    monkeypatch.setattr(compiled_step, "_WORTH_DRAWING_AHEAD", 1)
     results = []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)

@@ -1,0 +1,83 @@
+"""EASE's job in memory that grows with the items, and not with their square.
+
+Each item is a ridge regression on its nearest neighbours alone, as in fsSLIM (Ning and Karypis, ICDM 2011) but without
+its constraints. With every other item for a neighbour, that is EASE.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from pipeline.config.profile import Profile
+from pipeline.methods.ease import EXPONENTS, TIMES_FOR_A_HALF_LIFE, EaseSettings, best_fit, weighted_clicks
+from pipeline.methods.method import Method
+from pipeline.scoring.linear import SparseItemToItem
+from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.scorer import Scorer
+from pipeline.training.context import Fit, FitContext
+from pipeline.training.data import TrainingData
+
+# Every validation scores the whole catalogue, so the ridge is chosen under this exponent, and then the exponent.
+_FIRST_EXPONENT = 0.3
+
+
+class SparseEaseSettings(EaseSettings):
+    """Each item is regressed on this many `neighbours`."""
+
+    neighbours: Annotated[int, Field(ge=1, le=2048)] = 128
+
+
+def fit(data: TrainingData, settings: SparseEaseSettings, context: FitContext) -> Fit:
+    from pipeline.methods.backbones.neighbourhoods import regressions, sparse_gram
+
+    def options(ridges: Sequence[float], half_life: str) -> Iterator[tuple[dict[str, Any], Scorer]]:
+        gram = sparse_gram(weighted_clicks(data, half_life).cpu(), 2 * settings.neighbours, context.label)
+        targets, places = _by_source(gram.near[:, : settings.neighbours])
+        targets, a = targets.to(data.device), _FIRST_EXPONENT if settings.rescale is None else settings.rescale
+
+        def scorer_of(ridge: float) -> Scorer:
+            weights = regressions(gram, settings.neighbours, ridge, context.label).flatten()[places].to(data.device)
+            return SparseItemToItem(data.clicked, targets, weights, (data.popularity + 1.0) ** -a)
+
+        swept = ((ridge, scorer_of(ridge)) for ridge in ridges)
+        ridge, best = context.best(swept) if len(ridges) > 1 else next(swept)
+        assert isinstance(best, SparseItemToItem)
+        for each in EXPONENTS if settings.rescale is None else [a]:
+            chosen = {"ridge": ridge, "rescale": each, "half_life": half_life}
+            yield chosen, replace(best, scale=(data.popularity + 1.0) ** -each)
+
+    return best_fit(data, settings, context, options)
+
+
+def _by_source(near: Tensor) -> tuple[Ragged, Tensor]:
+    """The items that each item is a neighbour of, and where in `near` each of those pairs stands."""
+    places = (near.flatten() >= 0).nonzero()[:, 0]
+    by_source = Ragged.from_pairs(near.flatten()[places], places, len(near))
+    return Ragged(by_source.offsets, (by_source.values // near.shape[1]).to(torch.int32)), by_source.values
+
+
+def _bytes(profile: Profile, settings: SparseEaseSettings) -> int:
+    return 64 * profile.items * settings.neighbours + 100 * profile.clicks
+
+
+METHODS = [
+    Method(
+        name,
+        SparseEaseSettings,
+        fit,
+        preset,
+        role="baseline",
+        needs=[TIMES_FOR_A_HALF_LIFE],
+        seeded=False,
+        memory=_bytes,
+    )
+    for name, preset in (
+        ("ease-sparse", {"rescale": 0.0}),
+        ("ease-sparse-rescaled", {}),
+        ("ease-sparse-deep", {"signal": "deepest"}),
+    )
+]
