@@ -14,6 +14,8 @@ METHODS = [
     "popularity",
     "ease",
     "ease-rescaled",
+    "ease-sparse",
+    "ease-sparse-rescaled",
     "mf",
     "mf-penalised",
     "lightgcn",

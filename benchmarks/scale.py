@@ -17,7 +17,7 @@ _SLATE = 10
 
 
 def write_day(folder: Path, rows: int, day: int) -> None:
-    """One of the days of a log of this many rows. Some users are busier than others, and some items more often shown."""
+    """One of the days of a log of this many rows. Some users are busier, and some items more often shown."""
     import numpy as np
     import polars as pl
 
