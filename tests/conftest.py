@@ -11,6 +11,7 @@ import flows  # noqa: F401 (turns telemetry off)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for variable in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "RECAUSE_MEMORY_GB"):
     os.environ.pop(variable, None)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["PREFECT_PROFILES_PATH"] = str(Path(__file__).with_name("no-profiles.toml"))
 
 
@@ -43,3 +44,31 @@ def with_prefect(prefect_url, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("home")))
     return prefect_url
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from tests.stores import s3_server
+
+    with s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new bucket, with its address and keys in the environment."""
+    return s3_server.new_bucket(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    from tests.stores import postgres_server
+
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture
+def database(postgres_server, monkeypatch):
+    """A new database, with its password in the environment."""
+    return postgres_server.new_database(monkeypatch)

@@ -19,7 +19,7 @@ def scheme_of(path: str) -> str:
 
 def without_credentials(text: str) -> str:
     """A study's text is stored with its runs, so a URL in it may hold no password, signature or token."""
-    if re.search(r"(?i)://[^/@\s]*:[^\s/@\"']*@|://\S*[?&;][\w-]*(password|pwd|secret|token|sig\w*|key)=", text):
+    if re.search(r"(?i)://[^/@:\s]*:(?!\d+/)[^\s@]*@|://\S*[?&;][\w-]*(password|pwd|secret|token|sig\w*|key)=", text):
         raise ValueError(
             "a URL may not hold a password or a key, since the study is stored with each run. Put it in the "
             'environment, as in PGPASSWORD or AWS_SECRET_ACCESS_KEY, or give a database as path = "$DATABASE_URL"'

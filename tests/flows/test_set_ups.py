@@ -156,6 +156,18 @@ def test_local_dask_workers_share_all_the_cores(monkeypatch):
         assert client.submit(thread_counts).result() == (min(2, psutil.cpu_count(logical=False)), 2)
 
 
+@pytest.mark.slow
+def test_each_local_dask_worker_sees_one_gpu_of_its_own():
+    from distributed import Client, LocalCluster
+
+    with (
+        mock.patch.dict(os.environ),
+        LocalCluster(**local_cluster(4, ["2", "5"])) as cluster,
+        Client(cluster) as client,
+    ):
+        assert sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["2", "5"]
+
+
 def servers_of(process):
     return [child for child in process.children(recursive=True) if "server" in child.cmdline()]
 

@@ -58,6 +58,17 @@ def test_the_default_set_skips_what_the_data_cannot_train(tmp_path):
     assert {row["status"] for row in plan(tmp_path, profile=rich).statuses} == {"ok"}
 
 
+@pytest.mark.parametrize(("items", "gigabytes", "why"), [(46_000, 1000, "is slow"), (15_000, 2, "needs about 4.5 GB")])
+def test_the_default_set_takes_ease_sparse_on_a_large_catalogue(items, gigabytes, why, tmp_path, monkeypatch):
+    monkeypatch.setenv("RECAUSE_MEMORY_GB", str(gigabytes))
+    large = Profile(users=100, items=items, clicks=1000)
+    planned = plan(tmp_path, "methods.ease.ridge=7", profile=large)
+    ridges = {spec.label: spec.settings.ridge for spec in planned.specs if spec.label.startswith("ease")}
+    assert ridges == {"ease-sparse": 7, "ease-sparse-rescaled": None}
+    assert next(row["reason"] for row in planned.statuses if row["method"] == "ease").startswith(why)
+    assert "ease-sparse" not in {spec.label for spec in plan(tmp_path, only=["ease", "mf"], profile=large).specs}
+
+
 def test_methods_named_outright_run_whether_or_not_the_study_lists_them(tmp_path):
     specs = plan(tmp_path, 'methods.wide={method = "mf", dim = 256}', only=["wide", "ips"]).specs
     assert [(spec.label, spec.method.name, spec.settings.dim) for spec in specs] == [

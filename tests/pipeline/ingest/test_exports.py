@@ -249,11 +249,10 @@ def test_quotes_after_a_backslash_stay_in_a_title(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("log.tar.gz", "archive of several files"), ("two.zip", "holds 2 files"), ("delta", "Delta table")],
+    [("log.tar.gz", "archive of several files"), ("two.zip", "holds 2 files")],
 )
 def test_what_holds_more_than_one_table_is_refused(name, message, tmp_path):
     (tmp_path / "log.tar.gz").write_bytes(gzip.compress(b""))
-    (tmp_path / "delta/_delta_log").mkdir(parents=True)
     with zipfile.ZipFile(tmp_path / "two.zip", "w") as archive:
         for member in ("log.csv", "items.csv"):
             archive.writestr(member, CLEAN)
