@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pipeline.config.profile import Profile
 from pipeline.methods.ease import EXPONENTS, TIMES_FOR_A_HALF_LIFE, EaseSettings, best_fit, weighted_clicks
@@ -23,6 +24,7 @@ from pipeline.training.data import TrainingData
 
 # Every validation scores the whole catalogue, so the ridge is chosen under this exponent, and then the exponent.
 _FIRST_EXPONENT = 0.3
+_TARGETS_PER_NEIGHBOUR = 4
 
 
 class SparseEaseSettings(EaseSettings):
@@ -36,12 +38,13 @@ def fit(data: TrainingData, settings: SparseEaseSettings, context: FitContext) -
 
     def options(ridges: Sequence[float], half_life: str) -> Iterator[tuple[dict[str, Any], Scorer]]:
         gram = sparse_gram(weighted_clicks(data, half_life).cpu(), 2 * settings.neighbours, context.label)
-        targets, places = _by_source(gram.near[:, : settings.neighbours])
-        targets, a = targets.to(data.device), _FIRST_EXPONENT if settings.rescale is None else settings.rescale
+        a, near = _FIRST_EXPONENT if settings.rescale is None else settings.rescale, gram.near[:, : settings.neighbours]
+        scale = (data.popularity + 1.0) ** -a
 
         def scorer_of(ridge: float) -> Scorer:
-            weights = regressions(gram, settings.neighbours, ridge, context.label).flatten()[places].to(data.device)
-            return SparseItemToItem(data.clicked, targets, weights, (data.popularity + 1.0) ** -a)
+            weights = regressions(gram, settings.neighbours, ridge, context.label)
+            targets, kept = _by_source(near, weights, (data.popularity.cpu() + 1.0) ** -_FIRST_EXPONENT)
+            return SparseItemToItem(data.clicked, targets, kept, scale).to(data.device)
 
         swept = ((ridge, scorer_of(ridge)) for ridge in ridges)
         ridge, best = context.best(swept) if len(ridges) > 1 else next(swept)
@@ -53,15 +56,23 @@ def fit(data: TrainingData, settings: SparseEaseSettings, context: FitContext) -
     return best_fit(data, settings, context, options)
 
 
-def _by_source(near: Tensor) -> tuple[Ragged, Tensor]:
-    """The items that each item is a neighbour of, and where in `near` each of those pairs stands."""
-    places = (near.flatten() >= 0).nonzero()[:, 0]
-    by_source = Ragged.from_pairs(near.flatten()[places], places, len(near))
-    return Ragged(by_source.offsets, (by_source.values // near.shape[1]).to(torch.int32)), by_source.values
+def _by_source(near: Tensor, weights: Tensor, scale: Tensor) -> tuple[Ragged, Tensor]:
+    """The items that each item is a neighbour of, and its weights for them.
+
+    A popular item is a neighbour of most others, and tells little about most. Only its largest weights are kept.
+    """
+    targets, columns = ((near >= 0) & (weights != 0)).nonzero().T
+    sources, values = near[targets, columns].long(), weights[targets, columns]
+    # Positive floats order as their bits do, so one sort goes by source and then from the largest weight.
+    keys = (sources << 32) - (values.abs() * scale[targets]).view(torch.int32)
+    order, counts = keys.argsort(stable=True), sources.bincount(minlength=len(near))
+    most = _TARGETS_PER_NEIGHBOUR * near.shape[1]
+    kept = order[torch.arange(len(order), device=near.device) - (counts.cumsum(0) - counts)[sources[order]] < most]
+    return Ragged(pad(counts.clamp(max=most).cumsum(0), (1, 0)), targets[kept].int()), values[kept]
 
 
 def _bytes(profile: Profile, settings: SparseEaseSettings) -> int:
-    return 64 * profile.items * settings.neighbours + 100 * profile.clicks
+    return 96 * profile.items * settings.neighbours + 100 * profile.clicks
 
 
 METHODS = [

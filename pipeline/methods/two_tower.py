@@ -15,7 +15,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Generator, Tensor
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import embedding_bag
 
 from pipeline.config.errors import FitError
 from pipeline.config.profile import Profile
@@ -55,6 +55,11 @@ class TwoTowerSettings(TrainingSettings):
 
 def _features(profile: Profile, settings: TwoTowerSettings) -> list[str]:
     return profile.named() if settings.features is None else list(settings.features)
+
+
+def _unit(rows: Tensor) -> Tensor:
+    """torch's `normalize`, with a gradient that costs half as much."""
+    return rows * rows.square().sum(1, keepdim=True).clamp(min=1e-24).rsqrt()
 
 
 class Dealt(NamedTuple):
@@ -105,34 +110,52 @@ class TwoTower(Model[TwoTowerSettings, Dealt]):
         return Dealt(items, starts, row, in_history, sampled)
 
     def loss(self, batch: Dealt) -> Tensor:
-        def summed(rows: Tensor, places: Tensor, weights: Tensor, *, sparse: bool = False) -> Tensor:
-            return embedding_bag(places, rows, batch.starts, mode="sum", per_sample_weights=weights, sparse=sparse)
-
-        assert self.settings.temperature is not None
         is_target = (~batch.in_history).float()
-        history = summed(self.e, batch.items, 1 - is_target, sparse=len(batch.items) < self.data.items)
-        u = normalize(history) / self.settings.temperature
-        if batch.sampled is None:
-            (v, own), places = self.item_vectors(), batch.items
-            # An item that nobody clicked must not learn that being new is bad.
-            logits = torch.addmm(self.offset + self.known.log(), u, v.T)
-            # The history is never listed, so it need not score below the targets. A sample seldom holds any of it.
-            log_sum = logits.index_put_((batch.row, batch.items), is_target.log(), accumulate=True).logsumexp(1)
-        else:
-            places = torch.arange(len(batch.items), device=u.device)
-            v, own = self.item_vectors(torch.cat([batch.items, batch.sampled]))
-            # Items are drawn in proportion to 1 + p, so the correction for that cancels the offset.
-            log_sum = (u @ v[len(places) :].T).logsumexp(1) + (self.cumulative[-1] / len(batch.sampled)).log().float()
-        on_targets = (u * summed(v, places, is_target)).sum()
-        fit = ((log_sum[batch.row] - self.offset[batch.items]) @ is_target - on_targets) / is_target.sum()
-        return fit + self.row_penalty * own.square().sum(1).mean() / 2 if self.row_penalty else fit
+        terms, squares = self._whole(batch, is_target) if batch.sampled is None else self._sampled(batch, is_target)
+        return terms / is_target.sum() + self.row_penalty * squares / 2
+
+    def _whole(self, batch: Dealt, is_target: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The summed loss of the targets under a softmax over the catalogue, and the mean ‖row‖² if it is penalised."""
+        u, (v, own) = self._users(batch, self.e, batch.items, is_target), self.item_vectors()
+        # An item that nobody clicked must not learn that being new is bad.
+        logits = torch.addmm(self.offset + self.known.log(), u, v.T)
+        # The history is never listed, so it need not score below the targets. A sample seldom holds any of it.
+        logits.index_put_((batch.row, batch.items), is_target.log(), accumulate=True)
+        chances = logits.log_softmax(1).flatten().index_select(0, batch.row * self.data.items + batch.items)
+        return -chances.masked_fill(batch.in_history, 0).sum(), self.row_penalty and own.square().sum(1).mean()
+
+    def _sampled(self, batch: Dealt, is_target: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The same under a softmax over the sample."""
+        assert batch.sampled is not None
+        items, count = torch.cat([batch.items, batch.sampled]), len(batch.items)
+        # Popular items come many times. Finding that out is free on a CPU, and would make a GPU wait.
+        rows, places = (
+            items.unique(return_inverse=True)
+            if items.is_cpu
+            else (items, torch.arange(len(items), device=items.device))
+        )
+        clicked, at = batch.items.unique(return_inverse=True) if items.is_cpu else (batch.items, places[:count])
+        u, (v, own) = self._users(batch, lookup(self.e, clicked), at, is_target), self.item_vectors(rows)
+        # Items are drawn in proportion to 1 + p, so the correction for that cancels the offset.
+        log_sum = (u @ v.index_select(0, places[count:]).T).logsumexp(1)
+        log_sum = log_sum + (self.cumulative[-1] / len(batch.sampled)).log().float()
+        targets = embedding_bag(places[:count], v, batch.starts, mode="sum", per_sample_weights=is_target)
+        terms = (log_sum[batch.row] - self.offset[batch.items]) @ is_target - (u * targets).sum()
+        return terms, self.row_penalty and own.square().sum(1)[places].mean()
+
+    def _users(self, batch: Dealt, rows: Tensor, places: Tensor, is_target: Tensor) -> Tensor:
+        """u / τ, from the `rows` of e at which the batch's clicks have these `places`."""
+        assert self.settings.temperature is not None
+        sparse = rows is self.e and len(places) < len(rows)
+        history = embedding_bag(places, rows, batch.starts, mode="sum", per_sample_weights=1 - is_target, sparse=sparse)
+        return _unit(history) / self.settings.temperature
 
     def item_vectors(self, items: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """v of these clicked items or of the whole catalogue, and their own vectors."""
         own = self.own * self.known[:, None] if items is None else lookup(self.own, items)
         if not self.features.shape[1]:
-            return normalize(own), own
-        return normalize(own + (self.features if items is None else self.features[items]) @ self.project), own
+            return _unit(own), own
+        return _unit(own + (self.features if items is None else self.features[items]) @ self.project), own
 
     def freeze(self) -> dict[str, Scorer]:
         assert self.settings.temperature is not None

@@ -172,4 +172,4 @@ class ScoreMatrix(Scorer):
     scores: Tensor
 
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
-        return among(self.scores[users], candidates)
+        return among(self.scores.index_select(0, users), candidates)

@@ -1,6 +1,7 @@
 """What a scorer is asked: a user, a history of clicks, or both."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -118,9 +119,24 @@ class StandIns(Frozen):
 
     def scores(self, trained: Tensor) -> Tensor:
         """Scores (Q, today's items) from scores over the trained catalogue. Items without stand-ins come last."""
-        mixed = self.mix(trained.T.contiguous()).T.contiguous()
-        unknown = (self.items.offsets.diff() == 0).nonzero()[:, 0]
-        return mixed.index_copy_(1, unknown, trained.amin(1, keepdim=True).expand(-1, len(unknown)))
+        nearest, mixed, sources, mixes, weights, unknown = self._layout
+        scores = trained.gather(1, nearest.expand(len(trained), -1))
+        if len(mixed):
+            columns = trained.gather(1, sources.expand(len(trained), -1)).T.contiguous()
+            scores.scatter_(1, mixed.expand(len(trained), -1), mixes.sum_of(columns, weights).T)
+        if len(unknown):
+            scores.scatter_(1, unknown.expand(len(trained), -1), trained.amin(1, keepdim=True).expand(-1, len(unknown)))
+        return scores
+
+    @cached_property
+    def _layout(self) -> tuple[Tensor, Tensor, Tensor, Ragged, Tensor, Tensor]:
+        """Most items have one stand-in, whose score is copied. Only the others need sums, over a few `sources`."""
+        lengths = self.items.offsets.diff()
+        nearest, mixed = pad(self.items.values, (0, 1))[self.items.offsets[:-1]], (lengths > 1).nonzero()[:, 0]
+        rows, places = self.items.places(mixed)
+        sources, inverse = self.items.values[places].unique(return_inverse=True)
+        mixes = Ragged.from_pairs(rows, inverse, len(mixed))
+        return nearest, mixed, sources, mixes, self.weights[places], (lengths == 0).nonzero()[:, 0]
 
 
 @dataclass(frozen=True)
