@@ -41,12 +41,11 @@ def fit(data: TrainingData, settings: SparseEaseSettings, context: FitContext) -
         a, near = _FIRST_EXPONENT if settings.rescale is None else settings.rescale, gram.near[:, : settings.neighbours]
         scale = (data.popularity + 1.0) ** -a
 
-        def scorer_of(ridge: float) -> Scorer:
-            weights = regressions(gram, settings.neighbours, ridge, context.label)
+        def scorer_of(weights: Tensor) -> Scorer:
             targets, kept = _by_source(near, weights, (data.popularity.cpu() + 1.0) ** -_FIRST_EXPONENT)
             return SparseItemToItem(data.clicked, targets, kept, scale).to(data.device)
 
-        swept = ((ridge, scorer_of(ridge)) for ridge in ridges)
+        swept = zip(ridges, map(scorer_of, regressions(gram, settings.neighbours, ridges, context.label)), strict=True)
         ridge, best = context.best(swept) if len(ridges) > 1 else next(swept)
         assert isinstance(best, SparseItemToItem)
         for each in EXPONENTS if settings.rescale is None else [a]:
@@ -72,7 +71,7 @@ def _by_source(near: Tensor, weights: Tensor, scale: Tensor) -> tuple[Ragged, Te
 
 
 def _bytes(profile: Profile, settings: SparseEaseSettings) -> int:
-    return 96 * profile.items * settings.neighbours + 100 * profile.clicks
+    return 128 * profile.items * settings.neighbours + 100 * profile.clicks
 
 
 METHODS = [

@@ -13,6 +13,9 @@ CHUNK_CELLS = 2**22
 FEWEST_QUERIES = 64
 _LOW_BITS = 2**32 - 1
 _GROUP = 16
+_USUAL_TIE = 256
+# Hashing takes many passes, so its rows should stay in the cache.
+_HASHED_AT_ONCE = 2**18
 
 
 class Ranking(NamedTuple):
@@ -43,21 +46,33 @@ def mask(scores: Tensor, users: Tensor, candidates: Tensor | None, seen: Ragged 
 
 def top_k(scores: Tensor, users: Tensor, k: int, candidates: Tensor | None = None) -> Ranking:
     """Order masked scores. Ties fall by a hash of user and item, so neither position nor popularity decides them."""
-    width = scores.shape[1]
-    k = min(k, width)
-    values, columns = largest(scores, min(k + 1, width))
-    if not bool((values < torch.inf).all()):
-        raise FloatingPointError("the scores are not finite")
-    best = _break_ties(values, columns, users, candidates, k)
-    if k < width:
-        cut = ((values[:, k - 1] == values[:, k]) & (values[:, k] > -torch.inf)).nonzero()[:, 0]
-        if len(cut):
-            # A tie runs across the end of these lists, so all who share in it have to be looked at.
-            asked = users[cut], None if candidates is None else candidates[cut]
-            best[cut] = _break_ties(*_with_first_tied(scores[cut], values[cut], columns[cut], *asked), *asked, k)
+    k = min(k, scores.shape[1])
+    best = _best_columns(scores, users, candidates, k, k + 1)
     values = scores.gather(1, best)
     items = best if candidates is None else candidates.gather(1, best)
     return Ranking(items.masked_fill(values == -torch.inf, PADDING), values, best)
+
+
+def _best_columns(scores: Tensor, users: Tensor, candidates: Tensor | None, k: int, depth: int) -> Tensor:
+    """Looks at the best `depth` of each row first, and further only where a tie runs from the k-th past those."""
+
+    def of(rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        return users[rows], None if candidates is None else candidates[rows]
+
+    width = scores.shape[1]
+    values, columns = largest(scores, min(depth, width))
+    if not bool((values < torch.inf).all()):
+        raise FloatingPointError("the scores are not finite")
+    best = _break_ties(values, columns, users, candidates, k)
+    cut = ((values[:, k - 1] == values[:, -1]) & (values[:, -1] > -torch.inf)).nonzero()[:, 0]
+    if depth >= width or not len(cut):
+        return best
+    if depth == k + 1 and width > _GROUP * (k + _USUAL_TIE):
+        best[cut] = _best_columns(scores if len(cut) == len(scores) else scores[cut], *of(cut), k, k + _USUAL_TIE)
+        return best
+    for rows in cut.split(max(1, _HASHED_AT_ONCE // width) if scores.is_cpu else len(cut)):
+        best[rows] = _break_ties(*_with_first_tied(scores[rows], values[rows], columns[rows], *of(rows)), *of(rows), k)
+    return best
 
 
 def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ Of G = XᵀX we keep the whole block of the most clicked items, where counts are
 A regression takes any other entry for 0.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from pipeline.training.native import Floats, Numbers, compiled, in_parallel, inlined
+from pipeline.training.native import Floats, Numbers, compiled, in_parallel, inlined, prefetch
 
 Items = NDArray[np.int32]
 Lists = tuple[Numbers, Numbers, Floats]
@@ -52,11 +52,11 @@ def sparse_gram(x: Tensor, width: int, label: str) -> Gram:
     return gram
 
 
-def regressions(gram: Gram, count: int, ridge: float, label: str) -> Tensor:
-    """The weights of each item's first `count` neighbours."""
-    weights = gram.values.new_zeros(len(gram.near), count)
+def regressions(gram: Gram, count: int, ridges: Sequence[float], label: str) -> Tensor:
+    """Under each ridge, the weights of each item's first `count` neighbours. The ridges share the dearest work."""
+    weights, penalties = gram.values.new_zeros(len(ridges), len(gram.near), count), gram.values.new_tensor(ridges)
     for some in _in_turns(gram.rank, f"{label} weights"):
-        in_parallel(_regress, len(some), count**2 * len(some), some, tuple(gram), ridge, weights)
+        in_parallel(_regress, len(some), count**2 * len(some), some, tuple(gram), penalties, weights)
     return weights
 
 
@@ -102,18 +102,24 @@ def _gram_rows(
 
 @compiled
 def _regress(
-    start: int, end: int, some: Numbers, gram: tuple[Items, Floats, Floats, Numbers, Floats], ridge: float, out: Floats
+    start: int,
+    end: int,
+    some: Numbers,
+    gram: tuple[Items, Floats, Floats, Numbers, Floats],
+    ridges: Floats,
+    out: Floats,
 ) -> None:
     near, values, diagonal, rank, head = gram
-    place, room = np.full(len(near), -1, np.int32), np.empty(out.shape[1] ** 2, np.float32)
+    place, room = np.full(len(near), -1, np.int32), np.empty(out.shape[2] ** 2, np.float32)
     for item in some[start:end]:
-        size = (near[item, : out.shape[1]] >= 0).sum()
+        size = (near[item, : out.shape[2]] >= 0).sum()
         # From the most clicked, so that the head is read in its own order.
         order = np.argsort(rank[near[item, :size]])
         chosen = near[item][order]
         ranks, system = rank[chosen], room[: size * size].reshape(size, size)
         place[chosen], system[:] = np.arange(size), 0
         for row in range(size):
+            prefetch(near, chosen[min(row + 1, size - 1)])
             if ranks[row] < len(head):
                 for column in range(row):
                     system[row, column] = head[ranks[row], ranks[column]]
@@ -125,7 +131,8 @@ def _regress(
                     if 0 <= place[other] < row:
                         system[row, place[other]] = values[chosen[row], at]
         place[chosen] = -1
-        out[item][order] = _solve(system, diagonal[chosen] + np.float32(ridge), values[item][order])
+        for number, ridge in enumerate(ridges):
+            out[number, item][order] = _solve(system, diagonal[chosen] + ridge, values[item][order])
 
 
 @compiled

@@ -89,3 +89,10 @@ def test_a_member_with_equal_scores_adds_nothing_to_a_blend():
     data, _ = checkerboard()
     flat = Blend((ItemScores(torch.full((data.items,), 0.1)),), ("flat",), (1.0,), data.seen)
     assert not flat.score(torch.arange(5)).any()
+
+
+@pytest.mark.parametrize("levels", [1, 5, 300, 5000])
+def test_a_tie_of_any_length_falls_as_it_does_in_a_full_sort(levels):
+    scores = torch.randint(levels, (60, 9000), generator=torch.Generator().manual_seed(0)).float()
+    scores[0, 10:], users = -torch.inf, torch.arange(60)
+    assert torch.equal(top_k(scores, users, 20).items, top_k(scores, users, 9000).items[:, :20])
