@@ -8,11 +8,8 @@ import polars as pl
 from benchmarks.common import PAPERS_CR, compare, write_study
 from benchmarks.measuring import print_table
 
-TRIAL = {
-    **{"popularity": 0.137, "ease": 0.292, "mf": 0.244, "vbpr": 0.245, "causalrec": 0.20},
-    **{"mmgcn": 0.23, "mmgcn-frozen": 0.206, "cr": 0.215, "hcr": 0.21},
-}
-OTHERS = [
+METHODS = [
+    *("popularity", "ease", "mf", "vbpr", "causalrec", "mmgcn", "mmgcn-frozen", "cr", "hcr"),
     "content",
     "two-tower",
     "cr-paper",
@@ -56,15 +53,15 @@ def main() -> None:
     arguments = parser.parse_args()
     outcome, _ = compare(
         poster_study(arguments.movielens.resolve(), arguments.posters.resolve(), arguments.folder),
-        [*TRIAL, *OTHERS],
+        METHODS,
         [PAPERS_CR],
     )
     print(outcome.dataset.tables.record.data.model_dump(), *outcome.dataset.warnings, sep="\n")
     rows = (
-        (f"`{name}`", each.value("natural", "ndcg@20"), each.value("liked", "ndcg@20"), TRIAL.get(name, ""))
+        (f"`{name}`", each.value("natural", "ndcg@20"), each.value("liked", "ndcg@20"))
         for name, each in outcome.test.items()
     )
-    print_table(["Method", "`natural` NDCG@20", "`liked` NDCG@20", "Target"], rows)
+    print_table(["Method", "`natural` NDCG@20", "`liked` NDCG@20"], rows)
     print("The strength of cr:", outcome.test["cr"].model.components[0].fits[0].record.chosen["strength"])
 
 

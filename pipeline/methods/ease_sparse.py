@@ -60,14 +60,19 @@ def _by_source(near: Tensor, weights: Tensor, scale: Tensor) -> tuple[Ragged, Te
 
     A popular item is a neighbour of most others, and tells little about most. Only its largest weights are kept.
     """
-    targets, columns = ((near >= 0) & (weights != 0)).nonzero().T
-    sources, values = near[targets, columns].long(), weights[targets, columns]
+    items, width = near.shape
+    sources, values = near.masked_fill(weights == 0, -1).flatten(), weights.flatten()
+    most, counts = _TARGETS_PER_NEIGHBOUR * width, (sources + 1).bincount(minlength=items + 1)[1:]
+    crowded = counts * (counts > most)
+    places = pad(crowded > 0, (0, 1))[sources].nonzero()[:, 0]
     # Positive floats order as their bits do, so one sort goes by source and then from the largest weight.
-    keys = (sources << 32) - (values.abs() * scale[targets]).view(torch.int32)
-    order, counts = keys.argsort(stable=True), sources.bincount(minlength=len(near))
-    most = _TARGETS_PER_NEIGHBOUR * near.shape[1]
-    kept = order[torch.arange(len(order), device=near.device) - (counts.cumsum(0) - counts)[sources[order]] < most]
-    return Ragged(pad(counts.clamp(max=most).cumsum(0), (1, 0)), targets[kept].int()), values[kept]
+    sizes = (values[places].abs() * scale[places // width]).view(torch.int32)
+    places = places[((sources[places].long() << 32) - sizes).argsort(stable=True)]
+    rank = torch.arange(len(places), device=near.device) - (crowded.cumsum(0) - crowded)[sources[places]]
+    sources[places[rank >= most]] = -1
+    offsets = pad(counts.clamp(max=most).cumsum(0), (1, 0))
+    kept = sources.argsort(stable=True)[len(sources) - int(offsets[-1]) :]
+    return Ragged(offsets, (kept // width).int()), values[kept]
 
 
 def _bytes(profile: Profile, settings: SparseEaseSettings) -> int:

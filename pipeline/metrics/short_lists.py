@@ -33,16 +33,17 @@ def short_listed(
     view: View, chunk: Chunk, terms: Sequence[Tensor], blends: Sequence[Row], depth: int
 ) -> tuple[Chunk, list[Tensor]]:
     """The chunk with the best items of these blends for its candidates, and each term's scores of those."""
-    nominated = [largest(view.masked(chunk, weighted_sum(terms, row)), depth) for row in blends]
+    room = torch.empty_like(terms[0])
+    nominated = [largest(view.masked(chunk, weighted_sum(terms, row, room)), depth) for row in blends]
     items = torch.cat([best.masked_fill(scores == -torch.inf, PADDING) for scores, best in nominated], 1).sort(1).values
     items = items.masked_fill(items.diff(dim=1, prepend=items[:, :1] - 1) == 0, PADDING).sort(1, descending=True).values
     items = items[:, : max(1, int((items != PADDING).sum(1).max()))]
     return chunk._replace(candidates=items, offered=items), [term.gather(1, items.clamp(min=0)) for term in terms]
 
 
-def weighted_sum(terms: Sequence[Tensor], weights: Row) -> Tensor:
+def weighted_sum(terms: Sequence[Tensor], weights: Row, out: Tensor | None = None) -> Tensor:
     (first, factor), *others = [each for each in zip(terms, weights, strict=True) if each[1]] or [(terms[0], 0.0)]
-    scores = first * factor
+    scores = torch.mul(first, factor, out=out)
     for term, weight in others:
         scores.add_(term, alpha=weight)
     return scores

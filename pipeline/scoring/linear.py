@@ -104,20 +104,19 @@ class SparseItemToItem(Scorer):
     scale: Tensor
 
     def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
-        distinct, inverse = users.unique(return_inverse=True)
-        return among(self._sums(self.history.take(distinct), None).mul_(self.scale)[inverse], candidates)
+        return among(self._sums(self.history.take(users), None), candidates)
 
     def answering(self, query: Query) -> Scorer:
-        return ScoreMatrix(self._sums(*query.trained_clicks()).mul_(self.scale))
+        return ScoreMatrix(self._sums(*query.trained_clicks()))
 
     def likeness(self, items: Tensor) -> Tensor:
-        alike = self._sums(Ragged(torch.arange(len(items) + 1, device=items.device), items), None)
+        alike = self._sums(Ragged(torch.arange(len(items) + 1, device=items.device), items), None) / self.scale
         row, places = (self.targets.values == items[:, None]).nonzero().T
         sources = torch.searchsorted(self.targets.offsets, places, right=True) - 1
         return alike.index_put_((row, sources), self.weights[places], accumulate=True) / 2
 
     def _sums(self, clicks: Ragged, shares: Tensor | None) -> Tensor:
-        """The product of the clicks, which have these `shares`, and the weights."""
+        """The product of the clicks, which have these `shares`, and the scaled weights."""
         items, weights = len(self.scale), self.weights
         shares = torch.ones_like(clicks.values, dtype=weights.dtype) if shares is None else shares
         scores = weights.new_zeros(len(clicks.offsets) - 1, items)
@@ -129,7 +128,7 @@ class SparseItemToItem(Scorer):
             click, places = self.targets.places(item)
             cells = (row * items).index_select(0, click).add_(self.targets.values.index_select(0, places))
             scores.view(-1).index_add_(0, cells, weights.index_select(0, places).mul_(share.index_select(0, click)))
-        return scores
+        return scores.mul_(self.scale)
 
 
 @dataclass(frozen=True, eq=False)

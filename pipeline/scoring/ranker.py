@@ -11,6 +11,8 @@ from .scorer import Scorer
 CHUNK_CELLS = 2**22
 # With fewer, reading the item vectors costs more than multiplying by them.
 FEWEST_QUERIES = 64
+# glibc maps a block of 32 MiB afresh each time, and touching new memory costs more than scoring.
+_REUSED_CELLS = 8_000_000
 _LOW_BITS = 2**32 - 1
 _GROUP = 16
 _USUAL_TIE = 256
@@ -28,7 +30,8 @@ class Ranking(NamedTuple):
 
 def queries_per_chunk(width: int) -> int:
     """How many queries of this many candidates to score at once."""
-    return max(FEWEST_QUERIES, CHUNK_CELLS // max(1, width))
+    width = max(1, width)
+    return max(CHUNK_CELLS // width, min(FEWEST_QUERIES, max(FEWEST_QUERIES // 4, _REUSED_CELLS // width)))
 
 
 def rank(scorer: Scorer, users: Tensor, k: int, seen: Ragged | None, candidates: Tensor | None = None) -> Ranking:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.methods import ials
+from pipeline.methods import ease_sparse, ials
 from pipeline.methods.backbones import neighbourhoods
 from pipeline.metrics import validator
 from pipeline.metrics.views import View
@@ -35,6 +35,14 @@ def test_ease_sparse_keeps_only_its_nearest_neighbours():
     sources, targets = scorer.targets.pairs(torch.arange(ITEMS))
     assert targets.bincount().max() == 3
     assert ((sources - targets) % 4 == 0).all()
+
+
+def test_an_item_keeps_only_its_largest_weights():
+    near = torch.tensor([[1], *[[0]] * 6, [-1]], dtype=torch.int32)
+    weights = torch.tensor([0.5, 0.1, -0.9, 0.2, 0.3, 0.4, 0.0, 0.0])[:, None]
+    targets, kept = ease_sparse._by_source(near, weights, torch.ones(8))
+    assert [each.tolist() for each in targets.pairs(torch.arange(8))] == [[0, 0, 0, 0, 1], [2, 3, 4, 5, 0]]
+    assert_close(kept, torch.tensor([-0.9, 0.2, 0.3, 0.4, 0.5]))
 
 
 def test_ials_solves_the_papers_least_squares(monkeypatch):

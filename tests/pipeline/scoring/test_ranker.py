@@ -8,6 +8,7 @@ from pipeline.metrics.views import View
 from pipeline.scoring import ranker
 from pipeline.scoring.linear import Dot, ItemScores
 from pipeline.scoring.ragged import PADDING, Ragged
+from pipeline.scoring.ranker import top_k
 from pipeline.scoring.wrappers import Blend
 from tests.planted import checkerboard
 
