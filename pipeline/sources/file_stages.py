@@ -9,8 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Generic, TypeVar
 
-from tqdm import tqdm
-
 from pipeline.config.study import FileSpec
 from pipeline.sources.listing import files_named
 from pipeline.sources.remote import File, Remote, here
@@ -44,9 +42,8 @@ class FileStages(Generic[R]):
             for file, name in names.items()
             if not self.workspace.has_stage(self.kind, version=self.version, inputs=[name, states[file], self.inputs])
         }
-        sent = {} if executor is in_turn else executor({label: work[file] for file, label in new.items()})
-        files = tqdm(names, self.kind, unit="file", leave=False, disable=None, delay=1)
-        return {file: sent.get(new.get(file, "")) or work[file]() for file in files}
+        sent = executor({label: work[file] for file, label in new.items()})
+        return {file: sent[new[file]] if file in new else work[file]() for file in names}
 
     def _of_file(self, file: File, name: str, state: str | None, confirm: Callable[[], None]) -> Stage[R]:
         if state is not None:

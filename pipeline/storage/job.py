@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from filelock import Timeout
+from tqdm import tqdm
 
 from pipeline.config.study import Study
 from pipeline.storage.workspace import Workspace
@@ -63,4 +64,8 @@ class Executor(Protocol):
 
 def in_turn(work: Mapping[str, Callable[[], T]]) -> dict[str, T]:
     """The executor that makes the calls here, one after another."""
-    return {name: piece() for name, piece in work.items()}
+    results = {}
+    for name, piece in (bar := tqdm(work.items(), leave=False, disable=None, delay=2)):
+        bar.set_description(name, refresh=False)
+        results[name] = piece()
+    return results
