@@ -42,8 +42,9 @@ class FileStages(Generic[R]):
             for file, name in names.items()
             if not self.workspace.has_stage(self.kind, version=self.version, inputs=[name, states[file], self.inputs])
         }
-        sent = executor({label: work[file] for file, label in new.items()})
-        return {file: sent[new[file]] if file in new else work[file]() for file in names}
+        reused = {file: work[file]() for file in names if file not in new}
+        built = executor({label: work[file] for file, label in new.items()})
+        return {file: built[new[file]] if file in new else reused[file] for file in names}
 
     def _of_file(self, file: File, name: str, state: str | None, confirm: Callable[[], None]) -> Stage[R]:
         if state is not None:
