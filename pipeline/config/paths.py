@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from pipeline.config.errors import InputError
 
+DELTA_LOG = "_delta_log"
 MARKERS = ("_SUCCESS", "_metadata", "_common_metadata")
 
 
@@ -41,18 +42,14 @@ def matching(pattern: str, folder: Path) -> list[Path]:
     return [folder / name for name in found]
 
 
-def files_of(patterns: Iterable[str], folder: Path) -> list[Path]:
-    """Each file once, however many patterns name it. A folder stands for the part files in it and below it."""
-    files: dict[Path, Path] = {}
-    for pattern in patterns:
-        places = matching(pattern, folder)
-        found = [path for path in places if path.is_file() and path.name not in MARKERS]
-        found = found or [path for place in places for path in _parts_in(place)]
-        if not found:
-            raise InputError(f"{places[0]} holds no data file.")
-        for path in found:
-            files.setdefault(path.resolve(), path)
-    return list(files.values())
+def files_of(pattern: str, folder: Path) -> list[Path]:
+    """A folder stands for the part files in it and below it."""
+    places = matching(pattern, folder)
+    found = [path for path in places if path.is_file() and path.name not in MARKERS]
+    found = found or [path for place in places for path in _parts_in(place)]
+    if not found:
+        raise InputError(f"{places[0]} holds no data file.")
+    return found
 
 
 def _parts_in(folder: Path) -> list[Path]:
@@ -63,7 +60,7 @@ def _parts_in(folder: Path) -> list[Path]:
 def data_parts(folder: str, names: Iterable[str]) -> list[str]:
     """The files that hold data. Spark, Hive and their like start their own with a dot or an underscore."""
     paths = list(map(PurePosixPath, names))
-    if any("_delta_log" in path.parts for path in paths):
+    if any(DELTA_LOG in path.parts for path in paths):
         raise InputError(f"{folder} holds a Delta table, and so also deleted rows. Name the table's own folder.")
     parts = [path for path in paths if not any(name[0] in "._" for name in path.parts)]
     if len(types := {path.suffix.lower() for path in parts}) > 1:

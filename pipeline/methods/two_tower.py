@@ -62,6 +62,11 @@ def _unit(rows: Tensor) -> Tensor:
     return rows * rows.square().sum(1, keepdim=True).clamp(min=1e-24).rsqrt()
 
 
+def _without_repeats(items: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows to look up, and each item's place among them. A GPU keeps repeats, as finding them makes it wait."""
+    return items.unique(return_inverse=True) if items.is_cpu else (items, torch.arange(len(items), device=items.device))
+
+
 class Dealt(NamedTuple):
     """The clicks of a batch's users, end to end from their `starts`; and any sample of items for the softmax."""
 
@@ -127,14 +132,8 @@ class TwoTower(Model[TwoTowerSettings, Dealt]):
     def _sampled(self, batch: Dealt, is_target: Tensor) -> tuple[Tensor, Tensor | float]:
         """The same under a softmax over the sample."""
         assert batch.sampled is not None
-        items, count = torch.cat([batch.items, batch.sampled]), len(batch.items)
-        # Popular items come many times. Finding that out is free on a CPU, and would make a GPU wait.
-        rows, places = (
-            items.unique(return_inverse=True)
-            if items.is_cpu
-            else (items, torch.arange(len(items), device=items.device))
-        )
-        clicked, at = batch.items.unique(return_inverse=True) if items.is_cpu else (batch.items, places[:count])
+        rows, places = _without_repeats(torch.cat([batch.items, batch.sampled]))
+        (clicked, at), count = _without_repeats(batch.items), len(batch.items)
         u, (v, own) = self._users(batch, lookup(self.e, clicked), at, is_target), self.item_vectors(rows)
         # Items are drawn in proportion to 1 + p, so the correction for that cancels the offset.
         log_sum = (u @ v.index_select(0, places[count:]).T).logsumexp(1)

@@ -11,8 +11,6 @@ from pipeline.config.errors import InputError
 from pipeline.sources.remote import Remote, reading
 from pipeline.storage.digests import digest_of
 
-DELTA_LOG = "_delta_log"
-
 
 @dataclass(frozen=True)
 class DeltaPartition(Remote):

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from pipeline.config.paths import files_of, scheme_of, shown
+from pipeline.config.paths import DELTA_LOG, files_of, scheme_of, shown
 from pipeline.config.study import FileSpec
 from pipeline.sources.buckets import Store
-from pipeline.sources.delta import DELTA_LOG, delta_partitions
+from pipeline.sources.delta import delta_partitions
 from pipeline.sources.remote import File, Remote
 
 
@@ -33,4 +33,4 @@ def _files(pattern: str, spec: FileSpec, folder: Path) -> Iterable[File]:
     path = folder / Path(pattern).expanduser()
     if (path / DELTA_LOG).is_dir():
         return delta_partitions(str(path.absolute()), shown(path, folder))
-    return files_of([pattern], folder)
+    return files_of(pattern, folder)
