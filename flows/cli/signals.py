@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 _GRACE_SECONDS = 6
+_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 @contextmanager
@@ -21,18 +22,38 @@ def stopping_promptly(last_words: Callable[[], int]) -> Iterator[None]:
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     threading.Thread(target=_watch, args=(reader, last_words), daemon=True).start()
-    handler, wakeup = signal.signal(signal.SIGTERM, signal.default_int_handler), signal.set_wakeup_fd(writer.fileno())
+    heard: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        heard.append(number)
+        raise KeyboardInterrupt
+
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    wakeup = signal.set_wakeup_fd(writer.fileno())
     try:
+        for number, handler in handlers.items():
+            # A shell starts a background job deaf to Ctrl-C, and it should stay so.
+            if handler != signal.SIG_IGN:
+                signal.signal(number, interrupt)
         yield
+    except Exception as error:
+        # An import or a class that is interrupted half-way raises an error of its own.
+        if heard:
+            raise KeyboardInterrupt from error
+        raise
     finally:
         signal.set_wakeup_fd(wakeup)
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         writer.close()
+        # If an interrupt passed through `exec`, as while a dataclass is made, CPython takes it for unhandled and ends
+        # by SIGINT whatever status it is given. The next `exec` makes it forget.
+        exec("")
 
 
 def _watch(reader: socket.socket, last_words: Callable[[], int]) -> None:
     with reader:
-        if not any(number[0] in (signal.SIGINT, signal.SIGTERM) for number in iter(lambda: reader.recv(1), b"")):
+        if not any(number[0] in _SIGNALS for number in iter(lambda: reader.recv(1), b"")):
             return
         # The socket stays open, or a second signal would fail to write to it.
         time.sleep(_GRACE_SECONDS)
