@@ -100,7 +100,8 @@ class Dice(FactorModel[DiceSettings]):
 
     def draw_negatives(self, examples: Tensor, users: Tensor, generator: Generator) -> Tensor:
         # Counts are whole, so "over p + margin" is "over p + ⌊margin⌋".
-        p, margin = self.data.popularity[self.data.item[examples]], math.floor(self.margin)
+        margin = math.floor(self.margin)
+        p = self.data.popularity.index_select(0, self.data.item.index_select(0, examples))
         below = (p + 1) // 2 if self.settings.down == "half" else p - margin
         pool, count = self.settings.pool or 1, self.settings.negatives
         return self.unclicked.by_margin(users, below, p + margin, pool, count, generator)
@@ -134,9 +135,21 @@ class Dice(FactorModel[DiceSettings]):
     def row_loss(self, batch: Batch, rows_of: Callable[[Tensor, Tensor], Tensor]) -> Tensor | float:
         if not self.settings.beta:
             return 0.0
-        users, items = (ids[_spread(ids)] for ids in (batch.users, batch.items.flatten()))
-        d_users = self._apart(users, rows_of(self.interest.users, users), rows_of(self.conformity.users, users))
-        return d_users + self._apart(items, rows_of(self.interest.items, items), rows_of(self.conformity.items, items))
+        total: Tensor | float = 0.0
+        for ids, interest, conformity in (
+            (batch.users, self.interest.users, self.conformity.users),
+            (batch.items.flatten(), self.interest.items, self.conformity.items),
+        ):
+            rows = ids[_spread(ids)].unique()
+            total = total + self._apart_on_a_cpu(rows, rows_of(interest, rows), rows_of(conformity, rows))
+        return total
+
+    def _apart_on_a_cpu(self, ids: Tensor, interest: Tensor, conformity: Tensor) -> Tensor:
+        if self.settings.discrepancy != "dcor":
+            return self._apart(ids, interest, conformity)
+        from pipeline.methods.backbones.compiled_dcor import DistanceCorrelation
+
+        return self.settings.beta * DistanceCorrelation.apply(interest, conformity)
 
     def _apart(self, ids: Tensor, interest: Tensor, conformity: Tensor) -> Tensor:
         """β·D of these users' or items' vectors."""

@@ -1,5 +1,6 @@
 """A factor model's step on a CPU: the step of its torch loss and `RowAdam`, in compiled code."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,8 +49,8 @@ class CompiledStep(Step):
         # Fresh memory is slow to touch, so the room for the users' rows is kept from step to step.
         if len(self._kept[0]) < len(user_rows):
             self._kept = [each.new_empty(len(user_rows) * 9 // 8, each.shape[1]) for each in self._kept]
-        new = self._items[0].new_empty
-        slopes, of_users, of_items = new(count * width, 2), new(len(user_rows)), new(len(item_rows))
+        new, blocks = self._items[0].new_empty, math.ceil(len(user_rows) / kernels.USERS_AT_ONCE)
+        slopes, of_users, of_items = new(count * width, 2), new(blocks), new(len(item_rows))
         weights = (
             (new(count).fill_(1) if model.weights is None else model.weights[batch.examples]) / count / (width - 1)
         )
@@ -59,7 +60,7 @@ class CompiledStep(Step):
         )
         penalty, cost = model.row_penalty / count, 2 * count * width * sum(table.shape[1] for table in self._items)
         in_parallel(
-            kernels.by_user, len(user_rows), cost, (user_rows, user_starts, user_extra), user_sides, self._items,
+            kernels.by_user, blocks, cost, (user_rows, user_starts, user_extra), user_sides, self._items,
             self._users[1] is None, (batch.items, weights, model.data.popularity), float(model.alpha), penalty, adam,
             (*self._kept, slopes, of_users),
         )  # fmt: skip
@@ -74,14 +75,16 @@ class CompiledStep(Step):
         read: dict[int, tuple[Tensor, Tensor]] = {}
 
         def rows_of(table: Tensor, rows: Tensor) -> Tensor:
-            read[id(table)] = rows, table.detach()[rows].requires_grad_()
+            read[id(table)] = rows, table.detach().index_select(0, rows).requires_grad_()
             return read[id(table)][1]
 
         loss = self._model.row_loss(batch, rows_of)
         if not isinstance(loss, Tensor):
             return loss, {}
         gradients = torch.autograd.grad(loss, [values for _, values in read.values()])
-        return loss.detach(), {key: (read[key][0], each) for key, each in zip(read, gradients, strict=True)}
+        return loss.detach(), {
+            key: (read[key][0], each.contiguous()) for key, each in zip(read, gradients, strict=True)
+        }
 
     def _sides(
         self, tables: tuple[Tensor | None, ...], rows: Tensor, extras: dict[int, tuple[Tensor, Tensor]]
@@ -94,9 +97,7 @@ class CompiledStep(Step):
                 continue
             totals = self._nothing
             if id(table) in extras:
-                ids, gradients = extras[id(table)]
-                distinct, inverse = ids.unique(return_inverse=True)
-                totals = gradients.new_zeros(len(distinct), table.shape[1]).index_add_(0, inverse, gradients)
-                places[torch.searchsorted(rows, distinct)] = torch.arange(len(distinct), device=rows.device)
+                ids, totals = extras[id(table)]
+                places[torch.searchsorted(rows, ids)] = torch.arange(len(ids), device=rows.device)
             sides.append((table, *self._optimiser.moments(table), totals))
         return places, tuple(sides)

@@ -4,38 +4,18 @@ A `Side` is a table with Adam's two moments of it, and any gradients from `row_l
 to move, where each one's examples start, and its place among those gradients or −1.
 """
 
-import math
-
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.training.compiled_maths import add, dot, softplus
 from pipeline.training.native import Floats, Numbers, compiled, inlined, prefetch
 from pipeline.training.optimiser import BETAS, EPSILON
 
 Side = tuple[Floats, Floats, Floats, Floats]
 
 _AHEAD = 6
-
-
-@inlined
-def _dot(x: Floats, row: int, y: Floats, other: int) -> np.float32:
-    total = np.float32(0)
-    for at in range(x.shape[1]):
-        total += x[row, at] * y[other, at]
-    return total
-
-
-@inlined
-def _add(total: Floats, weight: np.float32, table: Floats, row: int) -> None:
-    for at in range(len(total)):
-        total[at] += weight * table[row, at]
-
-
-@inlined
-def _softplus(x: np.float32) -> tuple[np.float32, np.float32]:
-    """1 + exp(−|x|), whose logarithm is what softplus adds to max(x, 0); and the slope, σ(x)."""
-    small = np.float32(math.exp(-abs(x)))
-    return np.float32(1) + small, (np.float32(1) if x > 0 else small) / (np.float32(1) + small)
+# Enough users for their triples to fill the vector lanes, and few enough for their items to stay in the cache.
+USERS_AT_ONCE = 8
 
 
 @inlined
@@ -45,10 +25,10 @@ def _descend(side: Side, row: int, gradient: Floats, extra: int, penalty: np.flo
     first, second = np.float32(1 - BETAS[0]), np.float32(1 - BETAS[1])
     rate, scale, length = adam[0], adam[1], np.float32(0)
     if extra >= 0:
-        _add(gradient, np.float32(1), extras, extra)
+        add(gradient, 0, np.float32(1), extras, extra)
     for at in range(table.shape[1]):
         value = table[row, at]
-        slope, gradient[at] = gradient[at] + penalty * value, 0
+        slope, gradient[0, at] = gradient[0, at] + penalty * value, 0
         m = mean[row, at] + first * (slope - mean[row, at])
         v = square[row, at] + second * (slope * slope - square[row, at])
         mean[row, at], square[row, at] = m, v
@@ -58,10 +38,23 @@ def _descend(side: Side, row: int, gradient: Floats, extra: int, penalty: np.flo
 
 
 @inlined
-def _fetch(side: Side, row: int) -> None:
-    prefetch(side[0], row)
+def _fetch_moments(side: Side, row: int) -> None:
     prefetch(side[1], row)
     prefetch(side[2], row)
+
+
+@inlined
+def _to_slopes(triples: tuple[Floats, Floats, Floats, Floats], count: int, alpha: np.float32) -> np.float32:
+    """Turn each triple's gaps, s(u,j) − s(u,i) under the two factors, into the loss's slopes. Returns the loss."""
+    (first, second, weights, m), loss = triples, np.float32(0)
+    for at in range(count):
+        sign = np.float32(1) - np.float32(2) * m[at]
+        l_click, click = softplus(first[at] + second[at])
+        (l_int, interest), (l_con, conformity) = softplus(first[at]), softplus(sign * second[at])
+        loss += weights[at] * (l_click + alpha * (m[at] * l_int + l_con))
+        first[at] = weights[at] * (click + alpha * m[at] * interest)
+        second[at] = weights[at] * (click + alpha * sign * conformity)
+    return loss
 
 
 @compiled
@@ -78,65 +71,63 @@ def by_user(
     adam: Floats,
     out: tuple[Floats, Floats, Floats, Floats],
 ) -> None:
-    """Score the users' examples, and move their rows. `out` gets the rows as they were, the slopes and the losses."""
+    """Score the examples of some blocks of `USERS_AT_ONCE` users, and move their rows.
+
+    `out` gets the rows as they were, the slopes, and each block's loss.
+    """
     (rows, starts, extra), (batch, weights, popularity), (kept_1, kept_2, slopes, losses) = groups, examples, out
     (u_1, u_2), (v_1, v_2), width = (users[0][0], users[1][0]), items, batch.shape[1]
-    gradient_1, gradient_2 = np.zeros(v_1.shape[1], np.float32), np.zeros(v_2.shape[1], np.float32)
-    a, shrink = np.float32(alpha), np.float32(penalty)
-    for group in range(start, end):
-        user, loss = rows[group], 0.0
-        if group + 2 < end:
-            _fetch(users[0], rows[group + 2])
-            _fetch(users[1], 0 if is_bias else rows[group + 2])
-        for at in range(v_1.shape[1]):
-            kept_1[group, at] = u_1[user, at]
-        for at in range(v_2.shape[1]):
-            kept_2[group, at] = 1 if is_bias else u_2[user, at]
-        for example in range(starts[group], starts[group + 1]):
-            ahead, positive, weight = min(example + 1, len(batch) - 1), batch[example, 0], weights[example]
-            prefetch(v_1, batch[ahead, 0])
-            prefetch(v_2, batch[ahead, 0])
-            best_1, best_2 = _dot(kept_1, group, v_1, positive), _dot(kept_2, group, v_2, positive)
-            sum_1 = sum_2 = linear = np.float32(0)
-            clicks = causes = 1.0
-            for column in range(1, width):
-                prefetch(v_1, batch[ahead, column])
-                prefetch(v_2, batch[ahead, column])
-                item = batch[example, column]
-                gap_1, gap_2 = _dot(kept_1, group, v_1, item) - best_1, _dot(kept_2, group, v_2, item) - best_2
-                term, slope_1 = _softplus(gap_1 + gap_2)
-                slope_2, clicks, linear = slope_1, clicks * term, linear + max(gap_1 + gap_2, np.float32(0))
-                if a:
-                    m = popularity[item] > popularity[positive]
-                    if m:
-                        term, slope = _softplus(gap_1)
-                        slope_1, causes, linear = (
-                            slope_1 + a * slope,
-                            causes * term,
-                            linear + a * max(gap_1, np.float32(0)),
-                        )
-                    sign = np.float32(-1 if m else 1)
-                    term, slope = _softplus(sign * gap_2)
-                    slope_2, causes = slope_2 + a * sign * slope, causes * term
-                    linear += a * max(sign * gap_2, np.float32(0))
-                # One logarithm serves many terms, as long as their product stays finite.
-                if column % 256 == 0 or column == width - 1:
-                    loss += weight * (math.log(clicks) + (alpha * math.log(causes) if a else 0.0))
-                    clicks = causes = 1.0
-                slope_1, slope_2 = weight * slope_1, weight * slope_2
-                sum_1, sum_2 = sum_1 + slope_1, sum_2 + slope_2
-                slopes[example * width + column, 0], slopes[example * width + column, 1] = slope_1, slope_2
-                _add(gradient_1, slope_1, v_1, item)
-                _add(gradient_2, slope_2, v_2, item)
-            slopes[example * width, 0], slopes[example * width, 1] = -sum_1, -sum_2
-            _add(gradient_1, -sum_1, v_1, positive)
-            _add(gradient_2, -sum_2, v_2, positive)
-            loss += weight * linear
-        own = shrink * np.float32(starts[group + 1] - starts[group])
-        length = _descend(users[0], user, gradient_1, extra[group], own, adam)
-        if not is_bias:
-            length += _descend(users[1], user, gradient_2, extra[group], own, adam)
-        losses[group] = loss + own * length / 2
+    gradient_1, gradient_2 = np.zeros((1, v_1.shape[1]), np.float32), np.zeros((1, v_2.shape[1]), np.float32)
+    room = np.empty(
+        (4, (starts[min(end * USERS_AT_ONCE, len(rows))] - starts[start * USERS_AT_ONCE]) * width), np.float32
+    )
+    triples = gaps_1, gaps_2, shares, m = room[0], room[1], room[2], room[3]
+    for block in range(start, end):
+        first, last, at = block * USERS_AT_ONCE, min((block + 1) * USERS_AT_ONCE, len(rows)), 0
+        for group in range(first, last):
+            user = rows[group]
+            _fetch_moments(users[0], user)
+            _fetch_moments(users[1], 0 if is_bias else user)
+            for column in range(v_1.shape[1]):
+                kept_1[group, column] = u_1[user, column]
+            for column in range(v_2.shape[1]):
+                kept_2[group, column] = 1 if is_bias else u_2[user, column]
+            for example in range(starts[group], starts[group + 1]):
+                ahead, positive = min(example + 1, len(batch) - 1), batch[example, 0]
+                prefetch(v_1, batch[ahead, 0])
+                prefetch(v_2, batch[ahead, 0])
+                best_1, best_2 = dot(kept_1, group, v_1, positive), dot(kept_2, group, v_2, positive)
+                for column in range(1, width):
+                    prefetch(v_1, batch[ahead, column])
+                    prefetch(v_2, batch[ahead, column])
+                    item = batch[example, column]
+                    gaps_1[at], gaps_2[at] = (
+                        dot(kept_1, group, v_1, item) - best_1,
+                        dot(kept_2, group, v_2, item) - best_2,
+                    )
+                    shares[at], m[at], at = weights[example], popularity[item] > popularity[positive], at + 1
+        loss, at = _to_slopes(triples, at, np.float32(alpha)), 0
+        for group in range(first, last):
+            later = rows[min(group + USERS_AT_ONCE, len(rows) - 1)]
+            prefetch(u_1, later)
+            prefetch(u_2, 0 if is_bias else later)
+            for example in range(starts[group], starts[group + 1]):
+                sum_1 = sum_2 = np.float32(0)
+                for column in range(1, width):
+                    slope_1, slope_2, at = gaps_1[at], gaps_2[at], at + 1
+                    sum_1, sum_2 = sum_1 + slope_1, sum_2 + slope_2
+                    slopes[example * width + column, 0], slopes[example * width + column, 1] = slope_1, slope_2
+                    add(gradient_1, 0, slope_1, v_1, batch[example, column])
+                    add(gradient_2, 0, slope_2, v_2, batch[example, column])
+                slopes[example * width, 0], slopes[example * width, 1] = -sum_1, -sum_2
+                add(gradient_1, 0, -sum_1, v_1, batch[example, 0])
+                add(gradient_2, 0, -sum_2, v_2, batch[example, 0])
+            own = np.float32(penalty) * np.float32(starts[group + 1] - starts[group])
+            length = _descend(users[0], rows[group], gradient_1, extra[group], own, adam)
+            if not is_bias:
+                length += _descend(users[1], rows[group], gradient_2, extra[group], own, adam)
+            loss += own * length / np.float32(2)
+        losses[block] = loss
 
 
 @compiled
@@ -153,19 +144,20 @@ def by_item(
 ) -> None:
     """Move the items' rows, from what `by_user` kept. `cells` is what `group_items` gives."""
     (rows, starts, extra), (places, uses), (kept_1, kept_2, slopes) = groups, cells, users
-    gradient_1, gradient_2 = np.zeros(kept_1.shape[1], np.float32), np.zeros(kept_2.shape[1], np.float32)
+    gradient_1, gradient_2 = np.zeros((1, kept_1.shape[1]), np.float32), np.zeros((1, kept_2.shape[1]), np.float32)
     for group in range(start, end):
         if group + 2 < end:
-            _fetch(items[0], rows[group + 2])
-            _fetch(items[1], rows[group + 2])
+            for side in items:
+                prefetch(side[0], rows[group + 2])
+                _fetch_moments(side, rows[group + 2])
         for place in range(starts[group], starts[group + 1]):
             ahead = min(place + _AHEAD, len(places) - 1)
             prefetch(slopes, places[ahead, 0])
             prefetch(kept_1, places[ahead, 1])
             prefetch(kept_2, places[ahead, 1])
             cell, user = places[place, 0], places[place, 1]
-            _add(gradient_1, slopes[cell, 0], kept_1, user)
-            _add(gradient_2, slopes[cell, 1], kept_2, user)
+            add(gradient_1, 0, slopes[cell, 0], kept_1, user)
+            add(gradient_2, 0, slopes[cell, 1], kept_2, user)
         own = np.float32(penalty) * uses[group]
         length = _descend(items[0], rows[group], gradient_1, extra[group], own, adam)
         losses[group] = own * (length + _descend(items[1], rows[group], gradient_2, extra[group], own, adam)) / 2

@@ -55,7 +55,7 @@ class Model(nn.Module, ABC, Generic[S, B]):
         order = torch.randperm(len(self.examples), generator=generator, device=self.data.device)
         pieces = order.tensor_split(math.ceil(len(order) / (self.settings.batch_size or len(order))))
         # Sorted examples read neighbouring memory.
-        return [self.examples[_sorted(places)] for places in pieces]
+        return [self.examples.index_select(0, _sorted(places)) for places in pieces]
 
     def batches(self, generator: Generator) -> Iterator[tuple[int, B]]:
         """An epoch's batches, each with its number of examples."""
@@ -96,8 +96,9 @@ class PairModel(Model[S, Batch], ABC):
         return self.unclicked.uniform(users, self.settings.negatives, generator)
 
     def batch(self, examples: Tensor, generator: Generator) -> Batch:
-        users = self.data.user[examples]
-        items = torch.cat([self.data.item[examples, None], self.draw_negatives(examples, users, generator)], 1)
+        # On a CPU, `index_select` is several times faster than indexing.
+        users, positives = (side.index_select(0, examples) for side in (self.data.user, self.data.item))
+        items = torch.cat([positives[:, None], self.draw_negatives(examples, users, generator)], 1)
         return Batch(examples, users, items, self.data.items)
 
 
@@ -124,5 +125,5 @@ class FactorModel(PairModel[S], ABC):
         """Empty if the scores are not products of the tables' own rows."""
 
     def row_loss(self, batch: Batch, rows_of: Callable[[Tensor, Tensor], Tensor]) -> Tensor | float:
-        """Any term on a few of the batch's rows, the same in both factors, read as `rows_of(table, rows)`."""
+        """Any term on a few distinct rows of the batch, the same in both factors, read as `rows_of(table, rows)`."""
         return 0.0

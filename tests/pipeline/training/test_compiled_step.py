@@ -1,10 +1,13 @@
 """The compiled step against its definition: the torch loss and `RowAdam`."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.training import compiled_step, native
+from pipeline.methods.backbones.compiled_dcor import DistanceCorrelation
+from pipeline.methods.dice import discrepancy
+from pipeline.training import compiled_maths, compiled_step, native
 from pipeline.training.compiled_step import CompiledStep
 from pipeline.training.loop import run_epoch, step_of
 from pipeline.training.optimiser import RowAdam
@@ -18,6 +21,9 @@ FORMS = [
     ("ips", {}),
     ("mf-pnsm", {}),
     ("dice", {"beta": 0.5}),
+    # Rows with a whole run of 64 values and some left over.
+    ("dice", {"beta": 0.5, "dim": 140}),
+    ("mf", {"dim": 131}),
     ("dice", {"beta": 0.5, "discrepancy": "l2", "down": "half"}),
 ]
 
@@ -57,3 +63,21 @@ def test_the_number_of_threads_changes_nothing(monkeypatch):
 
 def test_a_graph_backbone_keeps_the_torch_step():
     assert not isinstance(step_of(*trainee("dice", backbone="lightgcn")), CompiledStep)
+
+
+@pytest.mark.parametrize("x", [-1e4, -40, -9.5, -1, -1e-3, 0, 0.3, 4, 20, 33, 1e4, np.nan])
+def test_the_series_give_softplus_and_its_slope(x):
+    found = torch.tensor(compiled_maths.softplus(np.float32(x)))
+    exact = torch.tensor(float(x))
+    assert_close(found, torch.stack([exact.logaddexp(torch.zeros(())), exact.sigmoid()]), equal_nan=True)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(2, 4), (3, 4), (50, 3), (128, 64)])
+def test_the_compiled_distance_correlation_is_torchs(rows, width):
+    x, y = (
+        each.requires_grad_()
+        for each in torch.randn(2, rows, width, generator=torch.Generator().manual_seed(0)).unbind()
+    )
+    ours, theirs = DistanceCorrelation.apply(x, y), discrepancy("dcor", x, y, torch.ones(rows, dtype=torch.bool))
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(3 * each, (x, y)) for each in (ours, theirs)), atol=2e-5, rtol=1e-3)
