@@ -8,6 +8,14 @@ from scipy.sparse import load_npz
 
 from benchmarks.common import compare, write_study
 from benchmarks.measuring import print_table
+from data_contracts.names import Parts
+from pipeline.config.study_file import load_study
+from pipeline.dataset import held_out, tensors
+from pipeline.dataset.assembly import prepare_data
+from pipeline.metrics.evaluator import Evaluator
+from pipeline.scoring.scorer import Scorer
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Workspace
 
 PAPER = {"mf": 0.1286, "lightgcn": 0.1378, "dice": 0.1634, "dice-lightgcn": 0.1812}
 METHODS = [
@@ -42,6 +50,21 @@ def movielens_study(matrix: Path, folder: Path) -> Path:
         "methods": methods,
     }
     return write_study(folder, study)
+
+
+class Protocol:
+    """The table's training data, validation and test, for a benchmark that fits its own models."""
+
+    def __init__(self, matrix: Path, folder: Path) -> None:
+        study = movielens_study(matrix, folder)
+        dataset = prepare_data(Job(load_study(study), Workspace.open(study.parent / "workspace")))
+        self.data, self.validator = tensors.training_data(dataset, [], "cpu"), held_out.validator(dataset, "cpu")
+        self._test = held_out.load_views(dataset, dataset.split.periods[Parts.TEST][0], "cpu")["balanced"]
+
+    def test_recall(self, scorer: Scorer) -> float:
+        """Recall@20, where a user with no test item counts as a zero, as in the paper."""
+        measured = Evaluator([20], 20, self.data.popularity).measure(scorer, {"balanced": self._test})
+        return float(measured["balanced"].per_user["recall@20"].sum()) / self.data.users
 
 
 def main() -> None:

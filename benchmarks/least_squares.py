@@ -13,17 +13,10 @@ from implicit.cpu.als import AlternatingLeastSquares
 from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
-from benchmarks.dice_table import movielens_study
+from benchmarks.dice_table import Protocol
 from benchmarks.measuring import print_table
-from data_contracts.names import Parts
-from pipeline.config.study_file import load_study
-from pipeline.dataset import held_out, tensors
-from pipeline.dataset.assembly import prepare_data
 from pipeline.methods import ials
-from pipeline.metrics.evaluator import Evaluator
 from pipeline.scoring.linear import Dot
-from pipeline.storage.job import Job
-from pipeline.storage.workspace import Workspace
 from pipeline.training.context import MAIN, FitContext
 
 SETTINGS = ials.IalsSettings()
@@ -37,11 +30,9 @@ def main() -> None:
     parser.add_argument("matrix", type=Path, help="coo_record.npz")
     parser.add_argument("--folder", type=Path, default=Path("workspace/ml10m"))
     arguments = parser.parse_args()
-    study = movielens_study(arguments.matrix, arguments.folder)
-    dataset = prepare_data(Job(load_study(study), Workspace.open(study.parent / "workspace")))
-    data, validator = tensors.training_data(dataset, [], "cpu"), held_out.validator(dataset, "cpu")
+    protocol = Protocol(arguments.matrix, arguments.folder)
+    data = protocol.data
     clicks = csr_matrix((np.ones(len(data.user), np.float32), (data.user, data.item)), (data.users, data.items))
-    test = {"balanced": held_out.load_views(dataset, dataset.split.periods[Parts.TEST][0], "cpu")["balanced"]}
 
     def ours(ridge: float) -> Dot:
         return ials.fit(data, SETTINGS.but(ridge=ridge), FitContext()).readings[MAIN]
@@ -59,10 +50,8 @@ def main() -> None:
         for option in options:
             started, scorers[option] = time.perf_counter(), fit(option)
             seconds.append(time.perf_counter() - started)
-        best = max(scorers, key=lambda option: validator(scorers[option]))
-        recalls = Evaluator([20], 20, data.popularity).measure(scorers[best], test)["balanced"].per_user["recall@20"]
-        # The paper counts a user with no test item as a zero.
-        return name, f"{best:g}", f"{recalls.sum() / data.users:.4f}", float(np.median(seconds))
+        best = max(scorers, key=lambda option: protocol.validator(scorers[option]))
+        return name, f"{best:g}", f"{protocol.test_recall(scorers[best]):.4f}", float(np.median(seconds))
 
     rows = [row("`ials`", ours, ials.RIDGES), row("implicit's ALS", theirs, REGULARISATIONS)]
     print_table(["Method", "Regularisation", "Recall@20", "Seconds a fit"], rows)
