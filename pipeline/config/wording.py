@@ -20,7 +20,8 @@ def per_cent(share: float, sign: str = "") -> str:
 
 
 def listed(words: Iterable[str]) -> str:
-    *others, last = words
+    """As in "a, b and c". No words give an empty text."""
+    *others, last = list(words) or [""]
     return f"{', '.join(others)} and {last}" if others else last
 
 

@@ -1,5 +1,7 @@
 """The stack: what it learns, that its validation figure is honest, and how it is served and defended."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -74,6 +76,13 @@ def test_it_beats_its_members_and_the_verdict_says_what_the_causal_methods_add(s
     assert not any(each.name.startswith("dice") for each in without.components)
     assert [each.against for each in outcome.comparisons.methods if each.kind == "ablation"] == ["stack-no-causal"]
     assert "stack, a learnt mix of the other models," in " ".join(verdict(job_of(study), outcome))
+
+
+def test_the_verdict_says_so_when_it_keeps_no_causal_method(stacked):
+    study, outcome = stacked
+    plain = replace(outcome, test=outcome.test | {"stack": outcome.test["stack-no-causal"]})
+    said = " ".join(verdict(job_of(study), plain))
+    assert "stack, a learnt mix of the other models, found no use for any causal method." in said
 
 
 def test_validation_measures_each_user_under_the_weights_of_their_fold(stacked):
