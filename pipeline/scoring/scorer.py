@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from .frozen import Frozen
+from .products import with_every_item
 from .query import ClickHistory, Query, StandIns, Update
 from .ragged import PADDING, Ragged
 
@@ -165,7 +166,7 @@ def trained_rows(array: Tensor, users: Tensor) -> Tensor:
 def dots(queries: Tensor, items: Tensor, candidates: Tensor | None) -> Tensor:
     """Dot products of `queries` (Q, d) or (Q, K, d) with item vectors: (Q, C) or (Q, K, C)."""
     if candidates is None:
-        return queries @ items.T
+        return with_every_item(queries, items)
     if queries.dim() == 2:
         return (queries[:, None] * items[candidates]).sum(2)
     return queries @ items[candidates].mT
