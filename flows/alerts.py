@@ -1,6 +1,7 @@
 """Telling someone that a night went wrong: a Prefect event, and a message through the study's notification blocks."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from prefect.blocks.abstract import NotificationBlock
 from prefect.blocks.core import Block
 from prefect.events import emit_event
 
+from pipeline.config.addresses import without_secrets
 from pipeline.config.study import Study
 
 HELD, SEVERE, FAILED = "recause.promotion.held", "recause.health.severe", "recause.run.failed"
@@ -36,6 +38,7 @@ class Alerter:
                 _load(name)
 
     def send(self, event: str, message: str) -> None:
+        message = without_secrets(message) if event == FAILED else message
         resource = {"prefect.resource.id": f"recause.study.{self.study}", "prefect.resource.name": self.study}
         emit_event(event, resource, payload={"study": self.study, "message": message})
         for name in self.blocks:
@@ -64,6 +67,6 @@ def _warning_on_error(block: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # An HTTP error quotes the webhook's address, which is a secret.
-        reason = str(error).partition(" for url")[0] or type(error).__name__
+        # An HTTP error quotes the webhook's address, of which even the path is a secret.
+        reason = re.split(r" for url|\S+://", str(error))[0] or type(error).__name__
         log.warning(f"Cannot notify through the Prefect block '{block}': {reason}")

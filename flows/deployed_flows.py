@@ -3,6 +3,7 @@
 Each imports the pipeline only when it runs, so that `trigger` and the waiting service do without torch and MLflow.
 """
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -26,6 +27,8 @@ from pipeline.storage.workspace import Workspace
 
 # Not a parameter: runs that were queued before a workspace was copied must not write to the original.
 WORKSPACE_VARIABLE = "RECAUSE_WORKSPACE"
+# Prefect stores only the public form of each override. This variable maps that to the whole.
+OVERRIDES_VARIABLE = "RECAUSE_OVERRIDES"
 SUMMARY_ARTIFACT = "result"
 
 Device = Annotated[str, Field(pattern=DEVICES)]
@@ -75,7 +78,8 @@ def _job(study: str, overrides: list[str] | None, device: str, command: str) -> 
     from pipeline.training.device import choose_device
 
     with Alerter(deployment.name or Path(study).stem).on_failure():
-        loaded = load_study(study, overrides or ())
+        whole = json.loads(os.environ.get(OVERRIDES_VARIABLE, "{}"))
+        loaded = load_study(study, [whole.get(each, each) for each in overrides or ()])
     with ExitStack() as stack:
         with Alerter.of(loaded).on_failure():
             workspace = Workspace.open(os.environ.get(WORKSPACE_VARIABLE, "workspace"))

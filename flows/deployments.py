@@ -23,9 +23,11 @@ from prefect.schedules import Cron
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
-from flows.deployed_flows import SUMMARY_ARTIFACT, WORKSPACE_VARIABLE, refresh_study, run_study
+from flows.deployed_flows import OVERRIDES_VARIABLE, SUMMARY_ARTIFACT, WORKSPACE_VARIABLE, refresh_study, run_study
 from flows.servers import DEPLOYED_MODULE, prefect_api, users_prefect
+from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
+from pipeline.config.study_file import public_override
 from pipeline.storage.atomic import read_json, write_json
 from pipeline.storage.workspace import Workspace
 
@@ -59,9 +61,13 @@ def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, 
         raise InputError(f"'{name}' is already being served from this workspace.") from None
     _address_file(workspace, name).unlink(missing_ok=True)
     os.environ[WORKSPACE_VARIABLE] = str(workspace.root)
+    if whole := {public_override(each): each for each in parameters.get("overrides", ())}:
+        os.environ[OVERRIDES_VARIABLE] = json.dumps(whole)
+        parameters = {**parameters, "overrides": list(map(public_override, parameters["overrides"]))}
     with serving, prefect_api(workspace, lasting_on=port) as (url, _):
-        write_json(_address_file(workspace, name), {"format": 1, "api": url})
-        log.info(f"Serving {run_study.name}/{name} and {refresh_study.name}/{name} at {url}. Press Ctrl-C to stop.")
+        write_json(_address_file(workspace, name), {"format": 1, "api": public(url)})
+        served = f"{run_study.name}/{name} and {refresh_study.name}/{name}"
+        log.info(f"Serving {served} at {public(url)}. Press Ctrl-C to stop.")
         deployments = []
         for flow, when in ((run_study, crons.run), (refresh_study, crons.refresh)):
             deployment: Any = flow.to_deployment(

@@ -19,6 +19,7 @@ import psutil
 
 from flows.mlflow.location import ARTIFACTS, server_address
 from flows.proxies import bypass_for_loopback
+from pipeline.config.addresses import without_secrets
 from pipeline.config.errors import InputError
 from pipeline.storage.workspace import Workspace
 
@@ -43,7 +44,7 @@ def users_prefect() -> str | None:
     if not (url := Settings().api.url):
         return None
     with temporary_settings({PREFECT_API_URL: url}), get_client(sync_client=True) as client:
-        problem = client.api_healthcheck()
+        problem = (error := client.api_healthcheck()) and without_secrets(str(error) or type(error).__name__, url)
     if problem and os.environ.get("PREFECT_API_URL"):
         raise InputError(f"No Prefect server answers at PREFECT_API_URL ({problem}). Start it, or unset the variable.")
     if problem:

@@ -11,9 +11,8 @@ from typing import Any
 
 from flows.summary import CheckSummary
 from pipeline.config.errors import InputError
-from pipeline.config.paths import without_credentials
 from pipeline.config.study import Study, safe_name
-from pipeline.config.study_file import load_study
+from pipeline.config.study_file import load_study, public_override
 from pipeline.storage.workspace import Workspace
 
 
@@ -165,10 +164,11 @@ def trigger(arguments: Namespace) -> None:
         safe_name(arguments.name)
     except ValueError as error:
         raise InputError(f"That is not a study's name: {error}.") from None
-    try:
-        without_credentials(" ".join(arguments.overrides or ()))
-    except ValueError as error:
-        raise InputError(f"--set: {error}.") from None
+    if any(public_override(each) != each for each in arguments.overrides or ()):
+        raise InputError(
+            "--set: Prefect stores what a trigger sends, so a URL may not hold a password, or a user or query that "
+            "could be a key. Put that URL in the study file, or give it to `recause schedule --set`."
+        )
     workspace = Workspace.open(arguments.workspace)
 
     from flows import deployments

@@ -3,6 +3,7 @@
 import os
 import re
 
+from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
 from pipeline.storage.workspace import Workspace
 
@@ -23,14 +24,9 @@ def store_uri(workspace: Workspace) -> str:
     return f"sqlite:///{(workspace.root / DATABASE).as_posix()}"
 
 
-def without_password(text: str) -> str:
-    """The text, less the user and password of any URI in it."""
-    return re.sub(r"://\S*@", "://", text)
-
-
 def server_address(store: str) -> str | None:
     """The address of a store that is a tracking server, without any password in it."""
-    return without_password(store).rstrip("/") if store.startswith(("http://", "https://")) else None
+    return public(store).removesuffix("?***").rstrip("/") if store.startswith(("http://", "https://")) else None
 
 
 def is_database(store: str) -> bool:

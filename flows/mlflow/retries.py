@@ -12,7 +12,8 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import OperationalError
 from tenacity import RetryCallState, RetryError, Retrying, retry_if_exception, stop_after_attempt, stop_before_delay
 
-from flows.mlflow.location import DATABASE, without_password
+from flows.mlflow.location import DATABASE
+from pipeline.config.addresses import public, without_secrets
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,7 +44,8 @@ def retried(call: Callable[P, T]) -> Callable[P, T]:
         except RetryError as error:
             last = error.last_attempt.exception()
             advice = "Finished stages are kept, and the next run goes on from them."
-            raise StoreUnavailable(f"Gave up on {_store()}: {gist(last)} {advice}") from last
+            # Prefect would log the causes, which quote the store's whole address.
+            raise StoreUnavailable(f"Gave up on {_store()}: {gist(last)} {advice}") from None
 
     return patient
 
@@ -64,11 +66,11 @@ def _say_what_is_awaited(state: RetryCallState) -> None:
 
 def _store() -> str:
     uri = os.environ.get("MLFLOW_TRACKING_URI")
-    return f"MLflow at {without_password(uri)}" if uri else f"MLflow's {DATABASE} in the workspace"
+    return f"MLflow at {public(uri)}" if uri else f"MLflow's {DATABASE} in the workspace"
 
 
 def gist(error: BaseException | None) -> str:
     """A failed request's message names its whole chain of causes, of which the last says what happened."""
     while error and (cause := error.__cause__ or error.__context__):
         error = cause
-    return re.sub(r"\.?$", ".", without_password(str(error).strip().partition("\n")[0])[:300], count=1)
+    return re.sub(r"\.?$", ".", without_secrets(str(error).strip().partition("\n")[0])[:300], count=1)

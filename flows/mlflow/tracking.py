@@ -16,6 +16,7 @@ from data_contracts.names import Parts
 from flows.mlflow.location import UI_PORT, runs_page, server_address
 from flows.mlflow.retries import StoreUnavailable, retried
 from flows.mlflow.store import artifact_location
+from pipeline.config.addresses import public_values
 from pipeline.config.errors import InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Result
@@ -129,7 +130,8 @@ class Tracker:
         counts |= {f"balanced/{key}": value for key, value in dataset.split.record.test.balance}
         metrics = counts | _metrics(Parts.TEST, [*outcome.test[winner].results, *outcome.cold])
         self._log(self.run, _Values(params, metrics), now)
-        self.client.log_dict(self.run, job.study.model_dump(mode="json", exclude_unset=True), "study.json")
+        study = public_values(job.study.model_dump(mode="json", exclude_unset=True))
+        self.client.log_dict(self.run, study, "study.json")
         self.client.log_artifact(self.run, str(report))
         for name, tested in outcome.test.items():
             self._log(self.children[name], _Values(metrics=_metrics(Parts.TEST, tested.results)), now)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 
+from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
 
 DELTA_LOG = "_delta_log"
@@ -18,16 +19,6 @@ def scheme_of(path: str) -> str:
     return found[1].lower() if found else ""
 
 
-def without_credentials(text: str) -> str:
-    """A study's text is stored with its runs, so a URL in it may hold no password, signature or token."""
-    if re.search(r"(?i)://[^/@:\s]*:(?!\d+/)[^\s@]*@|://\S*[?&;][\w-]*(password|pwd|secret|token|sig\w*|key)=", text):
-        raise ValueError(
-            "a URL may not hold a password or a key, since the study is stored with each run. Put it in the "
-            'environment, as in PGPASSWORD or AWS_SECRET_ACCESS_KEY, or give a database as path = "$DATABASE_URL"'
-        )
-    return text
-
-
 def matching(pattern: str, folder: Path) -> list[Path]:
     """What a path or glob names, in order. A name that exists is never taken for a glob."""
     wanted = Path(pattern).expanduser()
@@ -38,7 +29,7 @@ def matching(pattern: str, folder: Path) -> list[Path]:
     if not found:
         beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = "".join(f" Did you mean '{name}'?" for name in get_close_matches(path.name, beside, n=1))
-        raise InputError(f"No file matches {path}.{hint}")
+        raise InputError(f"No file matches {public(pattern) if '://' in pattern else path}.{hint}")
     return [folder / name for name in found]
 
 

@@ -5,13 +5,14 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from pipeline.config.addresses import public_values
 from pipeline.config.errors import InputError, suggest
 
 
 class Settings(BaseModel):
     """Frozen, and strict about keys."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -33,7 +34,7 @@ class Settings(BaseModel):
                 key = ".".join(str(part) for part in problem["loc"] if not set("[(") & set(str(part)))
                 message = problem["msg"].removeprefix("Value error, ").replace("Field required", "this key is missing")
                 if problem["type"] == "tuple_type":
-                    message = f"this must be a list, as in [{problem['input']!r}]"
+                    message = f"this must be a list, as in [{public_values(problem['input'])!r}]"
                 problems.setdefault(key, f"{key}: {message}" if key else message)
             raise InputError(f"{where}: {'; '.join(problems.values())}") from None
 

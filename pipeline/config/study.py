@@ -10,7 +10,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from data_contracts.names import Parts
 from pipeline.config.durations import Duration
-from pipeline.config.paths import without_credentials
 from pipeline.config.profile import FeatureType, Kind, Role
 from pipeline.config.settings import Settings
 
@@ -52,13 +51,23 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def _no_password(path: str) -> str:
+    """Study files get shared, so an evident secret is refused. `addresses.public` keeps any other from being stored."""
+    if re.search(r"(?is)://[^/:\[]*:(?!\d+[/?]).*@|://\S*[?&;][\w-]*(passw(or)?d|pwd|secret|token|sig\w*|key)=", path):
+        raise ValueError(
+            "a URL may not hold a password or a key. Put it in the environment, as in PGPASSWORD or "
+            'AWS_SECRET_ACCESS_KEY, or give a database as path = "$DATABASE_URL"'
+        )
+    return path
+
+
 def _ids(value: Any) -> Any:
     return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
 
 
 Name = Annotated[str, AfterValidator(safe_name)]
 OneOrMore = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Location = Annotated[str, AfterValidator(without_credentials)]
+Location = Annotated[str, AfterValidator(_no_password)]
 Paths = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
 Condition = Annotated[str, BeforeValidator(_sql)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -242,7 +251,7 @@ class Alerts(Settings):
     def _names_blocks(self) -> Self:
         for block in self.notify:
             if not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", block):
-                raise ValueError(f"'{block}' must be a Prefect block's type and name, such as slack-webhook/on-call")
+                raise ValueError("each entry must be a Prefect block's type and name, such as slack-webhook/on-call")
         return self
 
 
@@ -286,7 +295,7 @@ class Study(Settings):
 
     @property
     def overrides(self) -> tuple[str, ...]:
-        """The changes that were made to that file's keys."""
+        """The changes that were made to that file's keys, with only the public parts of any URL."""
         return self._overrides
 
     def at(self, folder: Path, origin: str = "", overrides: Sequence[str] = ()) -> Self:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.addresses import public, public_values
 from pipeline.config.errors import InputError
 from pipeline.config.formats import with_format_defaults
 from pipeline.config.study import Study
@@ -43,21 +44,31 @@ def study_from(keys: Mapping[str, Any], file: Path | None = None, overrides: Seq
     # Filled in first, so that overriding one method's setting does not make it the only method.
     keys["methods"] = keys.get("methods") or {method: {} for method in DEFAULT_METHODS}
     for override in overrides:
-        _apply(keys, override)
+        _apply(keys, *_parsed(override))
     study = Study.parse(with_format_defaults(keys, folder), file.name if file else "The study")
-    return study.at(folder, str(file or ""), overrides)
+    return study.at(folder, str(file or ""), list(map(public_override, overrides)))
 
 
-def _apply(keys: dict[str, Any], override: str) -> None:
+def public_override(override: str) -> str:
+    """The override as it may be stored. It is unchanged unless a URL in it has parts that are not public."""
+    dotted, value = _parsed(override)
+    return override if public_values(value) == value else f"{dotted}={public_values(value)}"
+
+
+def _parsed(override: str) -> tuple[str, Any]:
     dotted, equals, text = override.partition("=")
+    if not equals or not dotted.strip().split(".")[-1] or "://" in dotted:
+        raise InputError(f"--set takes key=value, such as split.holdout=time, not '{public(override)}'.")
+    try:
+        return dotted, tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return dotted, text.strip()
+
+
+def _apply(keys: dict[str, Any], dotted: str, value: Any) -> None:
     *tables, key = dotted.strip().split(".")
-    if not equals or not key:
-        raise InputError(f"--set takes key=value, such as split.holdout=time, not '{override}'.")
     for name in tables:
         keys = keys.setdefault(name, {})
         if not isinstance(keys, dict):
             raise InputError(f"--set {dotted}: '{name}' is not a table.")
-    try:
-        keys[key] = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        keys[key] = text.strip()
+    keys[key] = value

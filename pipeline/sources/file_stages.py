@@ -43,6 +43,8 @@ class FileStages(Generic[R]):
             if not self.workspace.has_stage(self.kind, version=self.version, inputs=[name, states[file], self.inputs])
         }
         reused = {file: work[file]() for file in names if file not in new}
+        if len(set(new.values())) < len(new):
+            new = {file: f"{label} ({number})" for number, (file, label) in enumerate(new.items(), 1)}
         built = executor({label: work[file] for file, label in new.items()})
         return {file: built[new[file]] if file in new else reused[file] for file in names}
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from pipeline.config.addresses import public
 from pipeline.config.paths import DELTA_LOG, files_of, scheme_of, shown
 from pipeline.config.study import FileSpec
 from pipeline.sources.buckets import Store
@@ -29,7 +30,7 @@ def _files(pattern: str, spec: FileSpec, folder: Path) -> Iterable[File]:
         return query_partitions(Query(pattern, folder, spec.query, spec.partition))
     if scheme_of(pattern):
         store, url = Store(pattern), pattern.rstrip("/")
-        return delta_partitions(url, url) if store.holds(f"{url}/{DELTA_LOG}") else store.files(url)
+        return delta_partitions(url, public(url)) if store.holds(f"{url}/{DELTA_LOG}") else store.files(url)
     path = folder / Path(pattern).expanduser()
     if (path / DELTA_LOG).is_dir():
         return delta_partitions(str(path.absolute()), shown(path, folder))

@@ -1,28 +1,21 @@
 """A file or a partition that has to be copied here before it is read."""
 
 import errno
-import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
-from urllib.parse import unquote
 
+from pipeline.config.addresses import public, without_secrets
 from pipeline.config.errors import InputError
 from pipeline.storage.file_digests import FileChanged
-
-_SECRET_VARIABLE = re.compile(r"SECRET|PASSW|TOKEN|KEY|CREDENTIAL|CONNECTION_STRING")
-_PASSWORD_IN_URL = re.compile(r"://[^/:@]*:(.+)@|(?:password|pwd)=([^&;]+)", re.IGNORECASE)
-# Hiding a shorter value would only garble the message.
-_SHORTEST_SECRET = 4
 
 
 @dataclass(frozen=True)
 class Remote(ABC):
-    """`name` reads like a path. `state` changes whenever the content does, and is None if the source cannot tell."""
+    """`name` is a public path. `state` changes whenever the content does, and is None if the source cannot tell."""
 
     name: str
     state: str | None
@@ -60,7 +53,7 @@ def here(file: File) -> Iterator[Path]:
 
 
 @contextmanager
-def reading(name: str, extra: str = "") -> Iterator[None]:
+def reading(address: str, extra: str = "") -> Iterator[None]:
     """Whatever a client raises becomes one line without credentials, since errors reach logs, alerts and MLflow."""
     try:
         yield
@@ -68,20 +61,9 @@ def reading(name: str, extra: str = "") -> Iterator[None]:
         raise
     except ImportError as error:
         remedy = f"Install recause with its `{extra}` extra" if extra else "Install it"
-        raise InputError(f"Reading {name} needs a package that is missing ({error}). {remedy}.") from None
+        raise InputError(f"Reading {public(address)} needs a package that is missing ({error}). {remedy}.") from None
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise
         cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"Cannot read {name}: {_without_secrets(cause)}") from None
-
-
-def _without_secrets(text: str) -> str:
-    secrets = {value for key, value in os.environ.items() if _SECRET_VARIABLE.search(key.upper())}
-    for value in os.environ.values():
-        secrets |= {
-            form for found in _PASSWORD_IN_URL.findall(value) for each in found for form in (each, unquote(each))
-        }
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
-    return text
+        raise InputError(f"Cannot read {public(address)}: {without_secrets(cause, address)}") from None

@@ -12,6 +12,7 @@ from urllib.parse import quote
 import polars as pl
 import sqlalchemy as sa
 
+from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
 from pipeline.sources.remote import Remote, reading
 from pipeline.storage.digests import digest_of
@@ -35,11 +36,13 @@ class Query:
         if "://" not in given:
             raise InputError(
                 f"With a `query`, `path` must be a database's URL, such as postgresql://host/shop, or $NAME for a "
-                f"variable that holds one. {self.database} is neither."
+                f"variable that holds one. {self.database if self.database[:1] == '$' else 'This'} is neither."
             )
         is_postgres = given.partition("://")[0] in _POSTGRES
         with reading(self.database, "postgres" * is_postgres):
             url = sa.make_url(given)
+            if "@" in (url.host or "")[1:]:
+                raise ValueError("an @ in its password must be percent-encoded.")
             if is_postgres:
                 url = url.set(drivername="postgresql+psycopg")
             elif url.drivername == "sqlite":
@@ -83,7 +86,7 @@ class QueryPartition(Remote):
                     parts[-1]
                 )
             if not parts:
-                raise InputError(f"The query on {self.query.database} gives no rows.")
+                raise InputError(f"The query on {public(self.query.database)} gives no rows.")
             # A column that is empty throughout one batch has no type there.
             pl.concat(map(pl.scan_parquet, parts), how="vertical_relaxed").sink_parquet(path)
 
@@ -97,10 +100,10 @@ class QueryPartition(Remote):
 def query_partitions(query: Query) -> list[Remote]:
     def name(value: object) -> str:
         folder = f"/{query.partition}={quote(str(value), safe='')}" if query.partition else ""
-        return f"{query.database.partition('?')[0]}{folder}/query.parquet"
+        return f"{public(query.database).partition('?')[0]}{folder}/query.parquet"
 
     if not (states := query.states()):
-        raise InputError(f"The query on {query.database} gives no rows.")
+        raise InputError(f"The query on {public(query.database)} gives no rows.")
     return [QueryPartition(name(value), state, query, value) for value, state in states.items()]
 
 

@@ -1,0 +1,116 @@
+"""What is stored and printed of an address. These addresses are only parsed."""
+
+import random
+import string
+import traceback
+from urllib.parse import quote
+
+import pytest
+from pydantic import ValidationError
+
+from pipeline.config.addresses import public, public_values, without_secrets
+from pipeline.config.errors import InputError
+from pipeline.config.paths import matching
+from pipeline.config.study import FileSpec
+from pipeline.config.study_file import public_override, study_from
+
+KEYS = {"name": "shop", "log": {"user": "user", "item": "item"}}
+SAFE = [
+    "logs/me@corp/day-?.csv",
+    "$DATABASE_URL",
+    "sqlite:///me@corp/shop.db",
+    "postgresql://reader@warehouse.invalid:5432/shop?sslmode=require",
+    "postgresql+psycopg://reader@corp@[::1]:5432/shop",
+    "abfss://container@account.dfs.invalid/log",
+    "hf://datasets/shop/log@v2/part.parquet",
+    "s3://bucket/part-?/day=1/*.csv",
+    "s3://bucket/at=12:30/me@corp/{id}.jpg",
+    "https://host.invalid/export?format=csv&download=1",
+]
+CUT = {
+    "https://hunter22@host.invalid/log.csv": "https://host.invalid/log.csv",
+    "https://hun/ter22@host.invalid/log.csv": "https://***@host.invalid/log.csv",
+    "http://me:123/hunter22@host.invalid/log.csv": "http://***@host.invalid/log.csv",
+    "http://me:hunter22": "http://***",
+    "https://host.invalid/log.csv?code=hunter22": "https://host.invalid/log.csv?***",
+    "https://host.invalid/log.csv?format=csv&hunter22": "https://host.invalid/log.csv?***",
+    "https://host.invalid/log.csv?to=me@corp&code=hunter22": "https://***",
+    "https://host.invalid/log.csv#hunter22": "https://host.invalid/log.csv?***",
+    "https://host.invalid/log.csv;session=hunter22": "https://host.invalid/log.csv?***",
+    "mssql+pyodbc:///?odbc_connect=UID%3Dme%3BPWD%3Dhunter22": "mssql+pyodbc:///?***",
+    "az://container/log?sv=1&code=hunter22": "az://container/log?***",
+    "simplecache::https://hunter22@host.invalid/log.csv": "simplecache::https://host.invalid/log.csv",
+    "zip://a/log.csv::https://host.invalid/log.zip?code=hunter22": "zip://a/log.csv?***",
+}
+REFUSED = [
+    *(f"http://me@corp:{password}@host.invalid/log.csv" for password in ("hunter22", "hun/ter22", "hun ter22")),
+    *(f"postgresql://me:hun{mark}ter22@host.invalid/shop" for mark in (*"@/ #?", "%40")),
+    "mysql://host.invalid/shop?passwd=hunter22",
+    "zip://log.csv::s3://key:hunter22@bucket/log.zip",
+]
+
+
+def study_of(address):
+    return study_from(KEYS | {"log": dict(KEYS["log"])}, overrides=[f"log.path={address}"])
+
+
+@pytest.mark.parametrize(("address", "shown"), [*zip(SAFE, SAFE, strict=True), *CUT.items()])
+def test_an_address_is_used_whole_and_stored_in_its_safe_parts(address, shown):
+    study = study_of(address)
+    assert study.log.path == (address,)
+    assert study.overrides == (f"log.path={shown}",)
+    assert public_values(study.model_dump(mode="json"))["log"]["path"] == [shown]
+
+
+@pytest.mark.parametrize("address", REFUSED)
+def test_an_evident_password_is_refused_and_not_repeated(address):
+    with pytest.raises(InputError, match="may not hold a password") as ours:
+        study_of(address)
+    with pytest.raises(ValidationError) as pydantics:
+        FileSpec(path=address)
+    assert "ter22" not in "".join([*traceback.format_exception(ours.value), str(pydantics.value), public(address)])
+
+
+def test_other_mistakes_do_not_repeat_an_address(tmp_path):
+    url = "https://hunter22@host.invalid/log.csv"
+    for override in (url, f"{url}?day=1", f"log.columns={url}", f"alerts.notify={url}"):
+        with pytest.raises(InputError) as error:
+            study_from(KEYS | {"log": KEYS["log"] | {"path": "log.csv"}}, overrides=[override])
+        assert "hunter22" not in str(error.value)
+    with pytest.raises(InputError, match=r"matches simplecache::https://host\.invalid/log"):
+        matching(f"simplecache::{url}", tmp_path)
+
+
+def test_urls_are_found_in_lists_and_tables_but_a_condition_is_kept():
+    for value in ('["a.csv", "URL"]', '[{path = "URL"}]', "[URL]"):
+        assert "hunter22" not in public_override(f"log.sources={value.replace('URL', 'https://hunter22@host.invalid')}")
+    assert public_override(condition := "log.where=page = 'https://host.invalid/?from=mail'") == condition
+
+
+def test_no_piece_of_a_random_password_is_shown(monkeypatch):
+    rng = random.Random(0)
+    shapes = [
+        "http://me@corp:{}@host.invalid/log.csv",
+        "postgresql://me:{}@host.invalid:5432/shop?sslmode=require",
+        "s3://key:{}@bucket/log",
+        "https://{}@host.invalid/log.csv",
+        "https://host.invalid:8443/log.csv?code={}",
+        "https://host.invalid/log.csv#{}",
+        "simplecache::https://me:{}@host.invalid/log.csv",
+    ]
+    for _ in range(1000):
+        alphabets = rng.choices([string.digits, string.ascii_letters], k=rng.randint(1, 4))
+        pieces = ["".join(rng.choices(alphabet, k=6)) for alphabet in alphabets]
+        password = "".join(piece + rng.choice(["", *"@/ #?:;&=%[]'\"\\"]) for piece in pieces)
+        address = rng.choice(shapes).format(rng.choice([password, quote(password, safe="")]))
+        monkeypatch.setenv("SHOP", address)
+        message = f"Cannot open {address!r} with {password}, or find {password.rpartition('@')[2].lower()}"
+        shown = [public(address), public_override(f"log.path={address}"), without_secrets(message)]
+        assert not any(piece.lower() in each.lower() for piece in pieces for each in shown), address
+
+
+def test_a_message_keeps_what_is_safe():
+    address = "https://hunter22@host.invalid/log.csv?password=abc"
+    assert without_secrets(f"401, password refused, url='{address}'", address) == (
+        "401, password refused, url='https://host.invalid/log.csv?***'"
+    )
