@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from flows.cli.signals import stopping_promptly
+from pipeline.config.addresses import without_secrets
 from pipeline.config.cores import DEVICES
 from pipeline.config.errors import FitError, InputError
 from pipeline.config.wording import printable
@@ -208,10 +209,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (FitError, OSError) as error:
-        return fail(str(error), 1)
+        return fail(without_secrets(str(error)), 1)
     except Exception as error:
-        print(*map(printable, traceback.format_exc().split("\n")), sep="\n", end="", file=sys.stderr)
-        return fail(f"{type(error).__name__}: {error}", 1)
+        print(*map(printable, without_secrets(traceback.format_exc()).split("\n")), sep="\n", end="", file=sys.stderr)
+        return fail(without_secrets(f"{type(error).__name__}: {error}"), 1)
     finally:
         log.removeHandler(progress)
     return 0

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 from flows.summary import CheckSummary
+from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study, safe_name
 from pipeline.config.study_file import load_study, public_override
@@ -198,7 +199,7 @@ def ui(arguments: Namespace) -> None:
         for study in studies:
             print(f"MLflow, the runs of {study.name}: {runs_page(mlflow, study.experiment_id)}")
         print(f"MLflow, the registry: {registry_page(mlflow)}")
-        print(f"Prefect: {api.url.removesuffix('/api')}/runs\nPress Ctrl-C to stop.", flush=True)
+        print(f"Prefect: {public(api.url).removesuffix('/api')}/runs\nPress Ctrl-C to stop.", flush=True)
         threading.Event().wait()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
+from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
 from pipeline.config.paths import scheme_of
 from pipeline.sources.buckets import BUCKETS, Store
@@ -19,7 +20,7 @@ def files_by_pattern(ids: Iterable[str], pattern: str, folder: Path) -> Found:
     if scheme := scheme_of(pattern):
         if scheme not in BUCKETS:
             raise InputError(
-                f"Media are read from this machine or a bucket ({', '.join(BUCKETS)}), not from {pattern}."
+                f"Media are read from this machine or a bucket ({', '.join(BUCKETS)}), not {public(pattern)}."
             )
         listed = Store(pattern).below(posixpath.dirname(pattern.partition("{id}")[0]))
         return _found({item: pattern.replace("{id}", item) for item in ids}, listed)
@@ -55,6 +56,5 @@ def _found(places: Mapping[str, str | Path], listed: Mapping[str, Remote]) -> Fo
         elif isinstance(place, Path) and os.path.isfile(place):  # noqa: PTH113 (Path.is_file raises on a long name)
             files[item] = place
         else:
-            # What follows a URL's question mark may be a signature.
-            gaps[item] = f"there is no file {place.partition('?')[0] if isinstance(place, str) else place}"
+            gaps[item] = f"there is no file {public(str(place))}"
     return files, gaps
