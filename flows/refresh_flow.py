@@ -12,10 +12,9 @@ from flows.mlflow.store import open_store
 from flows.mlflow.version_files import mend
 from flows.study_flow import alerting, tracking
 from flows.summary import RefreshSummary, refresh_summary
-from flows.task_graph import StageTask, task_graph
-from pipeline.dataset.snapshot import Snapshot, snapshot_of
+from flows.task_graph import stage_task, task_graph
+from pipeline.dataset.snapshot import Snapshot
 from pipeline.health.check import Health
-from pipeline.ingest.tables import Tables
 from pipeline.selection.packing import served_data
 from pipeline.selection.refresh import RefreshRecord, refresh_model
 from pipeline.storage.atomic import write_json
@@ -40,7 +39,7 @@ def refresh_champion(job: Job, *, server_stops: bool = False) -> RefreshSummary:
 def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
     lineage = lineage_of(registry)
     tables = tasks.ingest(job)
-    today = read_clicks_and_features(job, tables)
+    today = tasks.read_clicks_and_features(job, tables)
     health = tasks.check_health(job, tables, today.features, registry.history())
     is_current = lineage.champion.tags[DATA_TAG] == served_data(today)
     if is_current and not mend(registry.client, lineage.champion, job.workspace):
@@ -53,12 +52,7 @@ def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
     return refresh_summary(job, tables, findings, int(lineage.trained.version), champion)
 
 
-@StageTask
-def read_clicks_and_features(job: Job, tables: Tables) -> Snapshot:
-    return snapshot_of(job, tables)
-
-
-@StageTask
+@stage_task(after=[tasks.read_clicks_and_features])
 def update_model(job: Job, registry: Registry, lineage: Lineage, today: Snapshot) -> Stage[RefreshRecord]:
     trained = lineage.trained
     mend(registry.client, trained, job.workspace)
@@ -67,7 +61,7 @@ def update_model(job: Job, registry: Registry, lineage: Lineage, today: Snapshot
     return model
 
 
-@StageTask
+@stage_task(after=[update_model, tasks.check_health])
 def register(
     job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health, model: Stage[RefreshRecord]
 ) -> Champion:

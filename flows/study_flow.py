@@ -27,7 +27,7 @@ log = logging.getLogger("recause")
 
 
 def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
-    """The pipeline. Each call into `tasks` is a Prefect task, which follows those whose results it is given."""
+    """The pipeline. Each call into `tasks` is a Prefect task, and `tasks` says which it follows."""
     registry = Registry(tracker.client, job.study.name)
     incumbent = registry.incumbent()
     recipe = incumbent.recipe if incumbent else None

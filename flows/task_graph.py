@@ -1,7 +1,8 @@
 """Running the pipeline's functions as Prefect tasks, here or on a Dask cluster, with the edges between them.
 
-Prefect would link a task to every earlier result nested in its arguments. Our records nest, so each task would seem
-to follow all before it. A task is therefore linked only to the latest of the results that it is given.
+Each stage names the stages that it follows, and those are the only edges that Prefect is told of. Its UI hides all
+arrows when it counts over 500, and it counts an edge once for each argument and each parent of the task that it leaves.
+So our tasks take no arguments, and an edge that others imply is left out.
 """
 
 import os
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, ParamSpec
 
@@ -21,7 +22,6 @@ from prefect.exceptions import ObjectNotFound
 from prefect.futures import as_completed
 from prefect.states import Completed
 from prefect.task_runners import TaskRunner
-from prefect.utilities.annotations import quote
 
 from flows import gpu_workers
 from flows.servers import DEPLOYED_MODULE, HOST
@@ -33,45 +33,31 @@ P = ParamSpec("P")
 _RECORDING_SECONDS = 20
 
 
-@dataclass(frozen=True, eq=False)
-class _Node:
-    """A finished task. It holds its result, so that no other object takes the result's `id`."""
-
-    result: object
-    state: State[Any]
-    ancestors: frozenset["_Node"]
-
-
 @dataclass
 class TaskGraph:
-    """The tasks of one flow run, by the `id` of their results."""
+    """The finished tasks of one flow run, by their stage's function."""
 
     cluster: TaskRunner[Any] | None = None
-    nodes: dict[int, _Node] = field(default_factory=dict)
+    states: dict[Callable[..., Any], list[State[Any]]] = field(default_factory=dict)
     last: State[Any] | None = None
 
-    def upstream(self, value: object) -> set[_Node]:
-        """The tasks whose results are in `value`."""
-        if id(value) in self.nodes:
-            return {self.nodes[id(value)]}
-        inner = vars(value).values() if is_dataclass(value) else value if isinstance(value, list | tuple) else ()
-        return {node for each in inner for node in self.upstream(each)}
+    def upstream(self, stage: "StageTask[..., Any]") -> list[Any]:
+        """The tasks of the nearest stages before this one that have run."""
+        ran = [each for each in stage.ancestors if each.function in self.states]
+        nearest = set(ran).difference(*(each.ancestors for each in ran))
+        states = [state for each in nearest for state in self.states[each.function]]
+        # Prefect would not start a task after a failed one, so it is given states that only name the tasks.
+        return [Completed(state_details=state.state_details, data=True) for state in states]
 
-    def edges(self, arguments: object) -> list[Any]:
-        given = self.upstream(arguments)
-        latest = given.difference(*(node.ancestors for node in given))
-        # These states only name the tasks. The real ones carry whole results, and may be failures.
-        return [Completed(state_details=node.state.state_details, data=True) for node in latest]
-
-    def finished(self, state: State[Any], arguments: object) -> Any:
+    def finished(self, stage: "StageTask[..., T]", state: State[Any]) -> T:
         """Note a task's end, and return its result or raise its error."""
-        self.last, result = state, state.result(raise_on_failure=False)
+        self.last = state
+        self.states.setdefault(stage.function, []).append(state)
+        result: Any = state.result(raise_on_failure=False)
         if isinstance(result, FailedAlone):
             result = result.result
         elif isinstance(result, BaseException):
             raise result
-        given = self.upstream(arguments)
-        self.nodes[id(result)] = _Node(result, state, frozenset(given.union(*(node.ancestors for node in given))))
         return result
 
     def wait_until_recorded(self) -> None:
@@ -123,49 +109,47 @@ def executor(work: Mapping[str, "partial[T]"]) -> dict[str, T]:
     cluster = _graph.get().cluster
     if cluster is None:
         return in_turn(work)
-    futures = {name: cluster.submit(_task(_piece, name), {"work": call}) for name, call in work.items()}
+    futures = {name: cluster.submit(_task(name, call), {}) for name, call in work.items()}
     return {name: future.result() for name, future in futures.items()}
 
 
+@dataclass(frozen=True, eq=False)
 class StageTask(Generic[P, T]):
-    """A function that runs as a Prefect task when it is called inside `task_graph`."""
+    """A function that runs as a Prefect task inside `task_graph`. `ancestors` are all the stages before it."""
 
-    def __init__(self, function: Callable[P, T], name: str | None = None) -> None:
-        self._function, self._name = function, name or function.__name__.replace("_", " ")
+    function: Callable[P, T]
+    name: str
+    ancestors: frozenset["StageTask[..., Any]"]
 
     def named(self, name: str) -> "StageTask[P, T]":
-        return StageTask(self._function, name)
+        return replace(self, name=name)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        graph, given = _graph.get(), [*args, *kwargs.values()]
-        quoted = {key: quote(value) for key, value in kwargs.items()}
-        task = _task(self._function, self._name)
-        return graph.finished(task(*map(quote, args), **quoted, wait_for=graph.edges(given), return_state=True), given)
+        graph, task = _graph.get(), _task(self.name, partial(self.function, *args, **kwargs))
+        return graph.finished(self, task(wait_for=graph.upstream(self), return_state=True))
 
     def each(self, calls: Mapping[str, Sequence[Any]]) -> Iterator[T]:
         """A task for each name and its arguments, side by side on a cluster. Results come as the tasks end."""
         graph = _graph.get()
+        upstream = graph.upstream(self)
+        tasks = [_task(name, partial(self.function, *arguments)) for name, arguments in calls.items()]
         if graph.cluster is None:
-            untyped: StageTask[..., T] = self
-            yield from (untyped.named(name)(*arguments) for name, arguments in calls.items())
+            yield from (graph.finished(self, task(wait_for=upstream, return_state=True)) for task in tasks)
             return
-        futures = {}
-        for name, arguments in calls.items():
-            work = {"work": partial(self._function, *arguments)}
-            futures[graph.cluster.submit(_task(_piece, name), work, graph.edges(arguments))] = arguments
-        for future in as_completed(list(futures)):
+        for future in as_completed([graph.cluster.submit(task, {}, upstream) for task in tasks]):
             future.wait()
-            yield graph.finished(future.state, futures[future])
+            yield graph.finished(self, future.state)
 
 
-def _task(function: Callable[..., Any], name: str) -> Any:
+def stage_task(after: Sequence[StageTask[..., Any]] = ()) -> Callable[[Callable[P, T]], StageTask[P, T]]:
+    """Make a function a stage that comes `after` these. Where a run skips one, it follows what that one would have."""
+    ancestors = frozenset(after).union(*(each.ancestors for each in after))
+    return lambda function: StageTask(function, function.__name__.replace("_", " "), ancestors)
+
+
+def _task(name: str, work: Callable[[], Any]) -> Any:
     # Prefect's cache goes stale on paths, and the stage folders already do its job.
-    return Task(function, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
-
-
-def _piece(work: Callable[[], T]) -> T:
-    """Work goes to a cluster as a `partial`, which nothing takes apart. Dask would turn a `quote` into a tuple."""
-    return work()
+    return Task(lambda: work(), name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
 
 
 def _dask_runner(dask: str, device: str) -> TaskRunner[Any]:

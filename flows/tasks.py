@@ -1,4 +1,4 @@
-"""The pipeline's stages as Prefect tasks. Each does its stage's work, and logs what came of it."""
+"""The pipeline's stages as Prefect tasks. Each names those that it follows, does its work, and logs the result."""
 
 import logging
 import time
@@ -11,9 +11,10 @@ from flows.mlflow.registration import Champion
 from flows.mlflow.registry import Registry
 from flows.mlflow.tracking import Tracker
 from flows.summary import Registered, RunSummary, decision_sentence, registration_sentence, run_summary
-from flows.task_graph import FailedAlone, StageTask, executor
+from flows.task_graph import FailedAlone, executor, stage_task
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.snapshot import Snapshot, snapshot_of
 from pipeline.dataset.updates import with_updates
 from pipeline.evaluation.stage import Evaluation
 from pipeline.features.stage import Features, build_features
@@ -43,7 +44,7 @@ from pipeline.storage.workspace import Stage
 log = logging.getLogger("recause")
 
 
-@StageTask
+@stage_task()
 def ingest(job: Job) -> Tables:
     tables = build_tables(job, executor)
     data = tables.record.data
@@ -54,7 +55,7 @@ def ingest(job: Job) -> Tables:
     return tables
 
 
-@StageTask
+@stage_task(after=[ingest])
 def split_log(job: Job, tables: Tables) -> Split:
     split = split_events(job, tables)
     views = ", ".join(f"{view} {users:,}" for view, users in split.record.test.views.items())
@@ -62,7 +63,7 @@ def split_log(job: Job, tables: Tables) -> Split:
     return split
 
 
-@StageTask
+@stage_task(after=[split_log])
 def build_graph(job: Job, split: Split) -> Graph:
     graph = training_graph(job, split)
     pairs = graph.stage.record
@@ -72,7 +73,7 @@ def build_graph(job: Job, split: Split) -> Graph:
     return graph
 
 
-@StageTask
+@stage_task(after=[build_graph])
 def extract_features(job: Job, tables: Tables, names: Collection[str]) -> Features:
     features = build_features(job, tables, names, executor)
     items = tables.record.sizes.item
@@ -83,7 +84,12 @@ def extract_features(job: Job, tables: Tables, names: Collection[str]) -> Featur
     return features
 
 
-@StageTask
+@stage_task(after=[ingest])
+def read_clicks_and_features(job: Job, tables: Tables) -> Snapshot:
+    return snapshot_of(job, tables)
+
+
+@stage_task(after=[extract_features, read_clicks_and_features])
 def check_health(job: Job, tables: Tables, features: Features, past: History | None) -> Health:
     health = check.check_health(job, tables, features, past)
     for finding in health.findings:
@@ -94,7 +100,7 @@ def check_health(job: Job, tables: Tables, features: Features, past: History | N
     return health
 
 
-@StageTask
+@stage_task(after=[check_health])
 def replay_refreshes(job: Job, dataset: Dataset, features: Features) -> Dataset:
     dataset = with_updates(job, dataset, features)
     *_, last = (stage.record for stage in dataset.updates.values())
@@ -104,7 +110,7 @@ def replay_refreshes(job: Job, dataset: Dataset, features: Features) -> Dataset:
     return dataset
 
 
-@StageTask
+@stage_task(after=[replay_refreshes])
 def tune(job: Job, dataset: Dataset, specs: Sequence[MethodSpec]) -> Tuning:
     tuning = tune_methods(job, dataset, specs, executor)
     criteria = {spec.label: criterion_of(dataset, spec) for spec in specs}
@@ -114,24 +120,24 @@ def tune(job: Job, dataset: Dataset, specs: Sequence[MethodSpec]) -> Tuning:
     return tuning
 
 
-@StageTask
+@stage_task(after=[tune])
 def train(job: Job, dataset: Dataset, spec: MethodSpec, tuning: Tuning) -> MethodRun:
     return _logged(dataset, leaderboard.train_method(job, dataset, tuning.tuned(spec)))
 
 
-@StageTask
+@stage_task(after=[train])
 def combine(job: Job, dataset: Dataset, label: str, settings: Combiner, runs: Sequence[MethodRun]) -> MethodRun:
     return _logged(dataset, leaderboard.combine(job, dataset, label, settings, runs))
 
 
-@StageTask
+@stage_task(after=[combine])
 def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs: Sequence[MethodRun]) -> MethodRun:
     run = leaderboard.train_incumbent(job, dataset, plan, recipe, runs)
     log.info(f"The champion's recipe competes as {run.label}.")
     return _logged(dataset, run)
 
 
-@StageTask
+@stage_task(after=[train_incumbent])
 def evaluate(job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None) -> Results:
     results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, incumbent), executor)
     ordered = sorted(results.test.values(), key=lambda each: -each.objective(dataset))
@@ -140,28 +146,28 @@ def evaluate(job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], 
     return results
 
 
-@StageTask
+@stage_task(after=[evaluate])
 def select_champion(job: Job, results: Results, incumbent: Incumbent | None, looks: Looks) -> Outcome:
     outcome = choose_champion(job, results, incumbent, looks)
     log.info(f"The winner is {outcome.choice.winner}: {outcome.choice.reason}.")
     return outcome
 
 
-@StageTask
+@stage_task(after=[select_champion])
 def refit(job: Job, outcome: Outcome) -> Stage[ModelRecord]:
     model = refit_winner(job, outcome.dataset, outcome.winner)
     log.info(f"Refitted {outcome.winner.formula()} on all {outcome.dataset.log.record.data.clicks:,} clicks.")
     return model
 
 
-@StageTask
+@stage_task(after=[select_champion])
 def report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     page = write_report(job, outcome)
     log.getChild("results").info("\n".join(page.record.verdict))
     return page
 
 
-@StageTask
+@stage_task(after=[refit, report])
 def register(
     job: Job, outcome: Outcome, model: Stage[ModelRecord], page: Stage[ReportRecord], tracker: Tracker
 ) -> RunSummary:

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -93,7 +94,7 @@ def test_prefect_has_the_verdict_as_an_artifact(summary, with_prefect):
 
 
 def prefect_run(summary, api):
-    """The first run in Prefect, and its tasks by name once the last has been recorded."""
+    """The champion's run in Prefect, and its tasks by name once the last has been recorded."""
     registry = open_registry("shop", "workspace")
     flow_run = registry.client.get_run(registry.champion().run_id).data.tags["prefect.flow_run_id"]
 
@@ -105,28 +106,40 @@ def prefect_run(summary, api):
     return httpx.get(f"{api}/flow_runs/{flow_run}", trust_env=False).json(), until(tasks, seconds=30)
 
 
-def test_prefect_has_a_task_for_each_stage_with_its_true_time_and_its_upstream(summary, cli, with_prefect):
-    run, tasks = prefect_run(summary, with_prefect)
+def assert_graph(summary, api, expected):
+    """The champion's flow run has these tasks, and each states once that it follows each of these others."""
+    run, tasks = prefect_run(summary, api)
     names = {task["id"]: name for name, task in tasks.items()}
-    upstream = {
-        name: {names[source["id"]] for sources in task["task_inputs"].values() for source in sources}
+    stated = {
+        name: sorted(names[source["id"]] for sources in task["task_inputs"].values() for source in sources)
         for name, task in tasks.items()
     }
-    trains = {f"train {label}" for label in METHODS}
-    assert upstream == {
-        "ingest": set(),
-        "split log": {"ingest"},
-        "build graph": {"split log"},
-        "extract features": {"ingest"},
-        "check health": {"extract features"},
-        "tune": {"build graph", "check health"},
-        **{name: {"tune"} for name in trains},
-        "evaluate": trains,
-        "select champion": {"evaluate"},
-        "refit": {"select champion"},
-        "report": {"select champion"},
-        "register": {"refit", "report"},
-    }
+    assert stated == {name: sorted(parents) for name, parents in expected.items()}
+    nodes = httpx.get(f"{api}/flow_runs/{run['id']}/graph-v2", trust_env=False).json()["nodes"]
+    drawn = Counter((names[parent["id"]], node["label"]) for _, node in nodes for parent in node["parents"])
+    assert drawn.keys() == {(parent, name) for name, parents in expected.items() for parent in parents}
+    # Prefect's query repeats the edges that leave a task with several parents. No other edge may be repeated.
+    assert all(count <= max(1, len(expected[parent])) for (parent, _), count in drawn.items()), drawn
+
+
+FIRST_AND_LAST_TASKS = {
+    "ingest": [],
+    "split log": ["ingest"],
+    "build graph": ["split log"],
+    "extract features": ["build graph"],
+    "check health": ["extract features"],
+    "select champion": ["evaluate"],
+    "refit": ["select champion"],
+    "report": ["select champion"],
+    "register": ["refit", "report"],
+}
+
+
+def test_prefect_has_a_task_for_each_stage_with_its_true_time_and_its_upstream(summary, cli, with_prefect):
+    trains = {f"train {label}": ["tune"] for label in METHODS}
+    between = {"tune": ["check health"], **trains, "evaluate": trains}
+    assert_graph(summary, with_prefect, FIRST_AND_LAST_TASKS | between)
+    run, tasks = prefect_run(summary, with_prefect)
     seconds = {stage["name"]: stage["seconds"] for stage in summary["stages"]}
     for task, stage in {"ingest": "tables", "split log": "split", "train dice": "train:dice"}.items():
         assert tasks[task]["total_run_time"] >= seconds[stage] - 0.002
@@ -151,12 +164,35 @@ def test_prefects_logs_give_counts_epochs_scores_the_verdict_the_version_and_a_l
 def test_a_method_that_fails_is_a_failed_task_and_a_failed_mlflow_run(summary, cli, with_prefect):
     wild = 'methods.wild={method = "mf", learning_rate = 1e30}'
     add_a_day(Path())
-    cli("run", "study.toml", "--set", wild, "--set", "tuning.trials=0", "--methods", "wild,ease,blend")
+    pair = 'methods.pair={method = "blend", members = 2}'
+    cli(
+        "run",
+        "study.toml",
+        "--set",
+        wild,
+        "--set",
+        pair,
+        "--set",
+        "tuning.trials=0",
+        "--methods",
+        "wild,ease,blend,pair",
+    )
+    trains = {f"train {label}": ["check health"] for label in ("wild", "ease")}
+    later = {"blend": trains, "pair": trains, "train incumbent": ["blend", "pair"], "evaluate": ["train incumbent"]}
+    assert_graph(summary, with_prefect, FIRST_AND_LAST_TASKS | trains | later)
     tasks = prefect_run(summary, with_prefect)[1]
     assert [tasks[name]["state_type"] for name in ("train wild", "blend")] == ["FAILED", "COMPLETED"]
     assert "not finite" in tasks["train wild"]["state"]["message"]
     (run,) = open_registry("shop", "workspace").client.search_runs(["1"], "attributes.run_name = 'wild'")
     assert run.info.status == "FAILED"
+
+
+def test_prefect_has_the_edges_of_a_refresh(summary, cli, with_prefect):
+    add_a_day(Path())
+    cli("refresh", "study.toml")
+    read = "read clicks and features"
+    first = {"ingest": [], read: ["ingest"], "check health": [read], "update model": [read]}
+    assert_graph(summary, with_prefect, first | {"register": ["check health", "update model"]})
 
 
 def test_a_second_run_reuses_every_stage_and_registers_nothing(summary, cli):
