@@ -3,7 +3,7 @@
 import logging
 
 from flows import tasks
-from flows.mlflow import registration
+from flows.mlflow import records, registration
 from flows.mlflow.pruning import delete_old_refreshes
 from flows.mlflow.refreshes import Lineage, lineage_of, refreshed_candidate
 from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, UNCHANGED, Champion
@@ -40,7 +40,7 @@ def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
     lineage = lineage_of(registry)
     tables = tasks.ingest(job)
     today = tasks.read_clicks_and_features(job, tables)
-    health = tasks.check_health(job, tables, today.features, registry.history())
+    health = tasks.check_health(job, tables, today.features, records.history(registry))
     is_current = lineage.champion.tags[DATA_TAG] == served_data(today)
     if is_current and not mend(registry.client, lineage.champion, job.workspace):
         version = int(lineage.champion.version)

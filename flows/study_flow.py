@@ -9,6 +9,7 @@ from prefect.runtime import flow_run
 
 from flows import tasks
 from flows.alerts import Alerter
+from flows.mlflow import records
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.store import open_store
@@ -29,7 +30,7 @@ log = logging.getLogger("recause")
 def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     """The pipeline. Each call into `tasks` is a Prefect task, and `tasks` says which it follows."""
     registry = Registry(tracker.client, job.study.name)
-    incumbent = registry.incumbent()
+    incumbent = records.incumbent(registry)
     recipe = incumbent.recipe if incumbent else None
 
     tables = tasks.ingest(job)
@@ -38,7 +39,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     dataset = assemble(job, split, graph, incumbent.objective if incumbent else "")
     plan = plan_for(job.study, dataset, choice)
     features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe))
-    dataset = dataset.with_health(tasks.check_health(job, tables, features, registry.history()))
+    dataset = dataset.with_health(tasks.check_health(job, tables, features, records.history(registry)))
     dataset = tasks.replay_refreshes(job, dataset, features) if split.is_backtest else dataset.with_features(features)
 
     tuning = tasks.tune(job, dataset, plan.specs) if job.study.tuning.trials else Tuning()
@@ -55,7 +56,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
     results = tasks.evaluate(job, dataset, plan, runs, rival)
-    outcome = tasks.select_champion(job, results, incumbent, registry.looks())
+    outcome = tasks.select_champion(job, results, incumbent, records.looks(registry))
     model = tasks.refit(job, outcome)
     report = tasks.report(job, outcome)
     return tasks.register(job, outcome, model, report, tracker)

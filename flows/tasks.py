@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from flows.alerts import HELD, SEVERE, Alerter
-from flows.mlflow import registration
+from flows.mlflow import records, registration
 from flows.mlflow.registration import Champion
 from flows.mlflow.registry import Registry
 from flows.mlflow.tracking import Tracker
@@ -172,9 +172,9 @@ def register(
     job: Job, outcome: Outcome, model: Stage[ModelRecord], page: Stage[ReportRecord], tracker: Tracker
 ) -> RunSummary:
     started, registry = time.perf_counter(), Registry(tracker.client, job.study.name)
-    registry.note_looks(outcome.choice.looks)
+    records.note_looks(registry, outcome.choice.looks)
     tracker.log_outcome(job, outcome, page.folder / REPORT)
-    candidate, previous = registration.winner_of(outcome, model, tracker), registry.last_trained()
+    candidate, previous = registration.winner_of(outcome, model, tracker), records.last_trained(registry)
     champion = registration.register(registry, tracker, job.workspace, candidate)
     damage = after_registering(job, registry, champion)
     assert job.workspace.run is not None

@@ -2,7 +2,8 @@
 
 from mlflow.entities.model_registry import ModelVersion
 
-from flows.mlflow.registry import RECIPE_TAG, REFRESH_TAG, Registry
+from flows.mlflow.records import RECIPE_TAG, REFRESH_TAG
+from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.version_files import MODEL, delete_files
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from mlflow.entities.model_registry import ModelVersion
 
+from flows.mlflow.records import REFRESH_TAG, incumbent
 from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, Candidate
-from flows.mlflow.registry import REFRESH_TAG, Registry
+from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
 from pipeline.config.errors import InputError
 from pipeline.dataset.snapshot import Snapshot
@@ -28,7 +29,7 @@ class Lineage:
 @retried
 def lineage_of(registry: Registry) -> Lineage:
     """Raises unless there is a champion that a refresh can start from."""
-    champion, record = registry.champion(), registry.incumbent()
+    champion, record = registry.champion(), incumbent(registry)
     if champion is None or record is None:
         raise InputError(f"'{registry.name}' has no champion to refresh. Run its study first.")
     if DATA_TAG not in champion.tags:

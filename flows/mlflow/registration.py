@@ -7,7 +7,8 @@ from typing import TypedDict
 from mlflow.entities.model_registry import ModelVersion
 
 from flows.mlflow.model_files import load_recommender, verify_model
-from flows.mlflow.registry import ALIAS, BROKEN_TAG, HISTORY_TAG, RECIPE_TAG, Registry
+from flows.mlflow.records import BROKEN_TAG, HISTORY_TAG, RECIPE_TAG
+from flows.mlflow.registry import ALIAS, Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.tracking import Tracker, metric_key
 from flows.mlflow.version_files import MODEL, mend, sound_files, upload

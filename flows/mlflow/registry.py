@@ -1,4 +1,4 @@
-"""A study's registered model: its versions, and the alias `champion`."""
+"""A study's registered model: its versions, and the alias `champion`. This is all that serving needs of it."""
 
 import os
 from collections.abc import Callable
@@ -19,20 +19,11 @@ from flows.mlflow.store import client_of, is_writable, open_store, open_store_to
 from flows.mlflow.version_files import sound_files
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.study import safe_name
-from pipeline.fitting.recipe import Incumbent
-from pipeline.health.history import History, Vitals
-from pipeline.report.standing import Version
 from pipeline.scoring.recommender import Recommender
-from pipeline.selection.looks import Looks
 from pipeline.storage.workspace import Workspace
 
 ALIAS = "champion"
-RECIPE_TAG = "recause.recipe"
-REFRESH_TAG = "recause.refresh_of"
-BROKEN_TAG = "recause.broken"
-HISTORY_TAG = "recause.history"
 _PIN_TAG = "recause.pinned"
-_LOOKS_TAG = "recause.looks"
 
 
 @dataclass(frozen=True)
@@ -55,46 +46,6 @@ class Registry:
     def champion(self) -> ModelVersion | None:
         model = self.model()
         return self.client.get_model_version_by_alias(self.name, ALIAS) if model and ALIAS in model.aliases else None
-
-    @retried
-    def last_trained(self) -> Version | None:
-        """The newest sound version that a run made, whether or not it became the champion."""
-        made = (
-            each for each in self.versions() if each.tags.keys() & {RECIPE_TAG, REFRESH_TAG, BROKEN_TAG} == {RECIPE_TAG}
-        )
-        last = next(made, None)
-        return Version(int(last.version), Incumbent.model_validate_json(last.tags[RECIPE_TAG])) if last else None
-
-    @retried
-    def looks(self) -> Looks:
-        """How often the test rows have been read to confirm a challenger."""
-        model = self.model()
-        return Looks.model_validate_json(model.tags[_LOOKS_TAG]) if model and _LOOKS_TAG in model.tags else Looks()
-
-    @retried
-    def note_looks(self, looks: Looks) -> None:
-        if looks.number:
-            self.client.set_registered_model_tag(self.name, _LOOKS_TAG, looks.model_dump_json())
-
-    @retried
-    def incumbent(self) -> Incumbent | None:
-        """The champion's recipe and record, if there is a champion."""
-        champion = self.champion()
-        if champion is None:
-            return None
-        if RECIPE_TAG not in champion.tags:
-            raise InputError(
-                f"The registered model '{self.name}' was not made by recause. Give the study another name."
-            )
-        return Incumbent.model_validate_json(champion.tags[RECIPE_TAG])
-
-    @retried
-    def history(self) -> History | None:
-        """What the champion and those before it were trained on, if there is a champion."""
-        champion, record = self.champion(), self.incumbent()
-        if champion and HISTORY_TAG in champion.tags:
-            return History.model_validate_json(champion.tags[HISTORY_TAG])
-        return History(recent=(Vitals(clicks=record.clicks),)) if record else None
 
     def is_pinned(self) -> bool:
         model = self.model()

@@ -16,7 +16,7 @@ from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 
 import recause
-from flows.mlflow import retries, version_files
+from flows.mlflow import records, retries, version_files
 from flows.mlflow.registry import open_registry
 from tests.flows.processes import METHODS, answers, free_port, running, shop_in, until
 from tests.studies import shop_log
@@ -216,7 +216,7 @@ def test_the_registry_counts_each_new_look_at_the_test_rows(cli, tmp_path):
     numbers = []
     for ridge in (10, 1000, 1000):
         cli("run", "study.toml", "--methods", "ease", "--set", f"methods.ease.ridge={ridge}")
-        numbers.append(open_registry("shop", "workspace").looks().number)
+        numbers.append(records.looks(open_registry("shop", "workspace")).number)
     assert numbers == [1, 2, 2]
 
 
@@ -235,6 +235,32 @@ def test_recommend_needs_neither_the_data_nor_the_stages(summary, cli, tmp_path)
         ["u4"], 3
     )
     assert "Did you mean 'shop'" in cli("recommend", "shop'", "--all", status=2)
+
+
+READER = """
+import pathlib, sys
+import recause
+from flows.cli import main
+
+assert recause.load_model("shop").recommend(["u4"])
+assert main(["recommend", "shop", "--user", "u4"]) == 0
+assert main(["serve", "shop", "--port", sys.argv[1], "--log", "served"]) == 0
+pathlib.Path("modules.txt").write_text(" ".join(sys.modules))
+"""
+
+
+def test_loading_asking_and_serving_a_model_import_nothing_that_makes_one(summary, tmp_path):
+    (tmp_path / "reader.py").write_text(READER)
+    port = free_port()
+    with running(tmp_path, "reader", port) as reader:
+        until(lambda: answers(f"http://127.0.0.1:{port}/health"), reader)
+        answer = httpx.post(f"http://127.0.0.1:{port}/recommend", json={"user_id": "u4"}, trust_env=False, timeout=60)
+        assert len(answer.json()["items"]) == 10
+        reader.terminate()
+        assert reader.wait(120) == 0
+    modules = (tmp_path / "modules.txt").read_text().split()
+    assert {name.split(".")[1] for name in modules if name.startswith("pipeline.")} == {"config", "storage", "scoring"}
+    assert not {"prefect", "av", "PIL", "matplotlib"}.intersection(modules)
 
 
 LOAD_ALONE = """
