@@ -34,6 +34,7 @@ class ItemColumn(Frozen):
 
 def items_where(text: str, columns: tuple[ItemColumn, ...], items: int) -> Tensor:
     """Which items meet a SQL condition on these columns, whose letter case does not count."""
+    from .condition_limits import Limits
     from .conditions import QUOTING, Condition
 
     by_name = {column.name.strip().casefold(): column for column in columns}
@@ -51,7 +52,8 @@ def items_where(text: str, columns: tuple[ItemColumn, ...], items: int) -> Tenso
             )
         return column.series[use]
 
-    return torch.from_numpy(Condition("where", text).met(items, read, _time_of, "the items").to_numpy(writable=True))
+    met = Condition("where", text).met(items, read, _time_of, "the items", Limits(items))
+    return torch.from_numpy(met.to_numpy(writable=True))
 
 
 def _time_of(word: str) -> int | None:

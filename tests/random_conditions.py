@@ -1,0 +1,124 @@
+"""Conditions on the columns `stock`, `tags` and `added`: the worst that are known, and seeded random ones."""
+
+import random
+import re
+
+
+def nested(form, depth, innermost):
+    for _ in range(depth):
+        innermost = form.replace("@", innermost)
+    return innermost
+
+
+def chain(joint, form, count):
+    return joint.join(form.replace("@", str(number)) for number in range(count))
+
+
+# Each is costly in another way, and is answered all the same. The second of a pair is a short equivalent.
+ANSWERED = [
+    ("stock" + "+1" * 4000 + ">4020", "stock > 20"),
+    (chain(" OR ", "stock=@", 700), "stock < 700"),
+    (chain(" AND ", "stock<>@", 500), "stock >= 500"),
+    (chain(" OR ", "tags LIKE 't@,%'", 400), "stock < 400"),
+    (chain("+", "stock", 1600) + ">16000", "stock > 10"),
+    (f"stock IN ({chain(',', '@', 2000)})", "stock < 2000"),
+    (f"stock IN ({chain(',', 'stock-@', 100)})", "stock IS NOT NULL"),
+    (f"CASE stock {chain(' ', 'WHEN @ THEN 1', 300)} END = 1", "stock < 300"),
+    ("LENGTH(tags" + "||'a'" * 500 + ") > 507", "LENGTH(tags) > 7"),
+    (nested("NULLIF(@, 3)", 25, "stock") + " > 1", "stock > 1 AND stock <> 3"),
+    (nested("(@) BETWEEN true AND true", 25, "stock > 5"), "stock > 5"),
+    (nested("CASE @ WHEN 1 THEN 1 WHEN 2 THEN 2 WHEN 3 THEN 3 END", 25, "stock") + " > 1", "stock IN (2, 3)"),
+    (nested("REPLACE(@, 'red', 'a red one')", 12, "tags") + " LIKE '%red%'", "tags LIKE '%red%'"),
+    ("stock > 5 AND EXTRACT(DAY FROM DATE('2024-01-03')) = 3", "stock > 5"),
+    (nested("NOT @", 40, "stock > 5"), "stock > 5"),
+    ("LPAD(tags, 9, '0') LIKE '000t%'", "LENGTH(tags) = 6"),
+    (r"tags ~ '^t\d{1,2},[a-z]{3}$'", "stock < 100 AND stock % 2 = 0"),
+    (
+        "CASE WHEN tags LIKE 't1,%' THEN LPAD(CAST(CAST(SUBSTR(tags, 2, 2) = '1,' AS INT) AS TEXT), 2, '0') END = '01'",
+        "stock = 1",
+    ),
+    (
+        "CASE WHEN tags ~ '^t.,' THEN '' ELSE LPAD(CAST(CAST(SUBSTR(tags, 2, 2) AS INT) AS TEXT), 3, '0') END = '012'",
+        "tags LIKE 't12%'",
+    ),
+]
+
+REFUSED = [
+    ("LENGTH(LPAD(tags,2000000000,'x'))>0", "10,000,000 bytes for one item"),
+    ("stock > 1e", "'1e' is not a number"),
+    ("VAR_MAP(1)=1", "not a SQL condition"),
+    ("RPAD(tags, 1000 * 1000 * 1000, 'x') = ''", "for one item"),
+    ("LPAD(tags, 1 - 4, 'x') = ''", "at least 0"),
+    ("LPAD(tags, e'2000000000', 'x') = ''", "for one item"),
+    ("REPEAT(tags, '2000000000') = ''", "for one item"),
+    ("SPACE(2000000000) = ''", "for one item"),
+    ("\"lpad\"(tags, 2000000000, 'x') = ''", "for one item"),
+    ("lpad.x(tags, 2000000000, 'x') = ''", "cannot have a dot"),
+    ("CARDINALITY(GENERATE_SERIES(1, 2000000000)) > 0", "for one item"),
+    ("CARDINALITY(RANGE(-2000000000, 0)) > 0", "for one item"),
+    (nested("REPLACE(@, 'a', '" + "a" * 500 + "')", 9, "'a'") + " = tags", "for one item|needs more than"),
+    (nested("REGEXP_REPLACE(@, '', '" + "a" * 500 + "', 'g')", 9, "tags") + " = ''", "for one item|needs more than"),
+    ("tags ~ '((a{1000}){1000}){1000}'", "for one item"),
+    (chain(" OR ", r"tags ~ '\w{150}@'", 300), "needs more than 0.4 s"),
+    ("CONCAT(COLUMNS('.*'), tags) = ''", "only at the row itself"),
+    (f"stock IN ({chain(',', 'stock', 1600)})", "over 100 entries"),
+    (f"NULL IN ({chain(',', '1', 4000)})", "over 100 entries"),
+    (f"CASE stock {chain(' ', 'WHEN 1 THEN 1', 700)} END = 1", "at most 400 branches"),
+    (nested("(@)", 4000, "true"), "nested too deeply"),
+    (nested("NOT @", 2400, "true"), "nested too deeply"),
+    (nested("DATE(@)", 30, "added"), "nested too deeply"),
+    (nested("STRUCT(@)", 30, "added"), "cannot be read"),
+    ("LOWER(LISTAGG(tags) || tags) = ''", "only at the row itself"),
+    (
+        "CASE WHEN LPAD(tags, 2000000000, 'x') = '' THEN LPAD(tags, CAST(LOWER(tags || '') AS INT), 'x') END = ''",
+        "for one item",
+    ),
+    ("CASE " + "WHEN false THEN TRIM((tags||'')::INT)" * 250 + " END = ''", "where = "),
+    (nested("ARRAY[@]", 35, "1 +"), "cannot be read"),
+    ("true" + " " * 10_000, "longer than 10000"),
+]
+
+_LEAVES = {
+    "N": ["stock", "stock", "0", "1", "-3", "2.5", "20", "1e3", "NULL", "2000000000", "12345678901234567"],
+    "T": ["tags", "tags", "'red'", "''", "'t1%'", "'12'", "'(a|b)*'", "'\\d{2}'", "','"],
+    "B": ["true", "stock", "stock > 9", "tags = 't1,blue'", "added >= '2024-01-09'", "added < DATE '2024-02-01'"],
+}
+_FORMS = {
+    "N": """N + N; N - N; N * N; N / N; N % N; -(N); (N); ABS(N); ROUND(N, 2); ROUND(N, N); FLOOR(N); POWER(N, N);
+        SQRT(N); LN(N); SIGN(N); LEAST(N, N); GREATEST(N, N, N); COALESCE(N, N); NULLIF(N, N); LENGTH(T); STRPOS(T, T);
+        CAST(N AS INT); CAST(T AS FLOAT); CAST(N AS DECIMAL(38, 9)); IF(B, N, N); CASE WHEN B THEN N ELSE N END;
+        CASE N WHEN N THEN N WHEN N THEN N END; CARDINALITY(STRING_TO_ARRAY(T, T)); CARDINALITY(RANGE(N, N))""",
+    "T": """T || T; LOWER(T); UPPER(T); TRIM(T); LTRIM(T, 't'); REVERSE(T); INITCAP(T); LEFT(T, N); RIGHT(T, 2);
+        SUBSTR(T, 2, N); LPAD(T, N, 'x'); RPAD(T, N); REPEAT(T, N); REPLACE(T, T, T); REGEXP_REPLACE(T, T, T, 'g');
+        REGEXP_EXTRACT(T, T); CONCAT(T, T, T); CONCAT_WS(',', T, T); SPLIT_PART(T, ',', 2); CAST(N AS TEXT);
+        COALESCE(T, T); NULLIF(T, T); CASE WHEN B THEN T WHEN B THEN T ELSE T END;
+        ARRAY_TO_STRING(STRING_TO_ARRAY(T, ','), T)""",
+    "B": """B AND B; B OR B; B AND B; B OR B; NOT B; (B); (N) > (N); N = N; N <= N; T = T; T < T; N BETWEEN N AND N;
+        N IN (N, N); N NOT IN (1, 2); T IN ('red', T); N IS NULL; (B) IS TRUE; N IS DISTINCT FROM N; T LIKE T;
+        T NOT ILIKE T; T ~ '^t1'; STARTS_WITH(T, T); N = ANY(ARRAY[1, 2]); CASE WHEN B THEN B ELSE B END;
+        ARRAY_CONTAINS(STRING_TO_ARRAY(T, ','), 'red')""",
+}
+_ODD = """( ) [ ] , . ' " :: ; * -- /* $$ 1e 0x e'\\ \0 é NULL CASE END AS OVER() INTERVAL ARRAY STRUCT VAR_MAP UNNEST
+    TOTAL ROW_NUMBER() DATE EXTRACT JSON -> ^ << 1e999 ? @ ESCAPE COLLATE read_csv"""
+
+
+def _grown(rng, kind, depth):
+    if depth <= 0:
+        return rng.choice(_LEAVES[kind])
+    form = rng.choice(_FORMS[kind].split(";")).strip()
+    return re.sub(r"\b[NTB]\b", lambda hole: _grown(rng, hole[0], depth - rng.randint(1, 3)), form)
+
+
+def _mutated(rng, text):
+    tokens = re.findall(r"'[^']*'|\w+|\S", text)
+    start = rng.randrange(len(tokens))
+    end = start + rng.randint(0, 4)
+    tokens[start:end] = rng.choice([[], [rng.choice(_ODD.split())], tokens[start:end] * rng.choice([2, 30, 1000])])
+    return " ".join(tokens)[:10_000]
+
+
+def random_conditions(seed, count):
+    """Every other one follows the grammar, and the rest have a part dropped, repeated or swapped for an odd one."""
+    rng = random.Random(seed)
+    texts = [_grown(rng, "B", rng.randint(1, 8)) for _ in range(count)]
+    return [_mutated(rng, text) if number % 2 else text for number, text in enumerate(texts)]
