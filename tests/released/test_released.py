@@ -1,4 +1,4 @@
-"""What users stored and wrote with commit f7dca95 still works. `store.py` made the archive."""
+"""What users stored and wrote with each release still works. `store.py` made the archives."""
 
 import json
 import os
@@ -6,57 +6,132 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from functools import cache
 from pathlib import Path
 
 import mlflow.pyfunc
 import pandas as pd
 import polars as pl
 import pytest
+from mlflow import MlflowClient
 
 import recause
 from data_contracts import schemas, store
 from pipeline.fitting.recipe import Recipe
 from pipeline.methods.registry import Methods
-from tests.released.store import RULES
+from tests.released import store as archive
 
 pytestmark = pytest.mark.xdist_group("released")
+
+FIRST, SECOND = "f7dca95", "67537e2"
+FIRST_RULES = "ItemScores ItemToItem Dot VisualEffect ExposureEffect FrontDoor Interests Reranked Blend"
+RULES = {FIRST: FIRST_RULES.split(), SECOND: list(archive.RULES)}
+# Under each of these keys, `expected.json` has the answers of that version. A refresh made version 2.
+VERSIONS = {"answers": 1, "refreshed": 2}
+
+
+def cases(release, quick):
+    """Every rule of a release, with all but the `quick` ones marked slow."""
+    return [pytest.param(release, rule, marks=[] if rule in quick else pytest.mark.slow) for rule in RULES[release]]
 
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(Path(__file__).with_name("f7dca95.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    @cache
+    def folder_of(release):
+        folder = tmp_path_factory.mktemp(release)
+        with tarfile.open(Path(__file__).with_name(f"{release}.tar.xz")) as file:
+            file.extractall(folder, filter="data")
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture
-def expected(unpacked, tmp_path, monkeypatch):
+def expected(release, unpacked, tmp_path, monkeypatch):
     """The release's own answers, with a copy of its files as the working folder."""
-    shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(unpacked(release), tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    return json.loads(Path("expected.json").read_text(encoding="utf-8"))
+    return read_json("expected.json")
 
 
-def roughly(row):
-    """Another processor rounds the scores differently."""
-    return row | {key: pytest.approx(row[key], abs=1e-4) for key in ("score", "parts") if key in row}
+@pytest.fixture
+def registry(expected, tmp_path, monkeypatch):
+    """MLflow's client of the release's workspace. Loading a model first tells the workspace that it has moved."""
+    recause.load_model("Dot")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/workspace/mlflow.db")
+    return MlflowClient()
 
 
-def with_keys_of(rows, expected_rows):
-    """Later releases may add keys to a row."""
-    return [{key: row[key] for key in old} for row, old in zip(rows, expected_rows, strict=True)]
+def read_json(name):
+    return json.loads(Path(name).read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_a_registered_model_gives_the_same_lists(rule, expected):
-    model = recause.load_model(rule)
-    for request, rows in expected[rule]["answers"]:
-        assert with_keys_of(model.recommend(**request), rows) == list(map(roughly, rows))
+def assert_same(rows, expected_rows, about):
+    """Later releases may add keys to a row, and another processor rounds the scores differently."""
+    assert len(rows) == len(expected_rows), about
+    for row, old in zip(rows, expected_rows, strict=True):
+        rounded = {key: pytest.approx(old[key], abs=1e-4) for key in old.keys() & {"score", "parts", "value"}}
+        assert {key: row[key] for key in old} == old | rounded, about
 
 
+def assert_answers(name, version, answers):
+    model = recause.load_model(name, version=version)
+    for request, rows in answers:
+        assert_same(model.recommend(**request), rows, (name, version, request))
+
+
+def assert_answers_through_mlflow(uri, answers):
+    model = mlflow.pyfunc.load_model(uri)
+    for request, rows in answers:
+        params = {key: request[key] for key in request.keys() & {"k", "explain"}}
+        shared = {key: request[key] for key in request.keys() - {"users", *params}}
+        records = [shared | {"user_id": user} for user in request.get("users", ())] or [shared]
+        assert_same(model.predict(pd.DataFrame(records), params=params).to_dict("records"), rows, (uri, request))
+
+
+def assert_outcome(summary, old):
+    """The run read the same data, measured the same figures, and registered a model that gives the same lists."""
+    assert_same([summary["data"]], [old["data"]], "data")
+    for part in ("validation", "results"):
+        today = {(row["method"], row["view"], row["metric"]): row for row in summary[part]}
+        for row in old[part]:
+            key = row["method"], row["view"], row["metric"]
+            assert_same([today[key]], [{"users": row["users"], "value": row["value"]}], (part, key))
+    assert summary["champion"]["method"] == old["method"]
+    assert_answers(summary["name"], summary["champion"]["version"], old["answers"])
+
+
+def forget_registered_model(name):
+    """So that today's code works the study out afresh."""
+    shutil.rmtree("workspace/stages")
+    MlflowClient().delete_registered_model(name)
+
+
+@pytest.mark.parametrize("release", RULES)
+def test_every_registered_model_gives_the_same_lists(release, expected):
+    assert list(expected) == RULES[release]
+    for rule, known in expected.items():
+        for key in known.keys() & VERSIONS:
+            assert_answers(rule, VERSIONS[key], known[key])
+
+
+@pytest.mark.usefixtures("registry")
+@pytest.mark.parametrize("release", RULES)
+def test_mlflow_loads_every_registered_model_from_the_moved_workspace(release, expected):
+    for rule, known in expected.items():
+        if release == FIRST:
+            # Its signature has no `explain`.
+            plain = [(request, rows) for request, rows in known["answers"] if "explain" not in request]
+            assert_answers_through_mlflow(f"models:/{rule}@champion", plain)
+        else:
+            assert_answers_through_mlflow(f"models:/{rule}/1", known["answers"])
+            assert_answers_through_mlflow(f"models:/{rule}@champion", known["refreshed"])
+
+
+@pytest.mark.parametrize("release", [FIRST])
 def test_its_models_say_that_a_history_or_a_refresh_needs_a_new_run(expected):
-    for rule in RULES:
+    for rule in expected:
         with pytest.raises(recause.InputError, match="needs a new run before it can use a history"):
             recause.load_model(rule).recommend(["u4"], history=["003"])
         assert len(recause.load_model(rule).recommend(k=3, similar_to="003")) == 3
@@ -64,71 +139,134 @@ def test_its_models_say_that_a_history_or_a_refresh_needs_a_new_run(expected):
         recause.refresh("Dot.toml")
 
 
-def test_mlflow_loads_every_registered_model_from_the_moved_workspace(expected, tmp_path, monkeypatch):
-    recause.load_model("Dot")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/workspace/mlflow.db")
-    for rule in RULES:
-        request, rows = expected[rule]["answers"][0]
-        model = mlflow.pyfunc.load_model(f"models:/{rule}@champion")
-        answer = model.predict(pd.DataFrame({"user_id": request["users"]}), params={"k": request["k"]})
-        assert answer.to_dict("records") == list(map(roughly, rows))
+@pytest.mark.usefixtures("with_prefect")
+@pytest.mark.parametrize(("release", "rule"), cases(SECOND, quick={"Blend", "Interests", "Penalised"}))
+def test_a_refresh_of_its_champion_gives_the_lists_of_its_own_refresh(rule, expected, registry):
+    # Without these three lines, the release's own refresh would be found and reused.
+    registry.set_registered_model_alias(rule, "champion", "1")
+    registry.delete_model_version(rule, "2")
+    shutil.rmtree("workspace/stages")
+    archive.start_next_day()
+    summary = recause.refresh(f"{rule}.toml")
+    assert (summary["trained_version"], summary["champion"]["version"], summary["champion"]["promoted"]) == (1, 3, True)
+    assert_answers(rule, 3, expected[rule]["refreshed"])
+    assert_answers_through_mlflow(f"models:/{rule}@champion", expected[rule]["refreshed"])
 
 
-def test_the_study_files_of_its_manual_load(expected):
+@pytest.mark.parametrize(
+    ("release", "names"),
+    [(FIRST, "kuairand movielens shop shop shop shop"), (SECOND, "kuairand movielens news shop shop shop shop shop")],
+)
+@pytest.mark.usefixtures("expected")
+def test_the_study_files_of_its_manual_load(names):
     for folder, log in (("KuaiRand-Pure", "log_standard.csv"), ("ml-latest-small", "ratings.csv")):
         Path("manual/data", folder).mkdir(parents=True)
         Path("manual/data", folder, log).touch()
-    names = [recause.load_study(path).name for path in sorted(Path("manual").glob("*.toml"))]
-    assert names == ["kuairand", "movielens", "shop", "shop", "shop", "shop"]
+    assert [recause.load_study(path).name for path in sorted(Path("manual").glob("*.toml"))] == names.split()
 
 
-def test_its_tables_of_views_open(expected):
+@pytest.mark.parametrize("release", RULES)
+@pytest.mark.usefixtures("expected")
+def test_its_tables_of_views_open():
     for schema, pattern in ((schemas.VIEW_ROWS, "split/*/test.parquet"), (schemas.PER_USER, "*/*/per_user.parquet")):
         path = next(Path("workspace/stages").glob(pattern))
         assert store.read(schema, path).rows() == pl.read_parquet(path).rows()
 
 
 @pytest.mark.usefixtures("with_prefect")
-@pytest.mark.parametrize("rule", ["Blend", "ItemToItem", "Reranked", "Interests"])
+@pytest.mark.parametrize(
+    ("release", "rule"),
+    [
+        *((FIRST, rule) for rule in ("Blend", "ItemToItem", "Reranked", "Interests")),
+        (SECOND, "Blend"),
+        *(pytest.param(SECOND, rule, marks=pytest.mark.slow) for rule in ("Penalised", "Reranked", "Interests")),
+    ],
+)
 def test_the_next_run_carries_on_from_its_champion(rule, expected):
-    Path("next-day.csv").rename("day2.csv")
-    # Validation has a dozen clicks here, so its figure swings from one day to the next.
+    archive.start_next_day()
+    known = expected[rule]
+    # Validation has few clicks here, so its figure swings from one day to the next.
     summary = recause.run(recause.load_study(f"{rule}.toml", ["promotion.max_drop=1"]), methods=["popularity"])
-    assert [(row["method"], row["status"]) for row in summary["methods"]] == [
-        ("popularity", "ok"),
-        (expected[rule]["method"], "ok"),
-    ]
-    assert (summary["champion"]["version"], summary["champion"]["promoted"]) == (2, True)
-    request, rows = expected[rule]["answers"][0]
-    assert with_keys_of(recause.load_model(rule, version=1).recommend(**request), rows) == list(map(roughly, rows))
+    statuses = [(row["method"], row["status"]) for row in summary["methods"]]
+    assert statuses == [("popularity", "ok"), (known["method"], "ok")]
+    assert (summary["champion"]["version"], summary["champion"]["promoted"]) == (len(known.keys() & VERSIONS) + 1, True)
+    assert_answers(rule, 1, known["answers"])
 
 
-@pytest.mark.usefixtures("with_prefect")
-def test_its_stage_folders_open_and_its_own_study_still_holds_its_recipe(expected):
-    summary = recause.run("Blend.toml")
-    assert [row["method"] for row in summary["methods"]][:4] == list(RULES["Blend"][1])
-    assert (summary["champion"]["reason"], summary["data"]["users"]) == (
-        "the champion's recipe is still the best on validation",
-        40,
-    )
+@pytest.mark.usefixtures("with_prefect", "expected")
+@pytest.mark.parametrize(
+    ("release", "name", "methods", "users"),
+    [
+        (FIRST, "Blend", ["popularity", "ease", "mf", "blend"], 40),
+        pytest.param(SECOND, "Served", ["ease"], 60, marks=pytest.mark.slow),
+    ],
+)
+def test_its_stage_folders_open_and_its_own_study_still_holds_its_recipe(release, name, methods, users):
+    if release == SECOND:
+        archive.start_next_day()
+    summary = recause.run(f"{name}.toml")
+    assert [row["method"] for row in summary["methods"]][: len(methods)] == methods
+    assert "the champion's recipe is still the best on validation" in summary["champion"]["reason"]
+    assert summary["data"]["users"] == users
 
 
-@pytest.mark.usefixtures("with_prefect")
+@pytest.mark.usefixtures("with_prefect", "registry")
+@pytest.mark.parametrize("release", [SECOND])
+def test_its_served_log_gives_the_same_off_policy_figures():
+    archive.start_next_day()
+    forget_registered_model("Served")
+    old = read_json("Served.json")
+    # These rows are counted by asking the logged requests again. They are too few for an estimate of the clicks.
+    assert ("off_policy", "effective_rows") in {(row["view"], row["metric"]) for row in old["results"]}
+    assert_outcome(recause.run("Served.toml"), old)
+
+
+@pytest.mark.usefixtures("with_prefect", "registry")
+@pytest.mark.parametrize("release", [SECOND])
+def test_its_plug_ins_give_the_same_figures():
+    archive.start_next_day()
+    forget_registered_model("PlugIns")
+    assert_outcome(recause.run("PlugIns.toml", methods=archive.plug_ins()), read_json("PlugIns.json"))
+
+
 @pytest.mark.slow
-def test_the_program_and_the_plug_in_of_its_python_page_run_unchanged(expected, tmp_path):
+@pytest.mark.usefixtures("expected")
+@pytest.mark.parametrize("release", [SECOND])
+def test_its_http_requests_get_the_same_answers():
+    with archive.serving() as client:
+        assert_same(
+            [client.get("/health").json()], [{"status": "ok", "name": "Blend", "version": 2, "problems": []}], ""
+        )
+        for request, status, old in read_json("http.json"):
+            reply = client.post("/recommend", json=request)
+            assert (reply.status_code, reply.json().keys() >= old.keys()) == (status, True), request
+            assert reply.json().get("version") == old.get("version")
+            assert_same(reply.json().get("items", []), old.get("items", []), request)
+
+
+@pytest.mark.usefixtures("with_prefect", "expected")
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RULES)
+def test_the_programs_and_the_plug_in_of_its_python_page_run_unchanged(release, tmp_path):
     (package := Path("my_package-1.0.dist-info")).mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: my-package\nVersion: 1.0\n")
     (package / "entry_points.txt").write_text("[recause.methods]\nplain = my_package:PLAIN\n")
     shutil.copy("Dot.toml", "study.toml")
-    then = "assert [row['source'] for row in rows] == ['model'] * 5\n"
-    then += "summary = recause.run('ItemScores.toml', methods=['plain'], workspace='new')\n"
-    then += "assert summary['champion']['method'] == 'plain'\n"
-    then += "model = recause.load_model('ItemScores', workspace='new')\n"
-    then += "assert len(model.recommend(['u4'], 5)) == 5\n"
-    then += "assert model.recommend(history=['004'])[0]['source'] == 'model'\n"
-    program = Path("program.py").read_text(encoding="utf-8") + then
+    shutil.copy("day1.csv", "clicks.csv")
+    archive.start_next_day()
+    program = Path("program.py").read_text(encoding="utf-8")
+    program += "assert [row['source'] for row in rows] == ['model'] * 5\n"
+    if release != FIRST:
+        program += Path("program_with_frame.py").read_text(encoding="utf-8")
+        program += "assert (summary['name'], summary['champion']['version']) == ('shop', 1)\n"
+    program += "summary = recause.run('ItemScores.toml', methods=['plain'], workspace='new')\n"
+    program += "assert summary['champion']['method'] == 'plain'\n"
+    program += "model = recause.load_model('ItemScores', workspace='new')\n"
+    program += "assert len(model.recommend(['u4'], 5)) == 5\n"
+    program += "assert model.recommend(history=['004'])[0]['source'] == 'model'\n"
+    paths = os.pathsep.join([str(tmp_path), str(Path(recause.__file__).parents[1])])
     done = subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
 
