@@ -71,6 +71,8 @@ class Col:
 
     PAIR: Final = (USER, ITEM)
     FLAGS: Final = (CLICK, ENGAGED, LIKE)
+    # The column that says when a flag of an impression, or of a randomised pair, first became true.
+    TIME_OF: Final = {CLICK: "click_time", LIKE: "like_time", RELEVANT: "relevant_time"}
 
 
 class Views:

@@ -20,10 +20,13 @@ _TIME = pa.Column(Time, nullable=True)
 _FLAGS = {Col.CLICK: _FLAG, Col.ENGAGED: _FLAG, Col.LIKE: _FLAG}
 _PAIR = {Col.USER: _NUMBER, Col.ITEM: _NUMBER}
 _SLATE = pa.Column(pl.Int32, pa.Check.ge(0), nullable=True)
-_CHANCE = pa.Check.in_range(0, 1, include_min=False)
+_PROPENSITY = pa.Column(pl.Float64, pa.Check.in_range(0, 1, include_min=False))
 _IDS = pa.Column(pl.List(pl.String), nullable=True)
 _ASKED = {Col.HISTORY: _IDS, Col.CANDIDATES: _IDS, Col.EXCLUDE: _IDS, Col.WHERE: _TEXT}
-_ANY_PROPENSITY = pa.Column(pl.Float64, _CHANCE, nullable=True, required=False)
+_ANY_PROPENSITY = pa.Column(pl.Float64, _PROPENSITY.checks, nullable=True, required=False)
+_PART = pa.Column(Part, nullable=True)
+_DRAWN = pa.Column(pl.Boolean, required=False)
+_ANY_TIME = pa.Column(Time, nullable=True, required=False)
 
 
 def _holds(name: str, condition: pl.Expr) -> pa.Check:
@@ -80,6 +83,9 @@ SOURCE_ROWS = _table(
     },
     _IMPLIED_CLICK,
 )
+JOINED_ROWS = _table(
+    "joined_rows", {**SOURCE_ROWS.columns, Col.MOMENT: pa.Column(pl.UInt32), Col.PART: _PART, Col.DRAWN: _DRAWN}
+)
 REJECTED = _table(
     "rejected", {Col.FILE: _ID, Col.LINE: pa.Column(pl.Int64, pa.Check.ge(1)), Col.REASON: _ID, Col.TEXT: _TEXT}
 )
@@ -117,9 +123,9 @@ EVENTS = _table(
         Col.MOMENT: pa.Column(pl.Int64),
         Col.SLATE: _SLATE,
         **_FLAGS,
-        Col.PART: pa.Column(Part, nullable=True),
+        Col.PART: _PART,
         Col.PROPENSITY: _ANY_PROPENSITY,
-        Col.DRAWN: pa.Column(pl.Boolean, required=False),
+        Col.DRAWN: _DRAWN,
     },
     _IMPLIED_CLICK,
 )
@@ -132,7 +138,7 @@ SERVED = _table(
         Col.USER_ID: _TEXT,
         Col.ITEM_ID: _TEXT,
         Col.POSITION: pa.Column(pl.Int32, pa.Check.ge(1)),
-        Col.PROPENSITY: pa.Column(pl.Float64, _CHANCE),
+        Col.PROPENSITY: _PROPENSITY,
         Col.DRAWN_FROM: pa.Column(pl.String, pa.Check.isin(["catalogue", "subset"]), nullable=True),
         Col.K: pa.Column(pl.Int32, pa.Check.ge(1), nullable=True),
         **_ASKED,
@@ -149,10 +155,11 @@ SHOWINGS = _table(
         Col.SLATE_ID: _TEXT,
         Col.REQUEST_ID: _TEXT,
         Col.POSITION: pa.Column(pl.Int32, pa.Check.ge(1)),
-        Col.PROPENSITY: pa.Column(pl.Float64, _CHANCE),
+        Col.PROPENSITY: _PROPENSITY,
         Col.CLICK: _FLAG,
         Col.LIKE: _FLAG,
-        Col.PART: pa.Column(Part, nullable=True),
+        Col.PART: _PART,
+        **{Col.TIME_OF[flag]: _ANY_TIME for flag in (Col.CLICK, Col.LIKE)},
     },
 )
 REQUESTS = _table(
@@ -174,7 +181,11 @@ DAYS = _table(
     },
     _unique(Col.DAY),
 )
-RANDOMISED = _table("randomised", {**_PAIR, Col.RELEVANT: _FLAG}, _unique(Col.USER, Col.ITEM))
+RANDOMISED = _table(
+    "randomised",
+    {**_PAIR, Col.RELEVANT: _FLAG, Col.TIME: _ANY_TIME, Col.TIME_OF[Col.RELEVANT]: _ANY_TIME},
+    _unique(Col.USER, Col.ITEM),
+)
 TRUTH = _table(
     "truth", {**_PAIR, Col.PROBABILITY: pa.Column(pl.Float32, pa.Check.in_range(0, 1))}, _unique(Col.USER, Col.ITEM)
 )

@@ -1,13 +1,12 @@
-"""Writing `events` and `slates`: a sort by user of more rows than memory holds.
+"""A sort by user of more rows than memory holds, and the `events` and `slates` tables that it gives.
 
-The rows are dealt into ranges of users on disk, and each range is then sorted by itself and becomes a piece.
+The rows are spread over ranges of users on disk, and each range is then sorted by itself and becomes a piece.
 """
 
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 import polars.selectors as cs
 from tqdm import tqdm
@@ -21,24 +20,24 @@ from pipeline.storage import limits
 from pipeline.storage.workspace import CHECKPOINTS
 
 _HOUR = 3_600_000_000
-_RANGE = "range"
 
 
 def write_events(folder: Path, rows: pl.LazyFrame, census: Census, item_ids: pl.Series) -> tuple[int, int]:
     """Returns how many pairs are clicked, and how many liked."""
     sizes, clicks, likes, slate_count = Sizes(len(census.users), len(item_ids)), 0, 0, 0
-    rows = numbered(rows if census.timed else rows.with_row_index(Col.MOMENT), census.users[Col.USER_ID], item_ids)
+    rows = numbered(rows if census.timed else _with_file_order(rows), census.users[Col.USER_ID], item_ids)
+    counts = census.users.select(pl.int_range(pl.len(), dtype=pl.Int32).alias(Col.USER), ROWS)
     pair = pl.col(Col.USER).cast(pl.Int64) * sizes.item + pl.col(Col.ITEM)
     with (
         store.writing(schemas.EVENTS, folder / "events.parquet", sizes) as add_events,
         store.writing(schemas.SLATES, folder / "slates.parquet", sizes) as add_slates,
     ):
-        for piece in _by_user(rows, census, folder / CHECKPOINTS):
+        for (piece,) in by_user(folder, rows, counts=counts):
             events, slates = number_slates(piece, slate_count)
             events = schemas.only(schemas.EVENTS, events.with_columns(_moment(census).alias(Col.MOMENT)))
             # Any order of the same rows gives the same table.
-            chance = cs.by_name(Col.PROPENSITY, require_all=False)
-            events = events.sort(pair, Col.MOMENT, Col.SLATE, Col.PART, *Col.FLAGS, chance)
+            propensity = cs.by_name(Col.PROPENSITY, require_all=False)
+            events = events.sort(pair, Col.MOMENT, Col.SLATE, Col.PART, *Col.FLAGS, propensity)
             add_events(events)
             add_slates(slates)
             clicked, liked = (events.filter(flag).select(pair.n_unique()).item() for flag in (Col.CLICK, Col.LIKE))
@@ -58,8 +57,16 @@ def _progress(doing: str, rows: int) -> tqdm:
     return tqdm(desc=doing, total=rows, unit="row", unit_scale=True, leave=False, disable=None, delay=1)
 
 
+def _with_file_order(rows: pl.LazyFrame) -> pl.LazyFrame:
+    """Rows that were joined to their impressions bring their order along, with gaps where some have been dropped."""
+    if Col.MOMENT not in rows.collect_schema():
+        return rows.with_row_index(Col.MOMENT)
+    kept = rows.select(Col.MOMENT).collect(engine="streaming").to_series().sort()
+    return rows.with_columns(pl.col(Col.MOMENT).map_batches(kept.search_sorted, pl.UInt32, is_elementwise=True))
+
+
 def _moment(census: Census) -> pl.Expr:
-    """Events go by time, or else by place in the files. Untimed rows of a timed log come first, an hour apart."""
+    """Events go by time, or else by their order in the files. Untimed rows of a timed log come first, an hour apart."""
     time = pl.col(Col.TIME).cast(pl.Int64)
     if census.timed in (0, census.rows):
         return time if census.timed else pl.col(Col.MOMENT).cast(pl.Int64)
@@ -67,26 +74,45 @@ def _moment(census: Census) -> pl.Expr:
     return time.fill_null(pl.lit(census.first, schemas.Time).cast(pl.Int64) - _HOUR * later_untimed)
 
 
-def _by_user(rows: pl.LazyFrame, census: Census, scratch: Path) -> Iterator[pl.DataFrame]:
-    """All the rows of one range of users after another, each in the order of the files."""
-    counts = census.users[ROWS].to_numpy()
-    ranges = (counts.cumsum() - counts) // limits.PIECE_ROWS
-    if not ranges[-1]:
-        yield rows.collect()
+def by_user(
+    folder: Path, *tables: pl.LazyFrame, counts: pl.DataFrame | None = None
+) -> Iterator[tuple[pl.DataFrame, ...]]:
+    """Each table's rows for one range of users after another, in their own order. `folder` is that of a stage.
+
+    Tables whose users are numbered bring their `counts` of `ROWS`. The others go by id, and are about twice as wide.
+    """
+    size = limits.PIECE_ROWS
+    if counts is None:
+        users, size = pl.concat(table.select(Col.USER_ID) for table in tables), max(1, size // 2)
+        counts = users.group_by(Col.USER_ID).len(ROWS).collect(engine="streaming").sort(Col.USER_ID)
+    earlier = pl.col(ROWS).cast(pl.Int64).cum_sum() - pl.col(ROWS)
+    firsts = counts.filter((earlier // size).is_first_distinct()).to_series()
+    if len(firsts) <= 1:
+        yield tuple(table.collect() for table in tables)
         return
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    files: dict[int, list[Path]] = {number: [] for number in np.unique(ranges).tolist()}
-    with _progress("sort by user", 2 * census.rows) as bar:
-        for count, batch in enumerate(rows.collect_batches(chunk_size=limits.PIECE_ROWS, engine="streaming")):
-            marked = batch.rechunk().with_columns(pl.Series(_RANGE, ranges[batch[Col.USER].to_numpy()]))
-            for (number,), some in marked.partition_by(_RANGE, include_key=False, as_dict=True).items():
-                files[number].append(scratch / f"{number}-{count}.arrow")
-                some.write_ipc(files[number][-1], compression="lz4")
-            bar.update(len(batch))
-        for paths in files.values():
-            piece = pl.concat((pl.read_ipc(path.read_bytes()) for path in paths), rechunk=True)
-            for path in paths:
-                path.unlink()
-            yield piece
-            bar.update(len(piece))
+    shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+    with _progress("sort by user", 2 * int(counts[ROWS].sum())) as bar:
+        spread = [_spread(rows, firsts, size, folder / CHECKPOINTS / str(n), bar) for n, rows in enumerate(tables)]
+        for files in zip(*spread, strict=True):
+            yield tuple(_gathered(rows, paths, bar) for rows, paths in zip(tables, files, strict=True))
+
+
+def _spread(rows: pl.LazyFrame, firsts: pl.Series, size: int, scratch: Path, bar: tqdm) -> list[list[Path]]:
+    """Write the rows to disk, `size` at a time. Returns the files of each range, whose first users are `firsts`."""
+    scratch.mkdir(parents=True)
+    files: list[list[Path]] = [[] for _ in firsts]
+    for count, batch in enumerate(rows.collect_batches(chunk_size=size, engine="streaming")):
+        marked = batch.rechunk().with_columns(range=firsts.search_sorted(batch[firsts.name], "right") - 1)
+        for (number,), some in marked.partition_by("range", include_key=False, as_dict=True).items():
+            files[number].append(scratch / f"{number}-{count}.arrow")
+            some.write_ipc(files[number][-1], compression="lz4")
+        bar.update(len(batch))
+    return files
+
+
+def _gathered(rows: pl.LazyFrame, paths: list[Path], bar: tqdm) -> pl.DataFrame:
+    piece = pl.concat([rows.clear().collect(), *(pl.read_ipc(path.read_bytes()) for path in paths)], rechunk=True)
+    for path in paths:
+        path.unlink()
+    bar.update(len(piece))
+    return piece

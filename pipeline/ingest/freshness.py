@@ -1,23 +1,23 @@
 """`window` and `max_age`. Both count back from the newest event, so the clock changes no result."""
 
-from datetime import timedelta
-from typing import TypeVar
+from datetime import datetime, timedelta
 
 import polars as pl
 
 from data_contracts.names import Col
-from data_contracts.schemas import Time
 from pipeline.config.durations import microseconds
 
-Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
+
+def newest_time(rows: pl.LazyFrame) -> datetime | None:
+    return rows.select(pl.max(Col.TIME)).collect(engine="streaming").item()
 
 
-def in_window(rows: Frame, window: str) -> Frame:
-    """The rows inside the window. Rows without a time have no known age, and stay."""
+def in_window(window: str, end: datetime | None) -> pl.Expr:
+    """Whether a row is inside the window that ends then. Rows without a time have no known age, and stay."""
     time = pl.col(Col.TIME)
-    if not window or (newest := rows.lazy().select(time.max()).collect(engine="streaming").item()) is None:
-        return rows
-    return rows.filter(time.is_null() | (time >= pl.lit(newest, Time) - timedelta(microseconds=microseconds(window))))
+    if not window or end is None:
+        return pl.lit(True)
+    return time.is_null() | (time >= pl.lit(end) - timedelta(microseconds=microseconds(window)))
 
 
 def first_rows(rows: pl.LazyFrame) -> pl.DataFrame:

@@ -12,13 +12,12 @@ from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import Part, Source
+from pipeline.ingest.impressions import JoinRecord, join_impressions
 from pipeline.ingest.log_file import FileRecord, ingest_stages
 from pipeline.ingest.partitions import Partitions
-from pipeline.ingest.served import Joined, ServedFiles, ingest_served
 from pipeline.sources.listing import files_named
 from pipeline.sources.remote import File
 from pipeline.storage.job import Executor, Job, in_turn
-from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
 from pipeline.storage.workspace import Stage
 
 
@@ -55,24 +54,16 @@ class LogFiles:
 class Log(NamedTuple):
     main: LogFiles
     randomised: LogFiles
-    served: ServedFiles | None
+    joined: Stage[JoinRecord] | None
 
     @property
     def inputs(self) -> object:
         """What a stage that reads the main log depends on."""
-        return [self.main.inputs, self.served and self.served.inputs]
+        return [self.main.inputs, self.joined and [self.joined.digest(), self.joined.record]]
 
-    def joined(self) -> Joined:
-        """The main log's rows, in memory, beside what was served."""
-        count = self.main.total.usable
-        advice = "With [served] or `propensity` every row is held. Keep fewer with `where` or a narrower `path`."
-        require_memory(f"A log of {count:,} rows", count * BYTES_PER_LOG_ROW, advice)
-        rows = self.main.scan().collect()
-        return self.served.joined_to(rows) if self.served else Joined(rows)
-
-    def undrawn(self) -> pl.LazyFrame:
-        """The rows that may be trained or measured on."""
-        return self.joined().undrawn.lazy() if self.served else self.main.scan()
+    def scan(self) -> pl.LazyFrame:
+        """The main log's rows, with whatever their impressions add."""
+        return store.scan(self.joined.table("rows")) if self.joined else self.main.scan()
 
 
 def ingest_log(job: Job, executor: Executor = in_turn, before: datetime | None = None) -> Log:
@@ -81,7 +72,8 @@ def ingest_log(job: Job, executor: Executor = in_turn, before: datetime | None =
     # Without a date of publication, an item's age runs from its first row, however old that is.
     window = "" if study.items and study.max_age and not study.items.published else study.log.window
     main = _ingest_sources(job, study.log.all_sources, executor, window, before)
-    return Log(main, _ingest_sources(job, [panel] if panel else [], executor, "", None), ingest_served(job))
+    randomised = _ingest_sources(job, [panel] if panel else [], executor, "", None)
+    return Log(main, randomised, join_impressions(job, main.scan(), main.inputs))
 
 
 def _ingest_sources(

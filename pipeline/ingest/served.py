@@ -1,9 +1,9 @@
 """The files that `recause serve` wrote, joined to the team's own log by user, item and time."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 import polars as pl
 
@@ -12,8 +12,7 @@ from data_contracts.names import Col
 from pipeline.config.durations import microseconds
 from pipeline.config.errors import InputError
 from pipeline.config.paths import scheme_of
-from pipeline.config.study import FileSpec
-from pipeline.ingest.freshness import Frame
+from pipeline.config.study import FileSpec, Served
 from pipeline.scoring.exploration import CATALOGUE
 from pipeline.sources.file_stages import FileStages
 from pipeline.sources.listing import files_named
@@ -21,79 +20,73 @@ from pipeline.sources.remote import File
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 
+Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
+
 _IDS = [Col.USER_ID, Col.ITEM_ID]
 _TIME = pl.col(Col.TIME)
-# A time in whole seconds may lie anywhere in its second, and so after a showing that seems later.
+# A time in whole seconds may lie anywhere in its second, and so after an impression that seems later.
 _LATEST = pl.when(_TIME.dt.microsecond() == 0).then(_TIME + timedelta(microseconds=999_999)).otherwise(_TIME)
+IS_EXPLORED = pl.col(Col.DRAWN_FROM) == CATALOGUE
+# What came of an impression, from the rows that answer it: whether it was clicked and liked, and when it first was.
+OUTCOMES = [
+    pl.col(Col.CLICK, Col.LIKE).any(),
+    *(pl.when(flag).then(_TIME).min().alias(Col.TIME_OF[flag]) for flag in (Col.CLICK, Col.LIKE)),
+]
 
 
-class Joined(NamedTuple):
-    """The log's `rows`, and the `served` rows with the click and the like that answered each.
-
-    A row of the log that answers a showing has its propensity. It is `drawn` if the item came at random from the
-    whole catalogue, and so are that user's later rows on that item.
-    """
-
-    rows: pl.DataFrame
-    served: pl.DataFrame | None = None
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def undrawn(self) -> pl.DataFrame:
-        """The rows that may be trained or measured on."""
-        return undrawn(self.rows)
-
-
-def undrawn(rows: Frame) -> Frame:
-    """Drawn rows belong to the randomised log. In training they would hide its positives, as items already seen."""
+def not_explored(rows: Frame) -> Frame:
+    """Explored rows belong to the randomised log. In training they would hide its positives, as items already seen."""
     return rows.filter(~pl.col(Col.DRAWN)).drop(Col.DRAWN) if Col.DRAWN in rows.collect_schema() else rows
 
 
-@dataclass(frozen=True)
-class ServedFiles:
-    stages: tuple[Stage[Record], ...]
-    within: str
+class ServedRows:
+    """The served files, scanned. The `joinable` rows have a user and an item, and lie in the log's span of time."""
 
-    @property
-    def inputs(self) -> object:
-        return [[stage.digest() for stage in self.stages], self.within]
-
-    def joined_to(self, rows: pl.DataFrame) -> Joined:
-        if not self.stages:
-            return Joined(rows, warnings=("[served] names no file yet. `recause serve --log` writes them.",))
-        every = store.read(schemas.SERVED, *(stage.table("served") for stage in self.stages))
-        every = every.unique([Col.REQUEST_ID, Col.POSITION]).sort(Col.TIME, Col.REQUEST_ID, Col.POSITION)
+    def __init__(self, files: Sequence[Stage[Record]], log: pl.LazyFrame, within: str) -> None:
+        every = store.scan(*(stage.table("served") for stage in files))
         # What a version knew of the users' clicks dates from before its first request.
-        every = every.with_columns(_TIME.min().over(Col.VERSION).alias(Col.KNOWN_UNTIL)).drop_nulls(Col.ITEM_ID)
-        # Outside the log's own span, a showing without a click says nothing.
-        first, last = rows.select(first=_TIME.min(), last=_LATEST.max()).row(0)
-        served = every.drop_nulls(Col.USER_ID).filter(_TIME.is_between(first, last)).with_row_index("showing")
+        self._versions = every.group_by(Col.VERSION).agg(_TIME.min().alias(Col.KNOWN_UNTIL)).collect(engine="streaming")
+        self._within, self._with_item = timedelta(microseconds=microseconds(within)), every.drop_nulls(Col.ITEM_ID)
+        # Outside the log's own span, an impression without a click says nothing.
+        first, last = log.select(first=_TIME.min(), last=_LATEST.max()).collect(engine="streaming").row(0)
+        self.joinable = self._with_item.drop_nulls(Col.USER_ID).filter(_TIME.is_between(first, last))
 
-        rows = rows.with_row_index("row")
-        timed = rows.select("row", *_IDS, *Col.FLAGS, _LATEST.alias(Col.TIME)).drop_nulls(Col.TIME).sort(Col.TIME)
+    def join(self, rows: pl.DataFrame, served: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Some users' rows of the log, and their `joinable` rows with the `OUTCOMES` of each.
+
+        A row of the log that answers an impression has its propensity. It is `drawn` if that impression was explored,
+        and so are that user's later rows on that item.
+        """
+        served = served.unique([Col.REQUEST_ID, Col.POSITION]).join(self._versions, Col.VERSION)
+        served = served.sort(Col.TIME, Col.REQUEST_ID, Col.POSITION).with_row_index("impression")
+        timed = rows.select(Col.MOMENT, *_IDS, *Col.FLAGS, _LATEST.alias(Col.TIME)).drop_nulls(Col.TIME).sort(Col.TIME)
         answers = timed.join_asof(
-            served.select("showing", *_IDS, Col.TIME, Col.PROPENSITY, Col.DRAWN_FROM),
+            served.select("impression", *_IDS, Col.TIME, Col.PROPENSITY, Col.DRAWN_FROM),
             on=Col.TIME,
             by=_IDS,
-            tolerance=timedelta(microseconds=microseconds(self.within)),
+            tolerance=self._within,
             check_sortedness=False,
-        ).drop_nulls("showing")
-        rewards = answers.group_by("showing").agg(pl.col(Col.CLICK, Col.LIKE).any())
-        served = served.join(rewards, "showing", "left", maintain_order="left").drop("showing")
-        served = served.with_columns(pl.col(Col.CLICK, Col.LIKE).fill_null(False))
+        ).drop_nulls("impression")
+        served = served.join(answers.group_by("impression").agg(OUTCOMES), "impression", "left", maintain_order="left")
 
-        drawn = answers.filter(pl.col(Col.DRAWN_FROM) == CATALOGUE).group_by(_IDS).agg(since=_TIME.min())
-        rows = rows.join(answers.select("row", Col.PROPENSITY), "row", "left", maintain_order="left")
-        rows = rows.join(drawn, _IDS, "left", maintain_order="left")
-        rows = rows.with_columns((pl.col("since") <= _LATEST).fill_null(False).alias(Col.DRAWN)).drop("row", "since")
-        return Joined(rows, served, _warnings(every, served))
+        explored = answers.filter(IS_EXPLORED).group_by(_IDS).agg(since=_TIME.min())
+        rows = rows.join(answers.select(Col.MOMENT, Col.PROPENSITY), Col.MOMENT, "left", maintain_order="left")
+        rows = rows.join(explored, _IDS, "left", maintain_order="left")
+        rows = rows.with_columns((pl.col("since") <= _LATEST).fill_null(False).alias(Col.DRAWN)).drop("since")
+        return rows, served.with_columns(pl.col(Col.CLICK, Col.LIKE).fill_null(False))
+
+    def warnings(self, clicks: int) -> Iterator[str]:
+        """`clicks` counts the impressions that were clicked."""
+        if nobody := _count(self._with_item.filter(pl.col(Col.USER_ID).is_null())):
+            yield f"{nobody:,} served rows have no user_id, so no click can be joined to them. They are left out."
+        if not clicks:
+            yield (
+                f"No click of the log answers any of the {_count(self._with_item):,} served rows. Check that the log "
+                "covers the time of serving, has the same ids, and has times of day in UTC."
+            )
 
 
-def ingest_served(job: Job) -> ServedFiles | None:
-    study = job.study
-    if study.served is None:
-        return None
-
+def ingest_served(job: Job, spec: Served) -> list[Stage[Record]]:
     def build(path: Path, name: str, folder: Path) -> Record:
         try:
             store.write(schemas.SERVED, store.read(schemas.SERVED, path), folder / "served.parquet")
@@ -101,9 +94,8 @@ def ingest_served(job: Job) -> ServedFiles | None:
             raise InputError(f"{name}, under [served], is not as `recause serve --log` writes it. {error}") from None
         return Record()
 
-    names = {file: name for pattern in study.served.path for file, name in _files(pattern, study.folder).items()}
-    stages = FileStages(job.workspace, "served", Record, build, 1, None).of(names)
-    return ServedFiles(tuple(stages.values()), study.served.within)
+    names = {file: name for pattern in spec.path for file, name in _files(pattern, job.study.folder).items()}
+    return list(FileStages(job.workspace, "served", Record, build, 1, None).of(names).values())
 
 
 def _files(pattern: str, folder: Path) -> dict[File, str]:
@@ -116,15 +108,6 @@ def _files(pattern: str, folder: Path) -> dict[File, str]:
         return {}
 
 
-def _warnings(every: pl.DataFrame, served: pl.DataFrame) -> tuple[str, ...]:
-    warnings = []
-    if nobody := every[Col.USER_ID].null_count():
-        warnings.append(
-            f"{nobody:,} served rows have no user_id, so no click can be joined to them. They are left out."
-        )
-    if not served[Col.CLICK].any():
-        warnings.append(
-            f"No click of the log answers any of the {len(every):,} served rows. Check that the log covers the time "
-            "of serving, has the same ids, and has times of day in UTC."
-        )
-    return tuple(warnings)
+def _count(served: pl.LazyFrame) -> int:
+    """A row that two files hold counts once."""
+    return served.select(pl.struct(Col.REQUEST_ID, Col.POSITION).hash().n_unique()).collect(engine="streaming").item()

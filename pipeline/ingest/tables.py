@@ -1,5 +1,6 @@
 """The tables stage: all of a study's files to `events`, `users`, `items` and the tables beside them."""
 
+import shutil
 from datetime import datetime
 from pathlib import Path
 
@@ -14,14 +15,15 @@ from pipeline.config.study import FileSpec, Study
 from pipeline.ingest.catalogue import LISTED, catalogue
 from pipeline.ingest.census import census_of
 from pipeline.ingest.events import write_events
-from pipeline.ingest.freshness import first_rows, in_window, item_ages
+from pipeline.ingest.freshness import first_rows, in_window, item_ages, newest_time
+from pipeline.ingest.impressions import known_before
 from pipeline.ingest.item_file import item_tables
-from pipeline.ingest.log_files import Log, LogFiles, ingest_log
+from pipeline.ingest.log_files import Log, ingest_log
 from pipeline.ingest.minimums import apply_minimums
 from pipeline.ingest.numbering import known_rows
 from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.overview import Overview, absurdities, ids_of
-from pipeline.ingest.showings import drawn_pairs, showing_tables, with_lone_slates
+from pipeline.ingest.served import not_explored
 from pipeline.sources.file_stages import local_files
 from pipeline.storage.digests import digest_of
 from pipeline.storage.file_digests import FileChanged, file_digests, rereading, watch
@@ -98,21 +100,22 @@ def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
         return spec and [spec.but(path=()), list(file_digests(job.workspace, paths).values())]
 
     inputs = {
-        "log": [log.inputs, study.log.window, before, study.has_propensities and study.holdout],
+        "log": [log.inputs, study.log.window, before, bool(study.served), _explored_signal(study)],
         "randomised": [log.randomised.inputs, panel and bool(panel.like)],
         "minimums": [study.log.min_user_clicks, study.log.min_item_clicks],
         "items": content(study.items, items),
         "truth": content(study.truth, truth),
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(name, TablesRecord, build, version=6, inputs=inputs)
+    return job.workspace.stage(name, TablesRecord, build, version=7, inputs=inputs)
 
 
 def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> TablesRecord:
     study, log, randomised = job.study, files.main, files.randomised
-    rows, shown, drawn, notes = _rows_and_showings(study, files, before)
+    rows = not_explored(files.scan()).filter((pl.col(Col.TIME) < before).fill_null(True)) if before else files.scan()
     firsts = first_rows(rows) if study.max_age else None
-    rows = in_window(rows, study.log.window)
+    if study.log.window:
+        rows = rows.filter(in_window(study.log.window, newest_time(rows)))
     census = census_of(rows)
     if not census.clicks:
         keys = (
@@ -151,8 +154,7 @@ def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> Table
             raise InputError(
                 f'No available item is as young as max_age = "{study.max_age}", counted back from the newest event.'
             )
-    written += shown
-    if (pairs := _randomised_pairs(study, randomised, drawn)) is not None:
+    if (pairs := randomised_pairs(study, files, before)) is not None:
         known = known_rows(pairs, users, items)
         written.append((schemas.RANDOMISED, known))
         if lost := len(pairs) - len(known):
@@ -163,8 +165,13 @@ def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> Table
         written.append((schemas.TRUTH, known_rows(read_truth(job, study.truth), users, items)))
     for schema, table in written:
         store.write(schema, table, folder / f"{schema.name}.parquet", sizes)
+    if files.joined and not before:
+        for path in filter(Path.exists, map(files.joined.table, ("showings", "requests"))):
+            shutil.copyfile(path, folder / path.name)
 
-    read = log.total
+    read, notes = log.total, files.joined.record.warnings if files.joined else []
+    if study.served and not files.joined:
+        notes = ["[served] names no file yet. `recause serve --log` writes them."]
     if read.rejected:
         warnings.append(f"{read.rejected:,} rows were rejected, and are listed in {schemas.REJECTED.name}.parquet.")
     if read.anonymous:
@@ -193,38 +200,40 @@ def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> Table
     )
 
 
-def _rows_and_showings(
-    study: Study, files: Log, before: datetime | None
-) -> tuple[pl.LazyFrame, list[tuple[DataFrameSchema, pl.DataFrame]], pl.DataFrame | None, tuple[str, ...]]:
-    """The log's rows; and if it has propensities, the tables of its showings, the drawn pairs and any warnings."""
-    earlier = (pl.col(Col.TIME) < before).fill_null(True) if before else pl.lit(True)
-    if not study.has_propensities:
-        return files.main.scan().filter(earlier), [], None, ()
-    joined = files.joined()
-    if study.holdout == "random" and any(source.propensity for source in study.log.all_sources):
-        joined = joined._replace(rows=with_lone_slates(joined.rows))
-    rows = joined.undrawn.filter(earlier) if before else joined.rows
-    return rows.lazy(), [] if before else showing_tables(study, joined), drawn_pairs(study, joined), joined.warnings
+def _explored_signal(study: Study) -> str:
+    return Col.LIKE if any(source.like for source in study.log.all_sources) else Col.CLICK
 
 
-def _randomised_pairs(study: Study, files: LogFiles, drawn: pl.DataFrame | None) -> pl.DataFrame | None:
-    """The pairs of the randomised log and those that the server drew, each once."""
-    tables = [] if drawn is None else [drawn]
+def randomised_pairs(study: Study, log: Log, before: datetime | None) -> pl.DataFrame | None:
+    """The pairs of the randomised log, and those that the server explored `before` a time, each once and by id."""
+    ids, tables = (Col.USER_ID, Col.ITEM_ID), []
+    if study.served and log.joined:
+        is_recent, signal = in_window(study.log.window, before or log.joined.record.newest), _explored_signal(study)
+        rows = known_before(store.read_where(schemas.SHOWINGS, log.joined.table("explored"), is_recent), before)
+        tables.append(rows.select(*ids, Col.TIME, relevant=signal, relevant_time=Col.TIME_OF[signal]))
     if panel := study.randomised_source:
-        relevant = pl.col(Col.LIKE if panel.like else Col.CLICK).alias(Col.RELEVANT)
-        tables.append(files.scan().select(Col.USER_ID, Col.ITEM_ID, relevant).collect())
-    return pl.concat(tables).group_by(Col.USER_ID, Col.ITEM_ID).agg(pl.any(Col.RELEVANT)) if tables else None
+        tables.append(log.randomised.scan().select(*ids, relevant=Col.LIKE if panel.like else Col.CLICK).collect())
+    if not tables:
+        return None
+    # The randomised log has no times. Those sort first, so its rows count as known from the start.
+    rows = pl.concat(tables, how="diagonal")
+    times = pl.col(Col.TIME), pl.col(Col.TIME_OF[Col.RELEVANT]).filter(Col.RELEVANT)
+    firsts = (time.sort().first() for time in times if Col.TIME in rows.columns)
+    return rows.group_by(ids).agg(pl.any(Col.RELEVANT), *firsts)
+
+
+def read_table(tables: Tables, schema: DataFrameSchema) -> pl.DataFrame:
+    return store.read(schema, tables.table(str(schema.name)))
 
 
 def read_optional(tables: Tables, schema: DataFrameSchema) -> pl.DataFrame | None:
     """A table that only some studies have."""
-    path = tables.table(str(schema.name))
-    return store.read(schema, path) if path.exists() else None
+    return read_table(tables, schema) if tables.table(str(schema.name)).exists() else None
 
 
 def servable_ids(tables: Tables) -> set[str]:
     """The items that are available and not too old."""
-    items, ages = store.read(schemas.ITEMS, tables.table("items")), read_optional(tables, schemas.ITEM_AGES)
+    items, ages = read_table(tables, schemas.ITEMS), read_optional(tables, schemas.ITEM_AGES)
     return set(items.filter(Col.AVAILABLE, True if ages is None else ~ages[Col.TOO_OLD])[Col.ITEM_ID])
 
 

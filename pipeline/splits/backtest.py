@@ -5,6 +5,7 @@ Those tables are numbered from earlier rows alone, so no later row can reach a m
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +18,12 @@ from pipeline.config.errors import InputError
 from pipeline.config.study import Signal, Study
 from pipeline.ingest.events import event_pieces
 from pipeline.ingest.log_files import Log, ingest_log
-from pipeline.ingest.numbering import number_slates, numbered
+from pipeline.ingest.numbering import known_rows, number_slates, numbered
 from pipeline.ingest.periods import boundaries
-from pipeline.ingest.tables import Tables, read_optional, tables_of
+from pipeline.ingest.served import not_explored
+from pipeline.ingest.tables import Tables, randomised_pairs, read_optional, read_table, tables_of
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
+from pipeline.splits.holdout import part_at
 from pipeline.splits.pairs import collapse, known_pairs, pairs_by_part, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import PartRecord, SlateCounts, SplitRecord, describe_part
@@ -75,8 +78,8 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
 
     known = [tables.digest(), *(span.known.digest() for span in spans)]
     inputs = [log.inputs, study.only_explores, known, bounds, study.split.balanced_share, study.seed]
-    inputs += [study.evaluation.exclude, study.evaluation.post_click]
-    stage = job.workspace.stage("split", SplitRecord, build, version=5, inputs=inputs)
+    inputs += [study.evaluation.exclude, study.evaluation.post_click, study.log.window]
+    stage = job.workspace.stage("split", SplitRecord, build, version=6, inputs=inputs)
     periods = {
         part: tuple(Period(stage, span.name, span.known) for span in spans if span.part == part)
         for part in Parts.HELD_OUT
@@ -106,9 +109,7 @@ def _bounds(job: Job, tables: Tables) -> _Bounds:
 
 def _write_pairs(folder: Path, tables: Tables, cuts: Sequence[datetime]) -> None:
     """The whole log's pairs by part, for the report and for the user. Nothing is trained or measured on them."""
-    time = pl.col(Col.TIME)
-    held_out = pl.when(time >= cuts[1]).then(pl.lit(Parts.TEST)).when(time >= cuts[0]).then(pl.lit(Parts.VALIDATION))
-    part = held_out.otherwise(pl.lit(Parts.TRAIN)).cast(schemas.Part).alias(Col.PART)
+    part = part_at(pl.col(Col.TIME), cuts)
     pieces = (pairs_by_part(piece.with_columns(part)) for piece in event_pieces(tables.table("events"), "split"))
     store.write_pieces(schemas.PAIRS, pieces, folder / "pairs.parquet", tables.record.sizes)
 
@@ -122,46 +123,46 @@ def _known(span: _Span, randomised: pl.DataFrame | None) -> pl.DataFrame:
 def _write_part(
     folder: Path, study: Study, log: Log, tables: Tables, spans: Sequence[_Span], signal: Signal
 ) -> PartRecord:
-    rows = log.undrawn()
-    periods = [_write_period(folder, study, span, rows, signal, is_last=span is spans[-1]) for span in spans]
+    until = spans[-1].end if spans[-1].part == Parts.VALIDATION else None
+    periods = [_write_period(folder, study, span, log, signal, until, is_last=span is spans[-1]) for span in spans]
     counts = [slates.model_dump() for _, slates in periods if slates]
     slates = SlateCounts(**{key: sum(each[key] for each in counts) for key in counts[0]}) if counts else None
     record = describe_part(pl.concat(views for views, _ in periods), slates)
-    if (showings := read_optional(tables, schemas.SHOWINGS)) is None:
-        return record
-    held_out = [
-        HeldOut(
-            span.name,
-            showings.filter(START.is_between(span.start, span.end, "left")),
-            span.known,
-            _known(span, None),
-            span.start,
-        )
+    held_out = (
+        HeldOut(span.name, partial(_begun_in, span), span.known, _known(span, None), span.start, until)
         for span in spans
-    ]
+    )
     return record.with_showings(write_showings(folder, study, tables, held_out))
 
 
+def _begun_in(span: _Span, impressions: pl.DataFrame) -> pl.DataFrame:
+    return impressions.filter(START.is_between(span.start, span.end, "left"))
+
+
 def _write_period(
-    folder: Path, study: Study, span: _Span, log: pl.LazyFrame, signal: Signal, *, is_last: bool
+    folder: Path, study: Study, span: _Span, log: Log, signal: Signal, until: datetime | None, *, is_last: bool
 ) -> tuple[pl.DataFrame, SlateCounts | None]:
     """Write a period's tables. Returns its views' rows, by id and with popularity, and its counts of slates."""
-    rows = log.filter(pl.col(Col.TIME).is_between(span.start, span.end, "left")).collect(engine="streaming")
-    users = _extended(store.read(schemas.USERS, span.known.table("users")), rows, Col.USER, Col.USER_ID)
-    items = _extended(store.read(schemas.ITEMS, span.known.table("items")), rows, Col.ITEM, Col.ITEM_ID)
+    is_inside = pl.col(Col.TIME).is_between(span.start, span.end, "left")
+    rows = not_explored(log.scan()).filter(is_inside).collect(engine="streaming")
+    known_users, known_items = read_table(span.known, schemas.USERS), read_table(span.known, schemas.ITEMS)
+    users, items = (
+        _extended(known_users, rows, Col.USER, Col.USER_ID),
+        _extended(known_items, rows, Col.ITEM, Col.ITEM_ID),
+    )
     items = items.with_columns(pl.col(Col.AVAILABLE).fill_null(False))
     sizes = Sizes(len(users), len(items))
     events, _ = number_slates(numbered(rows.lazy(), users[Col.USER_ID], items[Col.ITEM_ID]).collect())
 
     sampler = HashSampler(study.seed, {Col.USER: hash_ids(users[Col.USER_ID]), Col.ITEM: hash_ids(items[Col.ITEM_ID])})
-    # These have no times, so they are measured once for each part, at its end.
-    randomised, truth = (
-        read_optional(span.known, schema) if is_last else None for schema in (schemas.RANDOMISED, schemas.TRUTH)
-    )
+    # These belong to no period, so they are measured once for each part, at its end.
+    truth, randomised = read_optional(span.known, schemas.TRUTH) if is_last else None, None
+    if is_last and (pairs := randomised_pairs(study, log, until)) is not None:
+        randomised = known_rows(pairs, known_users, known_items)
     known = _known(span, randomised)
-    builder = ViewBuilder(study, known, sizes, sampler, randomised, truth, signal)
+    builder = ViewBuilder(study, known, sizes, sampler, truth, signal)
     past = past_items(known.filter(pl.col(Col.USER).is_in(events[Col.USER].implode())), study.evaluation.exclude)
-    views, slates = builder.build(span.part, collapse(events), Slates.of(events, past), past)
+    views, slates = builder.build(span.part, collapse(events), Slates.of(events, past), past, randomised)
     written = {
         "": (schemas.VIEW_ROWS, views),
         "_past": (schemas.PAST, past),

@@ -1,6 +1,6 @@
 """The four ways of giving each event a part."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
@@ -20,23 +20,23 @@ from pipeline.splits.hash_sampler import HashSampler
 _HOUR = 3_600_000_000
 
 
-class Dealer(NamedTuple):
+class Splitter(NamedTuple):
     """`parts` gives the part of each event in a piece. The `time` hold-out also has its two `cuts`."""
 
     parts: Callable[[pl.DataFrame], pl.Series]
     cuts: list[datetime] | None = None
 
 
-def dealer_of(events: pl.LazyFrame, holdout: Holdout, split: Split, sampler: HashSampler) -> Dealer:
+def splitter_of(events: pl.LazyFrame, holdout: Holdout, split: Split, sampler: HashSampler) -> Splitter:
     """Whatever a hold-out must know of all the events is found here, once."""
     if holdout == "given":
-        return Dealer(lambda piece: piece[Col.PART])
+        return Splitter(lambda piece: piece[Col.PART])
     if holdout == "random":
-        return Dealer(lambda piece: _named(_at_random(piece, split, sampler)))
+        return Splitter(partial(_at_random, split, sampler))
     if holdout == "intervened":
-        return Dealer(partial(_as_drawn, _intervened(events, split, sampler)))
-    cuts = read_cuts(split) if split.cuts else _cuts(events, split)
-    return Dealer(partial(_by_time, cuts), cuts.to_list())
+        return Splitter(partial(_as_drawn, _intervened(events, split, sampler)))
+    cuts = (read_cuts(split) if split.cuts else _cuts(events, split)).to_list()
+    return Splitter(lambda piece: piece.select(part_at(slate_start(Col.SLATE), cuts)).to_series(), cuts)
 
 
 def read_cuts(split: Split) -> pl.Series:
@@ -46,26 +46,30 @@ def read_cuts(split: Split) -> pl.Series:
     return cuts
 
 
+def slate_start(*slate: str) -> pl.Expr:
+    """When a row's slate began, since a slate goes whole to one part. The last of its columns is null outside one."""
+    return pl.when(pl.col(slate[-1]).is_null()).then(Col.TIME).otherwise(pl.min(Col.TIME).over(slate))
+
+
+def part_at(time: pl.Expr, cuts: Sequence[datetime]) -> pl.Expr:
+    """A row without a time goes to training."""
+    held_out = pl.when(time >= cuts[1]).then(pl.lit(Parts.TEST)).when(time >= cuts[0]).then(pl.lit(Parts.VALIDATION))
+    return held_out.otherwise(pl.lit(Parts.TRAIN)).cast(Part).alias(Col.PART)
+
+
+def part_of_draw(uniform: NDArray[np.float64], split: Split) -> pl.Series:
+    return _named(pl.Series(np.searchsorted(np.cumsum(split.shares[:2]), uniform)))
+
+
 def _named(numbers: pl.Series) -> pl.Series:
     return pl.Series(Col.PART, Parts.ALL, Part).gather(numbers)
 
 
-def _at_random(events: pl.DataFrame, split: Split, sampler: HashSampler) -> pl.Series:
-    number = sampler.draw("part", events, *Col.PAIR)
+def _at_random(split: Split, sampler: HashSampler, events: pl.DataFrame) -> pl.Series:
+    uniform = sampler.draw("part", events, *Col.PAIR)
     if events[Col.SLATE].count():
-        number = np.where(
-            events[Col.SLATE].is_null().to_numpy(), number, sampler.draw("part", events, Col.USER, Col.SLATE)
-        )
-    return pl.Series(np.searchsorted(np.cumsum(split.shares[:2]), number).astype(np.uint8))
-
-
-def _by_time(cuts: pl.Series, events: pl.DataFrame) -> pl.Series:
-    """A slate goes whole to the part in which it began."""
-    start = events[Col.TIME]
-    if events[Col.SLATE].count():
-        by_slate = pl.when(pl.col(Col.SLATE).is_null()).then(Col.TIME).otherwise(pl.min(Col.TIME).over(Col.SLATE))
-        start = events.select(by_slate).to_series()
-    return _named(((start >= cuts[0]).cast(pl.UInt8) + (start >= cuts[1]).cast(pl.UInt8)).fill_null(0))
+        uniform = np.where(events[Col.SLATE].is_null(), uniform, sampler.draw("part", events, Col.USER, Col.SLATE))
+    return part_of_draw(uniform, split)
 
 
 def _cuts(events: pl.LazyFrame, split: Split) -> pl.Series:
@@ -85,10 +89,10 @@ def _cuts(events: pl.LazyFrame, split: Split) -> pl.Series:
         raise InputError('holdout = "time" needs rows with times, and none is left.')
     cuts = []
     for share in np.cumsum(split.shares[:2]):
-        place = int(by_hour[-1] * share + 1e-6)
-        hour = int(np.searchsorted(by_hour, place, "right"))
+        rank = int(by_hour[-1] * share + 1e-6)
+        hour = int(np.searchsorted(by_hour, rank, "right"))
         times, by_time = counts(counted.filter(time // _HOUR == hours[hour]), time)
-        cuts.append(times[np.searchsorted(by_time + by_hour[hour] - by_time[-1], place, "right")])
+        cuts.append(times[np.searchsorted(by_time + by_hour[hour] - by_time[-1], rank, "right")])
     return pl.Series(cuts).cast(Time)
 
 

@@ -1,5 +1,6 @@
 """The split stage: `train` (events), `pairs`, and each held-out part's views and past items."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,16 @@ from data_contracts.names import Col, Parts
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.ingest.events import event_pieces
-from pipeline.ingest.served import undrawn
+from pipeline.ingest.impressions import known_before
+from pipeline.ingest.served import not_explored
 from pipeline.ingest.tables import Tables, read_optional
 from pipeline.splits.backtest import split_by_periods
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
-from pipeline.splits.holdout import Dealer, dealer_of
+from pipeline.splits.holdout import Splitter, splitter_of
 from pipeline.splits.pairs import known_pairs, pairs_by_part, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import SplitRecord, describe_part
-from pipeline.splits.showings import HeldOut, showings_by_part, write_showings
+from pipeline.splits.showings import HeldOut, of_part, write_showings
 from pipeline.splits.slates import Slates
 from pipeline.splits.split import Period, Split
 from pipeline.splits.views import ViewBuilder
@@ -40,7 +42,7 @@ def split_events(job: Job, tables: Tables) -> Split:
         study.evaluation.post_click,
     ]
     stage = job.workspace.stage(
-        "split", SplitRecord, lambda folder: _build(folder, study, tables), version=5, inputs=inputs
+        "split", SplitRecord, lambda folder: _build(folder, study, tables), version=6, inputs=inputs
     )
     return Split(tables, tables, stage, {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT})
 
@@ -49,8 +51,8 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
     sizes, part_of = tables.record.sizes, pl.col(Col.PART)
     randomised, truth = (read_optional(tables, schema) for schema in (schemas.RANDOMISED, schemas.TRUTH))
     sampler = _sampler(study, tables)
-    dealer = dealer_of(undrawn(store.scan(tables.table("events"))), study.holdout, study.split, sampler)
-    cuts, (pairs, shown) = dealer.cuts, _deal(folder, tables, dealer, randomised)
+    splitter = splitter_of(not_explored(store.scan(tables.table("events"))), study.holdout, study.split, sampler)
+    cuts, (pairs, shown) = splitter.cuts, _write_parts(folder, tables, splitter, randomised)
     train = pairs.filter(part_of == Parts.TRAIN)
     clicks = train.filter(Col.CLICK)
     if clicks.is_empty():
@@ -58,18 +60,19 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
             f"The {study.holdout} hold-out leaves no clicks to train on. Check [split], or bring more rows."
         )
     signal, bought = choose_signal(study, train)
-    builder = ViewBuilder(study, train, sizes, sampler, randomised, truth, signal)
+    builder = ViewBuilder(study, train, sizes, sampler, truth, signal)
     unbalanced = builder.with_popularity(clicks) if study.holdout == "intervened" else None
-    records, showings = [], showings_by_part(study, tables, cuts)
+    records = []
     for part in Parts.HELD_OUT:
         masks_validation = part == Parts.TEST and study.evaluation.mask_validation
         past = past_items(pairs.filter(part_of != part) if masks_validation else train, study.evaluation.exclude)
-        views, slates = builder.build(part, pairs.filter(part_of == part), shown.pop(part), past)
+        # The server's impressions are no events, so no slate keeps their clicks on their own side of the cut.
+        until = cuts[1] if cuts and study.served and part == Parts.VALIDATION else None
+        drawn = None if randomised is None else known_before(randomised, until)
+        views, slates = builder.build(part, pairs.filter(part_of == part), shown.pop(part), past, drawn)
+        period = HeldOut(part, partial(of_part, study, cuts, part), tables, clicks, cuts[0] if cuts else None, until)
         record = describe_part(builder.with_popularity(views), slates, unbalanced)
-        if showings is not None:
-            period = HeldOut(part, showings.filter(part_of == part), tables, clicks, cuts[0] if cuts else None)
-            record = record.with_showings(write_showings(folder, study, tables, [period]))
-        records.append(record)
+        records.append(record.with_showings(write_showings(folder, study, tables, [period])))
         store.write(schemas.VIEW_ROWS, views, folder / f"{part}.parquet", sizes)
         store.write(schemas.PAST, past, folder / f"{part}_past.parquet", sizes)
     return SplitRecord(
@@ -93,8 +96,8 @@ def _sampler(study: Study, tables: Tables) -> HashSampler:
     return HashSampler(study.seed, hashes)
 
 
-def _deal(
-    folder: Path, tables: Tables, dealer: Dealer, randomised: pl.DataFrame | None
+def _write_parts(
+    folder: Path, tables: Tables, splitter: Splitter, randomised: pl.DataFrame | None
 ) -> tuple[pl.DataFrame, dict[str, Slates]]:
     """Write `train` and `pairs`. Returns the `known_pairs` of every part, and each held-out part's slates."""
     sizes, part_of, known = tables.record.sizes, pl.col(Col.PART), []
@@ -104,8 +107,8 @@ def _deal(
         store.writing(schemas.PAIRS, folder / "pairs.parquet", sizes) as add_pairs,
     ):
         for piece in event_pieces(tables.table("events"), "split"):
-            events = undrawn(piece)
-            events = events.with_columns(dealer.parts(events))
+            events = not_explored(piece)
+            events = events.with_columns(splitter.parts(events))
             add_train(events.filter(part_of == Parts.TRAIN))
             add_pairs(pairs := pairs_by_part(events))
             known.append(known_pairs(pairs, randomised))

@@ -32,7 +32,6 @@ class ViewBuilder:
     train: pl.DataFrame
     sizes: Sizes
     sampler: HashSampler
-    randomised: pl.DataFrame | None
     truth: pl.DataFrame | None
     signal: Signal
 
@@ -49,7 +48,7 @@ class ViewBuilder:
         return rows.with_columns(pl.Series(POPULARITY, self._popularity(rows)))
 
     def build(
-        self, part: str, pairs: pl.DataFrame, shown: Slates, past: pl.DataFrame
+        self, part: str, pairs: pl.DataFrame, shown: Slates, past: pl.DataFrame, randomised: pl.DataFrame | None
     ) -> tuple[pl.DataFrame, SlateCounts | None]:
         """The rows of every view, from the part's pairs and slates. Users without training clicks go to `cold`."""
         intervened = self.study.holdout == "intervened"
@@ -72,11 +71,11 @@ class ViewBuilder:
             views[Views.SLATE] = shown.mixed.filter(self._is_warm(shown.mixed))
             usable, kept = (rows[Col.SLATE].n_unique() for rows in (shown.mixed, views[Views.SLATE]))
             slates = SlateCounts(kept=kept, dropped=shown.total - usable, of_cold_users=usable - kept)
-        if self.randomised is not None:
-            views[Views.RANDOMISED] = self._randomised(part, self.randomised)
+        if randomised is not None:
+            views[Views.RANDOMISED] = self._randomised(part, randomised)
         if self.truth is not None:
-            place = pl.col(Col.PROBABILITY).rank("ordinal", descending=True).over(Col.USER)
-            best = self.truth.filter(place <= max(1, round(TRULY_LIKED_SHARE * len(self.popularity))))
+            rank = pl.col(Col.PROBABILITY).rank("ordinal", descending=True).over(Col.USER)
+            best = self.truth.filter(rank <= max(1, round(TRULY_LIKED_SHARE * len(self.popularity))))
             views[Views.TRUTH] = best.filter(self._is_warm(best)).with_columns(_ALL_RELEVANT)
 
         ordered = {name: views[name] for name in Views.ALL if name in views}

@@ -15,9 +15,18 @@ from pipeline.dataset.assembly import prepare_data
 from pipeline.health.counts import count_rows, days_of
 from pipeline.ingest import parquet, slices
 from pipeline.storage import limits
+from tests.pipeline.evaluation.served_rows import served_table
 from tests.studies import DAY, FEED_START, feed_log, ingested, job_in, table_of
 
-LOG = feed_log(8)
+LOG = feed_log(8).with_columns(propensity=pl.when(pl.col("page") % 3 > 0).then(0.25))
+SERVED = served_table(
+    LOG.select(
+        user_id="user",
+        item_id="item",
+        time=pl.from_epoch(pl.col("time") - 5),
+        drawn_from=pl.when(pl.col("page") % 4 == 0).then(pl.lit("catalogue")),
+    )
+)
 KEYS = {"time": "time", "slate": "page", "click": "click = 1", "like": "rating >= 4"}
 STUDIES = {
     "time": (KEYS, {}),
@@ -25,6 +34,10 @@ STUDIES = {
     "random": (KEYS | {"min_user_clicks": 5, "min_item_clicks": 3}, {"split": {"holdout": "random"}}),
     "intervened, untimed": ({"click": "click = 1"}, {"split": {"holdout": "intervened"}}),
     "backtest": (KEYS | {"window": "4d"}, {"split": {"periods": 2}}),
+    "served": (KEYS, {"served": {"path": "served.parquet"}}),
+    "served, backtest": (KEYS | {"window": "4d"}, {"split": {"periods": 2}, "served": {"path": "served.parquet"}}),
+    "propensities": (KEYS | {"propensity": "propensity", "window": "4d"}, {}),
+    "propensities, untimed": ({"click": "click = 1", "propensity": "propensity", "min_user_clicks": 9}, {}),
     "half timed": ({"path": None, "sources": [{"path": "log.csv"}, {"path": "log.csv", "time": "time"}]}, {}),
 }
 
@@ -34,6 +47,7 @@ def test_every_table_is_the_same_in_pieces(name, tmp_path, monkeypatch):
     def everything(folder):
         job = job_in(folder, STUDIES[name][0], **STUDIES[name][1])
         LOG.write_csv(folder / "log.csv")
+        store.write(schemas.SERVED, SERVED, folder / "served.parquet")
         dataset = prepare_data(job)
         stages = dataset.log, dataset.split.stage, dataset.graph.stage
         files = {path.name: pl.read_parquet(path) for stage in stages for path in stage.folder.glob("*.parquet")}
@@ -48,6 +62,27 @@ def test_every_table_is_the_same_in_pieces(name, tmp_path, monkeypatch):
     assert (whole[2], count > 1, facts, files.keys()) == (1, True, whole[1], whole[0].keys())
     for key, table in files.items():
         assert_frame_equal(table, whole[0][key])
+
+
+def test_propensities_change_no_event_of_a_log_without_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PIECE_ROWS", 300)
+    keys = {"click": "click = 1", "min_user_clicks": 9}
+    plain, joined = (
+        table_of(ingested(tmp_path, LOG.write_csv(), keys | more), "events").select("user", "item", "moment", "click")
+        for more in ({}, {"propensity": "propensity"})
+    )
+    assert len(plain) < len(LOG)
+    assert_frame_equal(joined, plain)
+
+
+def test_a_backtest_joins_the_served_log_once_and_never_holds_every_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "SLICE_ROWS", 200)
+    monkeypatch.setenv("RECAUSE_MEMORY_GB", str(len(LOG) * 100 / 1e9))
+    LOG.write_parquet(tmp_path / "log.parquet")
+    store.write(schemas.SERVED, SERVED, tmp_path / "served.parquet")
+    keys = {"split": {"periods": 4}, "served": {"path": "served.parquet"}}
+    assert prepare_data(job_in(tmp_path, KEYS | {"path": "log.parquet"}, **keys)).split.record.test.showings.clicks
+    assert len(list(tmp_path.glob("workspace/stages/impressions/*/"))) == 1
 
 
 def test_the_time_cuts_are_the_quantiles_of_the_rows(tmp_path):
