@@ -6,7 +6,7 @@ their variants on each view's test part with their order on a truth that the run
 
 import argparse
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,8 @@ from data_contracts.names import Parts, Views
 from pipeline.dataset.objectives import usual_objective
 from pipeline.methods.chance import chance_scorer
 from pipeline.metrics.validator import Validator
-from pipeline.scoring.linear import ScoreMatrix
+from pipeline.scoring.query import Query
+from pipeline.scoring.scorer import Scorer, among
 from pipeline.selection.outcome import Outcome
 from pipeline.simulator.files import DEMO
 
@@ -80,6 +81,16 @@ def row(name: str, cases: Sequence[truths.Case], overrides: Sequence[str], *, sh
     ]
 
 
+@dataclass(frozen=True, eq=False)
+class _Scored(Scorer):
+    """Scores that have been worked out already, with a row for each user."""
+
+    scores: torch.Tensor
+
+    def score(self, query: Query, candidates: torch.Tensor | None = None) -> torch.Tensor:
+        return among(self.scores[query.users], candidates)
+
+
 def random_samples(source: Path, outcome: Outcome) -> Iterator[tuple[str, float, str, float]]:
     """τ with the true Recall@20 of the metrics that a few random items a user give, over several draws of them."""
     dataset, grid = outcome.dataset, truths.Grid(source)
@@ -94,7 +105,7 @@ def random_samples(source: Path, outcome: Outcome) -> Iterator[tuple[str, float,
     metrics, true, found = ("catalogue_recall@20", "ndcg@5", "auc"), [], []
     for name in models_of(outcome):
         scorer, users = outcome.test[name].model.scorer(dataset, "cpu"), torch.arange(dataset.profile.users)
-        scores = ScoreMatrix(torch.cat([scorer.score(chunk) for chunk in users.split(256)]))
+        scores = _Scored(torch.cat([scorer.score(views[0].known.query(chunk)) for chunk in users.split(256)]))
         true.append(truth(scores))
         found.append([[Validator(view, metric)(scores) for view in views] for metric in metrics])
     for metric, draws in zip(metrics, np.transpose(found, (1, 2, 0)), strict=True):

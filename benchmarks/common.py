@@ -8,7 +8,7 @@ import tomli_w
 
 from pipeline.config.study_file import load_study
 from pipeline.dataset.assembly import prepare_data
-from pipeline.dataset.updates import with_updates
+from pipeline.dataset.periods import with_periods
 from pipeline.features.stage import build_features
 from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.recipe import Incumbent
@@ -39,7 +39,7 @@ def outcome_of(
     dataset, recipe = prepare_data(job, incumbent.objective if incumbent else ""), incumbent and incumbent.recipe
     plan = plan_for(job.study, dataset, MethodChoice(methods))
     features = build_features(job, dataset.log, leaderboard.features_needed(dataset, plan, recipe))
-    dataset = with_updates(job, dataset, features) if dataset.split.is_backtest else dataset.with_features(features)
+    dataset = with_periods(job, dataset, features)
     past = incumbent and History(recent=(Vitals(clicks=incumbent.clicks),))
     dataset = dataset.with_health(check_health(job, dataset.log, features, past))
     tuning = tune_methods(job, dataset, plan.specs)

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.dice_table import Protocol
 from benchmarks.measuring import print_table
 from pipeline.methods import ials
-from pipeline.scoring.linear import Dot
+from pipeline.scoring.rules.linear import Dot
 from pipeline.training.context import MAIN, FitContext
 
 SETTINGS = ials.IalsSettings()

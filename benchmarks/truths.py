@@ -40,9 +40,15 @@ def numbered(dataset: Dataset, pairs: pl.DataFrame) -> pl.DataFrame:
 
 def among_themselves(dataset: Dataset, shown: pl.DataFrame) -> View:
     """Each user's `shown` items ranked among themselves, for the users who have a `relevant` one."""
-    shown, (users, items) = shown.filter(pl.col("relevant").any().over("user")), dataset.tables.record.sizes
+    shown, users = shown.filter(pl.col("relevant").any().over("user")), dataset.profile.users
     relevant, candidates = (tensors.lists(rows, users, "cpu") for rows in (shown.filter("relevant"), shown))
-    return View(items, tensors.tensor(shown["user"].unique().sort(), "cpu"), torch.arange(users), relevant, candidates)
+    return View(
+        tensors.known_of(dataset, "cpu"),
+        tensors.tensor(shown["user"].unique().sort(), "cpu"),
+        torch.arange(users),
+        relevant,
+        candidates,
+    )
 
 
 def coat(source: Path, folder: Path, seed: int) -> Case:

@@ -56,6 +56,7 @@ class Col:
     EXCLUDE: Final = "exclude"
     SIMILAR_TO: Final = "similar_to"
     WHERE: Final = "where"
+    OPTIONS: Final = "options"
     KNOWN_UNTIL: Final = "known_until"
 
     DAY: Final = "day"

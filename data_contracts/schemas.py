@@ -23,6 +23,7 @@ _SLATE = pa.Column(pl.Int32, pa.Check.ge(0), nullable=True)
 _PROPENSITY = pa.Column(pl.Float64, pa.Check.in_range(0, 1, include_min=False))
 _IDS = pa.Column(pl.List(pl.String), nullable=True)
 _ASKED = {Col.HISTORY: _IDS, Col.CANDIDATES: _IDS, Col.EXCLUDE: _IDS, Col.WHERE: _TEXT}
+_ASKED |= {Col.OPTIONS: pa.Column(pl.String, nullable=True, required=False)}
 _ANY_PROPENSITY = pa.Column(pl.Float64, _PROPENSITY.checks, nullable=True, required=False)
 _PART = pa.Column(Part, nullable=True)
 _DRAWN = pa.Column(pl.Boolean, required=False)
@@ -211,6 +212,7 @@ CLICK_TIMES = _table(
     _ASCENDING_PAIRS,
     _holds("the first click is not after the last", pl.col(Col.FIRST_CLICK) <= pl.col(Col.LAST_CLICK)),
 )
+CLICKS = _table("clicks", {**_PAIR, Col.MOMENT: pa.Column(pl.Int64), Col.ENGAGED: _FLAG, Col.LIKE: _FLAG})
 VECTORS = _table(
     "vectors",
     {Col.ITEM: _NUMBER, Col.PRESENT: _FLAG, Col.FIRST_TAG: _TEXT, Col.VECTOR: pa.Column()},

@@ -13,9 +13,9 @@ from flows.mlflow.version_files import mend
 from flows.study_flow import alerting, tracking
 from flows.summary import RefreshSummary, refresh_summary
 from flows.task_graph import stage_task, task_graph
+from pipeline.dataset.packing import served_data
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.health.check import Health
-from pipeline.selection.packing import served_data
 from pipeline.selection.refresh import RefreshRecord, refresh_model
 from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY, forget_refreshes

@@ -40,7 +40,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     plan = plan_for(job.study, dataset, choice)
     features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe))
     dataset = dataset.with_health(tasks.check_health(job, tables, features, records.history(registry)))
-    dataset = tasks.replay_refreshes(job, dataset, features) if split.is_backtest else dataset.with_features(features)
+    dataset = tasks.record_periods(job, dataset, features)
 
     tuning = tasks.tune(job, dataset, plan.specs) if job.study.tuning.trials else Tuning()
     tracker.log_trials(tuning)

@@ -76,8 +76,7 @@ class Registered(NamedTuple):
 
 def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) -> CheckSummary:
     tables = {name.removesuffix(".parquet"): dataset.log.folder / name for name in dataset.log.digests}
-    if dataset.split.is_backtest:
-        tables |= {f"training_{name}": dataset.tables.table(name) for name in ("users", "items")}
+    tables |= {f"training_{name}": dataset.tables.table(name) for name in ("users", "items")}
     tables |= {"pairs": dataset.split.stage.table("pairs"), "edges": dataset.graph.stage.table("edges")}
     return {
         "schema_version": SCHEMA_VERSION,

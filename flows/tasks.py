@@ -14,8 +14,8 @@ from flows.summary import Registered, RunSummary, decision_sentence, registratio
 from flows.task_graph import FailedAlone, executor, stage_task
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.periods import with_periods
 from pipeline.dataset.snapshot import Snapshot, snapshot_of
-from pipeline.dataset.updates import with_updates
 from pipeline.evaluation.stage import Evaluation
 from pipeline.features.stage import Features, build_features
 from pipeline.fitting.criterion import criterion_of
@@ -101,16 +101,15 @@ def check_health(job: Job, tables: Tables, features: Features, past: History | N
 
 
 @stage_task(after=[check_health])
-def replay_refreshes(job: Job, dataset: Dataset, features: Features) -> Dataset:
-    dataset = with_updates(job, dataset, features)
-    *_, last = (stage.record for stage in dataset.updates.values())
-    log.info(
-        f"By the last of {len(dataset.updates)} periods, {last.new_users:,} users and {last.new_items:,} items are new."
-    )
+def record_periods(job: Job, dataset: Dataset, features: Features) -> Dataset:
+    dataset = with_periods(job, dataset, features)
+    *_, last = (stage.record for stage in dataset.known.values())
+    new = f"{last.new_users:,} users and {last.new_items:,} items"
+    log.info(f"By the last of {len(dataset.known)} held-out periods, a refresh has brought {new}.")
     return dataset
 
 
-@stage_task(after=[replay_refreshes])
+@stage_task(after=[record_periods])
 def tune(job: Job, dataset: Dataset, specs: Sequence[MethodSpec]) -> Tuning:
     tuning = tune_methods(job, dataset, specs, executor)
     criteria = {spec.label: criterion_of(dataset, spec) for spec in specs}

@@ -5,64 +5,22 @@ from typing import TYPE_CHECKING
 
 from recause.packages import import_packages
 
-__all__ = [
-    "MAIN",
-    "Batch",
-    "Dot",
-    "Exploration",
-    "Fit",
-    "FitContext",
-    "FitError",
-    "InputError",
-    "ItemScores",
-    "ItemToItem",
-    "LogRange",
-    "Method",
-    "MethodSettings",
-    "Need",
-    "PairModel",
-    "TrainingData",
-    "TrainingSettings",
-    "bpr",
-    "check",
-    "load_model",
-    "load_study",
-    "refresh",
-    "run",
-    "table",
-    "train",
-]
+_API = ["FitError", "InputError", "check", "load_model", "load_study", "refresh", "run"]
+_METHOD = ["MAIN", "Fit", "FitContext", "LogRange", "Method", "MethodSettings", "Need", "TrainingData"]
+_BY_GRADIENT = ["Batch", "PairModel", "TrainingSettings", "bpr", "table", "train"]
+_SCORING = ["Dot", "Exploration", "ItemScores", "ItemToItem", "Request"]
 
 if TYPE_CHECKING:
-    from recause.api import FitError, InputError, check, load_model, load_study, refresh, run
-    from recause.plugins import (
-        MAIN,
-        Batch,
-        Dot,
-        Exploration,
-        Fit,
-        FitContext,
-        ItemScores,
-        ItemToItem,
-        LogRange,
-        Method,
-        MethodSettings,
-        Need,
-        PairModel,
-        TrainingData,
-        TrainingSettings,
-        bpr,
-        table,
-        train,
-    )
+    from recause.api import *  # noqa: F403
+    from recause.plugins import *  # noqa: F403
 else:
+    __all__ = [*_API, *_METHOD, *_BY_GRADIENT, *_SCORING]
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'recause' has no attribute '{name}'")
         import_packages()
-        api = import_module("recause.api")
-        return getattr(api if name in api.__all__ else import_module("recause.plugins"), name)
+        return getattr(import_module("recause.api" if name in _API else "recause.plugins"), name)
 
     def __dir__() -> list[str]:
         return __all__

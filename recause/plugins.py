@@ -2,7 +2,8 @@
 
 from pipeline.methods.method import LogRange, Method, Need
 from pipeline.scoring.exploration import Exploration
-from pipeline.scoring.linear import Dot, ItemScores, ItemToItem
+from pipeline.scoring.request import Request
+from pipeline.scoring.rules.linear import Dot, ItemScores, ItemToItem
 from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
@@ -24,6 +25,7 @@ __all__ = [
     "MethodSettings",
     "Need",
     "PairModel",
+    "Request",
     "TrainingData",
     "TrainingSettings",
     "bpr",

@@ -10,6 +10,7 @@ from pipeline.methods import causalrec, cr, cwmi, dice, hcr, mf, mmgcn, two_towe
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.validator import Validator
 from pipeline.metrics.views import View
+from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import Ragged
 from pipeline.training.context import FitContext
 from pipeline.training.data import Feature, Timeline, TrainingData
@@ -40,6 +41,24 @@ def clicks(pairs, users, items, device="cpu"):
     flag = torch.zeros_like(user, dtype=torch.bool)
     seen = Ragged.from_pairs(user, item, users)
     return TrainingData(Profile(users, items, len(pairs)), user, item, flag, flag, nothing, seen)
+
+
+def known_of(data):
+    """The record of the training rows."""
+    if data.timeline is None:
+        return Known.of_pairs(data.clicked, data.seen, data.items)
+    return Known(data.history, data.seen, data.popularity)
+
+
+def nothing_known(items):
+    """The record of a catalogue of this size that nobody has clicked."""
+    nobody = Ragged(torch.zeros(1, dtype=torch.long), torch.zeros(0, dtype=torch.long))
+    return Known.of_pairs(nobody, nobody, items)
+
+
+def asked(data, users=None):
+    """The queries of these users of the training rows, or of all."""
+    return known_of(data).query(torch.tensor(range(data.users) if users is None else users, device=data.device))
 
 
 def checkerboard(device="cpu"):
@@ -79,7 +98,7 @@ def checkerboard(device="cpu"):
         read_timeline=lambda: timeline,
     )
     everyone = torch.arange(USERS, device=device)
-    return data, View(ITEMS, user[held].unique().to(device), everyone, lists(held), seen=data.seen)
+    return data, View(known_of(data), user[held].unique().to(device), everyone, lists(held), seen=data.seen)
 
 
 def settings_of(name, **changes):

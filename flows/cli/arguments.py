@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,6 +21,7 @@ from pipeline.config.addresses import without_secrets
 from pipeline.config.cores import DEVICES
 from pipeline.config.errors import FitError, InputError
 from pipeline.config.wording import printable
+from pipeline.scoring import request
 
 _DEFAULT = " (default: %(default)s)"
 
@@ -58,6 +60,27 @@ def _device(text: str) -> str:
     if not re.fullmatch(DEVICES, text):
         raise argparse.ArgumentTypeError(f"'{text}' is none of auto, cpu, cuda, and cuda:N for the GPU numbered N")
     return text
+
+
+def _entry(text: str) -> Any:
+    """An id, or an object such as {"item_id": "007", "time": "2024-03-01"}."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(entry := json.loads(text), dict):
+            return entry
+    return text
+
+
+# How each type of a request's field is given. Any other is given as JSON.
+_AS_JSON: dict[str, Any] = {"type": json.loads, "metavar": "JSON"}
+_AS_FLAG: dict[Any, dict[str, Any]] = {
+    request.Id | None: {"metavar": "ID"},
+    request.Ids | None: {"action": "append", "metavar": "ID"},
+    request.Entries | None: {"action": "append", "type": _entry, "metavar": "ID"},
+    request.Time | None: {"metavar": "TIME"},
+    str | None: {"metavar": "TEXT"},
+    int: {"type": _whole_number(1), "metavar": "N"},
+    bool: {"action": "store_true"},
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -112,24 +135,22 @@ def build_parser() -> argparse.ArgumentParser:
     who = sub.add_mutually_exclusive_group()
     who.add_argument("--user", action="append", metavar="ID", help="a user; may be repeated")
     who.add_argument("--all", action="store_true", help="every user in the log")
-    sub.add_argument(
-        "--history", action="append", metavar="ID", help="what the visitor has just clicked; repeat it, oldest first"
-    )
-    sub.add_argument("--similar-to", metavar="ID", help="list the items most like this one")
-    sub.add_argument("--where", metavar="SQL", help="a condition on the columns in [items] keep")
-    sub.add_argument("-k", type=_whole_number(1), default=10, help="items per user" + _DEFAULT)
-    sub.add_argument("--candidate", action="append", metavar="ID", help="rank only these items; may be repeated")
-    sub.add_argument(
-        "--exclude", action="append", default=[], metavar="ID", help="leave this item out; may be repeated"
-    )
-    sub.add_argument("--explain", action="store_true", help="add the parts of each score, and the past items behind it")
+    for field in fields(request.Request):
+        flag, options = (
+            field.metadata.get("flag") or f"--{field.name.replace('_', '-')}",
+            _AS_FLAG.get(field.type, _AS_JSON),
+        )
+        about = field.metadata["about"] + "; may be repeated" * (options.get("action") == "append")
+        sub.add_argument(
+            flag, dest=field.name, default=field.default, help=about + _DEFAULT * bool(field.default), **options
+        )
     sub.add_argument("--version", type=_whole_number(1), metavar="N", help="use this version in place of the champion")
     sub.add_argument("--out", type=Path, metavar="FILE", help="write to a .parquet or .csv file")
 
     sub = command("serve", "answer requests over HTTP, from whichever version is the champion", takes="name")
     sub.add_argument("--host", default="127.0.0.1", help="any but loopback needs RECAUSE_TOKEN" + _DEFAULT)
     sub.add_argument("--port", type=port, default=8000, help="0 takes any free one" + _DEFAULT)
-    sub.add_argument("--explore", type=_share, metavar="SHARE", help="give this share of the places to random items")
+    sub.add_argument("--explore", type=_share, metavar="SHARE", help="give this share of the positions to random items")
     sub.add_argument(
         "--short-list", type=_whole_number(1, 1000), metavar="N", help="draw them from the model's N best, not from all"
     )

@@ -6,6 +6,7 @@ import sys
 import threading
 from argparse import Namespace
 from contextlib import redirect_stdout
+from dataclasses import fields
 from itertools import chain
 from typing import Any
 
@@ -14,6 +15,7 @@ from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study, safe_name
 from pipeline.config.study_file import load_study, public_override
+from pipeline.scoring.request import Request
 from pipeline.storage.workspace import Workspace
 
 
@@ -84,16 +86,7 @@ def recommend(arguments: Namespace) -> None:
 
     model = open_registry(arguments.name, arguments.workspace, to_read=True).load(arguments.version)
     users = model.user_ids if arguments.all else arguments.user or []
-    chunks = model.chunks(
-        users,
-        arguments.k,
-        candidates=arguments.candidate,
-        exclude=arguments.exclude,
-        explain=arguments.explain,
-        history=arguments.history,
-        similar_to=arguments.similar_to,
-        where=arguments.where,
-    )
+    chunks = model.chunks(users, **{field.name: getattr(arguments, field.name) for field in fields(Request)})
     # The first chunk meets any mistake in the request, which must come before any output.
     chunks = chain([next(chunks)], chunks)
     if arguments.out:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ import mlflow.pyfunc
 import pandas as pd
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema
-from mlflow.types.schema import Array, Map
+from mlflow.types.schema import AnyType, Array, Map
 
 from data_contracts.names import Col
 from pipeline import scoring
 from pipeline.config.errors import InputError
+from pipeline.scoring import request
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.recommender import FILE_NAME, Recommender, Row
 from pipeline.storage.digests import digest_of, digest_of_file
@@ -23,14 +25,21 @@ _REQUIREMENTS = ("mlflow", "numpy", "pandas", "polars", "safetensors", "sqlglot"
 _ARTIFACT = "recommender"
 _IDS = Array(DataType.string)
 
+_COLUMN_TYPES: dict[Any, Any] = {
+    request.Id | None: DataType.string,
+    str | None: DataType.string,
+    request.Ids | None: _IDS,
+    request.Entries | None: Array(AnyType()),
+}
+_PARAM_TYPES: dict[Any, DataType] = {int: DataType.long, float: DataType.double, bool: DataType.boolean}
+# A request's field that has a default is a parameter of the whole call, and any other is a column.
+_PARAMS = [each for each in fields(request.Request) if each.default is not None]
+_COLUMNS = {Col.USER_ID: str | None} | {
+    each.name: each.type for each in fields(request.Request) if each.default is None
+}
+
 SIGNATURE = ModelSignature(
-    Schema(
-        [
-            ColSpec("string", Col.USER_ID, required=False),
-            *(ColSpec(_IDS, name, required=False) for name in ("candidates", "exclude", "history")),
-            *(ColSpec("string", name, required=False) for name in ("similar_to", "where")),
-        ]
-    ),
+    Schema([ColSpec(_COLUMN_TYPES.get(kind, AnyType()), name, False) for name, kind in _COLUMNS.items()]),
     Schema(
         [
             ColSpec("string", Col.USER_ID, required=False),
@@ -42,7 +51,7 @@ SIGNATURE = ModelSignature(
             ColSpec(_IDS, Col.BECAUSE, required=False),
         ]
     ),
-    ParamSchema([ParamSpec("k", "long", 10), ParamSpec("explain", "boolean", False)]),
+    ParamSchema([ParamSpec(each.name, _PARAM_TYPES[each.type], each.default) for each in _PARAMS]),
 )
 
 
@@ -50,7 +59,7 @@ class BadRequest(InputError, RequestError):
     """A mistake in a request, as the error of both the API and the model."""
 
 
-class Model(Recommender):
+class RegisteredRecommender(Recommender):
     """A registered recommender. Its own code cannot import `InputError`, so that is raised here."""
 
     def chunks(self, *args: Any, **kwargs: Any) -> Iterator[list[Row]]:
@@ -64,7 +73,7 @@ def save_model(source: Path, scratch: Path) -> Path:
     """Pack the recommender in the folder `source`, and return the model's folder, which is inside `scratch`."""
     code = Path(scoring.__file__).parent
     # Python prefers a package that is already imported, so each version of the code gets a name of its own.
-    package = f"recause_scoring_{digest_of({path.name: digest_of_file(path) for path in code.glob('*.py')})}"
+    package = f"recause_scoring_{digest_of(sorted(map(digest_of_file, code.rglob('*.py'))))}"
     shutil.copytree(code, scratch / package, ignore=shutil.ignore_patterns("__pycache__"))
     arrays = scratch / _ARTIFACT
     arrays.mkdir()
@@ -86,7 +95,7 @@ def save_model(source: Path, scratch: Path) -> Path:
 
 def load_recommender(model: Path) -> Recommender:
     """The recommender of a saved model, under this release's code."""
-    return Model(**vars(Recommender.load(model / "artifacts" / _ARTIFACT, FILE_NAME)))
+    return RegisteredRecommender(**vars(Recommender.load(model / "artifacts" / _ARTIFACT, FILE_NAME)))
 
 
 def verify_model(model: Path, source: Path) -> None:

@@ -58,7 +58,9 @@ class Follower:
         # The arrays are mapped from files, which a repair may write again while we serve.
         model = deepcopy(self._registry().load(version))
         # These show that it answers, and build its indexes before a visitor has to wait for them.
-        model.recommend(model.user_ids[:1], history=model.item_ids[:1] if model.history else None)
+        history = model.item_ids[:1] if model.reads_histories else None
+        for candidates in (None, model.item_ids[:2]):
+            model.recommend(model.user_ids[:1], history=history, candidates=candidates)
         model.recommend(history=[])
         return Live(version, model)
 

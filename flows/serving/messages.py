@@ -1,31 +1,37 @@
 """What `POST /recommend` takes and gives, and the limits on a request."""
 
-from typing import Annotated, Literal
+from dataclasses import fields
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from pipeline.scoring.recommender import MOST_HISTORY
+from pipeline.scoring import request
 
 MOST_ITEMS = 1000
 MOST_BYTES = 2 * 2**20
 
-Id = Annotated[str, Field(min_length=1, max_length=1000)]
-Ids = Annotated[list[Id], Field(max_length=MOST_HISTORY, fail_fast=True)]
+_Id = Annotated[str, Field(min_length=1, max_length=1000)]
+_FEW_ENOUGH = Field(max_length=request.MOST_HISTORY, fail_fast=True)
+# The types of a request's fields that have limits here, or another form in JSON. `Request` checks the rest.
+_OVER_HTTP: dict[Any, Any] = {
+    request.Id | None: _Id | None,
+    request.Ids | None: Annotated[list[_Id], _FEW_ENOUGH] | None,
+    request.Entries | None: Annotated[list[_Id | dict[str, Any]], _FEW_ENOUGH] | None,
+    request.Time | None: str | float | None,
+    int: Annotated[int, Field(ge=1, le=MOST_ITEMS)],
+}
+_FIELDS: dict[str, Any] = {
+    each.name: (_OVER_HTTP.get(each.type, each.type), Field(each.default, description=each.metadata["about"]))
+    for each in fields(request.Request)
+}
 
-
-class Question(BaseModel):
-    """Ids are text. A request with no user, history or item gets the fallback list."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", json_schema_extra={"examples": [{"user_id": "u4", "k": 5}]})
-
-    user_id: Id | None = None
-    history: Ids | None = Field(None, description="What the visitor has just clicked, oldest first")
-    similar_to: Id | None = Field(None, description="List the items most like this one")
-    candidates: Ids | None = Field(None, description="Rank only these items")
-    exclude: Ids | None = Field(None, description="Leave these items out")
-    where: str | None = Field(None, max_length=10_000, description="A SQL condition on the columns in [items] keep")
-    k: int = Field(10, ge=1, le=MOST_ITEMS, description="The most items to list. With exploration, up to 100")
-    explain: bool = Field(False, description="Add the parts of each score, and the past items behind it")
+Question: type[BaseModel] = create_model(
+    "Question",
+    __doc__="Ids are text. A request with no user, history or item gets the fallback list.",
+    __config__=ConfigDict(strict=True, extra="forbid", json_schema_extra={"examples": [{"user_id": "u4", "k": 5}]}),
+    user_id=(_Id | None, None),
+    **_FIELDS,
+)
 
 
 class Item(BaseModel):
@@ -36,7 +42,7 @@ class Item(BaseModel):
     source: Literal["model", "fallback"]
     parts: dict[str, float] = Field({}, description="Only with `explain`")
     because: list[str] = Field([], description="Only with `explain`")
-    propensity: float = Field(1.0, description="Only with exploration: the chance that this item stands at this rank")
+    propensity: float = Field(1.0, description="Only with exploration")
     drawn_from: Literal["catalogue", "subset"] | None = Field(None, description="Only with exploration")
 
 
@@ -46,7 +52,7 @@ class Answer(BaseModel):
     items: list[Item]
 
 
-class Health(BaseModel):
+class ServerHealth(BaseModel):
     """The server answers requests in either status. `problems` says what it cannot do."""
 
     status: Literal["ok", "degraded"]

@@ -11,16 +11,16 @@ import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
-from flows.serving.messages import Question
 from pipeline.config.errors import InputError
 from pipeline.scoring.recommender import Row
+from pipeline.scoring.request import Request
 from pipeline.storage.atomic import replacing
 
 FLUSH_SECONDS = 2
 _MOST_WAITING = 50_000
 _FILE_BYTES = 8 * 2**20
 _FILE_AGE = timedelta(hours=1)
-_COLUMNS = schemas.types_of(schemas.SERVED)
+_COLUMNS = {name: column.dtype.type for name, column in schemas.SERVED.columns.items()}
 
 log = logging.getLogger("recause")
 
@@ -45,13 +45,13 @@ class ServedLog:
         self.problem: str | None = None
         self._start_file()
 
-    def add(self, request_id: str, version: int, question: Question, items: list[Row]) -> None:
+    def add(self, request_id: str, version: int, user_id: str | None, request: Request, items: list[Row]) -> None:
         """A request that got no items has one row without an item."""
-        shared = {Col.REQUEST_ID: request_id, Col.TIME: _now(), Col.VERSION: version, Col.USER_ID: question.user_id}
+        shared = {Col.REQUEST_ID: request_id, Col.TIME: _now(), Col.VERSION: version, Col.USER_ID: user_id}
         rows = [
-            {Col.PROPENSITY: 1.0, Col.POSITION: place, **item, **shared} for place, item in enumerate(items or [{}], 1)
+            {Col.PROPENSITY: 1.0, Col.POSITION: rank, **item, **shared} for rank, item in enumerate(items or [{}], 1)
         ]
-        rows[0] |= question.model_dump()
+        rows[0] |= request.logged()
         self._waiting.append(rows)
 
     def flush(self) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from data_contracts.names import Views
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
-from pipeline.dataset.objectives import Guard, choose_objective, fitting_objective, guard_of, labelled_view
-from pipeline.dataset.snapshot import Snapshot, UpdateRecord
+from pipeline.dataset.objectives import GuardRule, choose_objective, fitting_objective, guard_of, labelled_view
+from pipeline.dataset.snapshot import KnownRecord, Snapshot
 from pipeline.dataset.warnings import data_warnings
 from pipeline.features.sources import check_features
 from pipeline.features.stage import Features
@@ -25,18 +25,18 @@ class Dataset(Snapshot):
     """What is trained on, and how it is measured.
 
     The snapshot is of the training part, or of the `whole` log in the refit's dataset. `log_features` are those of the
-    whole log's catalogue, and `updates` has a backtest's update for each period, by the period's name.
+    whole log's catalogue, and `known` has the record of each held-out period, by the period's name.
     `fitted_on` is set if the objective only chooses among finished models.
     """
 
     split: Split
     profile: Profile
     objective: Objective
-    guard: Guard | None
+    guard: GuardRule | None
     warnings: tuple[str, ...]
-    fitted_on: tuple[Objective, Guard | None] | None = None
+    fitted_on: tuple[Objective, GuardRule | None] | None = None
     log_features: Features = field(default_factory=Features)
-    updates: dict[str, Stage[UpdateRecord]] = field(default_factory=dict)
+    known: dict[str, Stage[KnownRecord]] = field(default_factory=dict)
     whole: bool = False
     health: Health | None = None
 

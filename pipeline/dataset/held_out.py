@@ -10,13 +10,12 @@ from data_contracts import schemas, store
 from data_contracts.names import Col, Parts, Views
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
-from pipeline.dataset.snapshot import UPDATE_FILE
+from pipeline.dataset.periods import load_known
 from pipeline.dataset.tensors import lists, tensor
 from pipeline.metrics.objective import Objective
 from pipeline.metrics.ranking import CATALOGUE_RECALL
 from pipeline.metrics.validator import Validator
 from pipeline.metrics.views import View
-from pipeline.scoring.query import Update
 from pipeline.splits.split import Period
 
 
@@ -33,22 +32,17 @@ def validator_inputs(dataset: Dataset, objective: Objective) -> object:
 
 
 def _rows_inputs(dataset: Dataset, part: str) -> object:
-    periods = dataset.split.periods[part]
-    if not dataset.split.is_backtest:
-        return periods[0].digest()
-    return [[each.digest(), dataset.updates[each.name].digest(), each.tables.digest("item_ages")] for each in periods]
+    return [[each.digest(), dataset.known[each.name].digest()] for each in dataset.split.periods[part]]
 
 
 def load_views(dataset: Dataset, period: Period, device: str) -> dict[str, View]:
-    """The views of a period that have any rows. Those of a backtest list what serving would, and nothing else."""
+    """The views of a period that have any rows."""
     table, sizes = store.read(schemas.VIEW_ROWS, period.views), period.tables.record.sizes
     users = max(sizes.user, int(table[Col.USER].to_numpy().max(initial=0)) + 1)
     past_pairs = store.read(schemas.PAST, period.past)
     past = lists(past_pairs, users, device)
-    update = hidden = None
-    if dataset.split.is_backtest:
-        update = Update.load(dataset.updates[period.name].folder, UPDATE_FILE, device)
-        hidden = tensors.too_old(period.tables, device)
+    known = load_known(dataset.known[period.name], device)
+    hidden = tensors.too_old(period.tables, device) if period.as_served else None
     views = {}
     for (name,), rows in table.group_by(Col.VIEW, maintain_order=True):
         owner = torch.arange(users, device=device)
@@ -57,9 +51,9 @@ def load_views(dataset: Dataset, period: Period, device: str) -> dict[str, View]
             owner = tensor(rows.unique("query", maintain_order=True)[Col.USER], device)
         relevant = lists(rows.filter(Col.RELEVANT), len(owner), device, "query")
         candidates = lists(rows, len(owner), device, "query") if name in Views.WITH_CANDIDATES else None
-        as_served = name not in (Views.TRUTH, Views.RANDOMISED) and (candidates is None or dataset.split.is_backtest)
+        as_served = name not in (Views.TRUTH, Views.RANDOMISED) and (candidates is None or period.as_served)
         queries = tensor(rows["query"].unique().sort(), device)
-        view = View(sizes.item, queries, owner, relevant, candidates, update=update)
+        view = View(known, queries, owner, relevant, candidates)
         if name == Views.RANDOMISED:
             unlisted = _unavailable(period, device) if hidden is None else hidden | _unavailable(period, device)
             servable = rows.filter(pl.col(Col.RELEVANT) & ~pl.Series(unlisted.cpu().numpy()).gather(rows[Col.ITEM]))

@@ -1,105 +1,79 @@
-"""A period's showings, with the requests behind them as tensors."""
+"""Asking a model a period's logged requests again, through the code that serves them."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from itertools import groupby
 
 import polars as pl
-import torch
 from torch import Tensor
 
 from data_contracts import schemas, store
 from data_contracts.names import Col, Views
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
-from pipeline.dataset.snapshot import UPDATE_FILE
-from pipeline.dataset.tensors import tensor
+from pipeline.dataset.packing import PACKED_TABLES, pack
+from pipeline.dataset.periods import load_known
 from pipeline.ingest.numbering import rows_of
-from pipeline.ingest.tables import Tables
-from pipeline.metrics.replay import Requests
 from pipeline.scoring.errors import RequestError
-from pipeline.scoring.item_columns import items_where
-from pipeline.scoring.query import Update
 from pipeline.scoring.ragged import PADDING, Ragged
+from pipeline.scoring.ranker import queries_per_chunk, rank
+from pipeline.scoring.recommender import Recommender
+from pipeline.scoring.request import Request
+from pipeline.scoring.scorer import Scorer
 from pipeline.splits.split import Period
 
-REQUEST = "request"
-_ASKED = [Col.USER_ID, Col.HISTORY, Col.CANDIDATES, Col.EXCLUDE, Col.WHERE]
-
-
-class Logged(NamedTuple):
-    """Each of the `rows` has its `item`, or `PADDING` for one that no model knows, and the number of its `request`.
-
-    In a backtest, a scorer first gets the `update`.
-    """
-
-    rows: pl.DataFrame
-    requests: Requests
-    update: Update | None
+OWN_ITEM = "own_item"
+_NUMBER = "number"
 
 
 def logged_inputs(dataset: Dataset, part: str) -> object:
-    """Digests of what `load_logged` reads, beside what the other views do."""
+    """Digests of what `replay` reads, beside what the other views do."""
     return Views.OFF_POLICY in dataset.views(part) and [
-        [
-            each.split.digest(f"{each.name}_showings", f"{each.name}_requests"),
-            each.tables.digest("items", "item_ages", "item_columns", "item_traits"),
-        ]
+        [each.split.digest(f"{each.name}_showings", f"{each.name}_requests"), each.tables.digest(*PACKED_TABLES)]
         for each in dataset.split.periods[part]
     ]
 
 
-def load_logged(dataset: Dataset, period: Period, device: str) -> Logged:
-    """Requests that ask the same thing become one."""
-    rows, (user_ids, item_ids) = store.read(schemas.SHOWINGS, period.showings), tensors.ids(period.tables)
+def replay(dataset: Dataset, period: Period, scorer: Scorer, device: str) -> pl.DataFrame:
+    """The period's impressions, each with the `item` that was shown and the model's `OWN_ITEM` for that position.
+
+    Either is `PADDING` if the model does not know the item, or would have left the position empty.
+    """
+    rows = store.read(schemas.SHOWINGS, period.showings)
+    if rows.is_empty():
+        return rows
     if period.requests.exists():
-        key, every = Col.REQUEST_ID, store.read(schemas.REQUESTS, period.requests)
+        key, logged = Col.REQUEST_ID, store.read(schemas.REQUESTS, period.requests).drop(Col.KNOWN_UNTIL)
     else:
-        key, blank = Col.USER_ID, pl.DataFrame(schema=schemas.types_of(schemas.REQUESTS))
-        every = pl.concat([blank, rows.select(key).unique().sort(key)], how="diagonal")
-    asked = every.group_by(_ASKED, maintain_order=True).agg(keys=key).with_row_index(REQUEST)
-    rows = rows.join(asked.select(REQUEST, pl.col("keys").alias(key)).explode(key), key, maintain_order="left")
-    rows = rows.with_columns(rows_of(rows[Col.ITEM_ID], item_ids).fill_null(PADDING).alias(Col.ITEM))
+        key, logged = Col.USER_ID, rows.select(Col.USER_ID).unique(maintain_order=True)
+    # Requests that ask the same thing are answered once.
+    fields = [name for name in logged.columns if name not in (Col.REQUEST_ID, Col.USER_ID)]
+    asked = logged.group_by(Col.USER_ID, *fields, maintain_order=True).agg(keys=key).with_row_index(_NUMBER)
+    rows = rows.join(asked.select(_NUMBER, pl.col("keys").alias(key)).explode(key), key, maintain_order="left")
+    requests = [Request.from_logged(each) for each in asked.drop("keys").iter_rows(named=True)]
 
-    def items_in(column: str) -> pl.DataFrame:
-        pairs = asked.select(REQUEST, column).explode(column).unique(maintain_order=True)
-        return pairs.select(REQUEST, rows_of(pairs[column], item_ids).alias(Col.ITEM)).drop_nulls()
-
-    def lists(pairs: pl.DataFrame) -> Ragged:
-        return tensors.lists(pairs, len(asked), device, REQUEST)
-
-    update = None
-    if dataset.split.is_backtest:
-        update = Update.load(dataset.updates[period.name].folder, UPDATE_FILE, device)
-    history = update.history if update else tensors.click_history(dataset, device)[0]
-    seen = update.seen if update else tensors.seen_items(dataset, device)
-    numbers = rows_of(asked[Col.USER_ID], user_ids).alias(Col.USER)
-    users = tensor(numbers.fill_null(PADDING), device)
-    # A backtest's table of past items has only the users who clicked in the period.
+    model = pack(period.tables, load_known(dataset.known[period.name], device), scorer)
     past = store.read(schemas.PAST, period.past)
-    if update:
-        owners, items = seen.pairs(torch.arange(len(user_ids), device=device))
-        past = pl.DataFrame({Col.USER: owners.cpu().numpy(), Col.ITEM: items.cpu().numpy()}).cast(pl.Int32)
-    fresh, conditions = items_in(Col.HISTORY), asked[Col.WHERE].fill_null("")
-    past = asked.select(REQUEST, numbers).join(past, Col.USER).drop(Col.USER)
-    requests = Requests(
-        users.masked_fill(history.items.offsets.diff()[users] == 0, PADDING),
-        lists(fresh),
-        lists(pl.concat([past, fresh, items_in(Col.EXCLUDE)])),
-        tensor(asked[Col.CANDIDATES].is_not_null(), device),
-        lists(items_in(Col.CANDIDATES)),
-        tensor(conditions.rank("dense") - 1, device),
-        _hidden(period.tables, conditions.unique().sort()).to(device),
-        history,
-        seen,
-    )
-    return Logged(rows, requests, update)
+    past_items = tensors.lists(past, max(len(model.user_ids), past[Col.USER].to_numpy().max(initial=0) + 1), device)
+    position = rows[Col.POSITION].to_numpy() - 1
+    lists = _lists(model, asked[Col.USER_ID].to_list(), requests, past_items, int(position.max()) + 1)
+    shown = rows_of(rows[Col.ITEM_ID], tensors.ids(period.tables)[1]).fill_null(PADDING).cast(pl.Int64)
+    own = pl.Series(OWN_ITEM, lists.cpu().numpy()[rows[_NUMBER].to_numpy(), position])
+    return rows.with_columns(shown.alias(Col.ITEM), own)
 
 
-def _hidden(tables: Tables, conditions: pl.Series) -> Tensor:
-    """For each `where`, the items that may not be listed. A model that lacks its columns can list none."""
-    servable, columns = tensors.servable(tables, "cpu"), tensors.item_columns(tables)
-    allowed = servable.new_zeros(len(conditions), len(servable))
-    for row, text in enumerate(conditions):
+def _lists(model: Recommender, users: list[str], requests: list[Request], past: Ragged, k: int) -> Tensor:
+    """The first k items of each request, without the `past` ones. A `where` that the model cannot test lists none."""
+
+    def kind(number: int) -> tuple[str, bool]:
+        return requests[number].where or "", requests[number].candidates is None
+
+    lists = model.known.clicks.new_full((len(users), k), PADDING)
+    for _, group in groupby(sorted(range(len(users)), key=kind), kind):
+        numbers = list(group)
+        step = queries_per_chunk(max(model.known.items, *(32 * len(requests[n].candidates or ()) for n in numbers)))
         with suppress(RequestError):
-            allowed[row] = servable & items_where(text, columns, len(servable)) if text else servable
-    return ~allowed
+            for some in (numbers[start : start + step] for start in range(0, len(numbers), step)):
+                query, offer = model.ask([users[n] for n in some], [requests[n] for n in some])
+                top = rank(model.scorer, query, k, offer._replace(excluded=query.seen.union(past.take(query.users))))
+                lists[some, : top.items.shape[1]] = top.items
+    return lists

@@ -13,7 +13,7 @@ _FEWEST_LABELLED_USERS = 20
 _LIST_LENGTHS: dict[str, int] = {Views.RANDOMISED: 5, Views.SLATE: 10}
 
 
-class Guard(NamedTuple):
+class GuardRule(NamedTuple):
     """A champion must keep this `share` of the best model's value `on` a second view."""
 
     on: Objective
@@ -36,7 +36,7 @@ def can_choose(split: SplitRecord, view: str) -> bool:
 
 def default_objective(split: SplitRecord) -> Objective:
     preferred = (view for view in (Views.RANDOMISED, Views.POST_CLICK, Views.SLATE) if can_choose(split, view))
-    return usual_objective(split, next(preferred, Views.NATURAL if split.holdout == "backtest" else Views.BALANCED))
+    return usual_objective(split, next(preferred, Views.NATURAL if split.boundaries else Views.BALANCED))
 
 
 def labelled_view(split: SplitRecord, objective: Objective) -> str | None:
@@ -63,19 +63,19 @@ def choose_objective(study: Study, split: SplitRecord, champions: str, counts: s
     ]
 
 
-def guard_of(study: Study, split: SplitRecord, objective: Objective) -> Guard | None:
+def guard_of(study: Study, split: SplitRecord, objective: Objective) -> GuardRule | None:
     """`balanced` can over-correct, and `post_click` is blind to whether an item would be clicked at all."""
     settings, views = study.evaluation, split.validation.views
     if objective.view == Views.BALANCED and Views.NATURAL in views:
-        return Guard(Objective(Views.NATURAL, objective.metric), settings.min_natural_share)
+        return GuardRule(Objective(Views.NATURAL, objective.metric), settings.min_natural_share)
     if objective.view == Views.POST_CLICK:
         clicks = Views.NATURAL if Views.NATURAL in views else Views.BALANCED
         view = Views.LIKED if split.post_click == Col.LIKE or (split.bought_likes and Views.LIKED in views) else clicks
-        return Guard(Objective(view, f"ndcg@{max(settings.k)}"), settings.min_liked_share)
+        return GuardRule(Objective(view, f"ndcg@{max(settings.k)}"), settings.min_liked_share)
     return None
 
 
-def fitting_objective(study: Study, split: SplitRecord) -> tuple[Objective, Guard | None]:
+def fitting_objective(study: Study, split: SplitRecord) -> tuple[Objective, GuardRule | None]:
     """What stops, tunes and blends the models where `off_policy` chooses, which is too noisy to be asked so often."""
     objective = parse_objective(str(default_objective(split)), split.views)
     return objective, guard_of(study, split, objective)

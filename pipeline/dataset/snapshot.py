@@ -8,8 +8,6 @@ from pipeline.ingest.tables import Tables
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record
 
-UPDATE_FILE = "update"
-
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -18,11 +16,11 @@ class Snapshot:
     features: Features
 
 
-class UpdateRecord(Record):
+class KnownRecord(Record):
     """How many of a snapshot's users and items a model was not trained on."""
 
-    new_users: int
-    new_items: int
+    new_users: int = 0
+    new_items: int = 0
 
 
 def snapshot_of(job: Job, tables: Tables) -> Snapshot:

@@ -6,9 +6,9 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from pipeline.scoring.query import StandIns
 from pipeline.scoring.ragged import PADDING, Ragged
 from pipeline.scoring.ranker import queries_per_chunk
+from pipeline.scoring.stand_ins import StandIns
 
 NEIGHBOURS = 10
 # With this many clicks, an item's clicks and its features count the same.
@@ -51,7 +51,7 @@ def stand_ins(rows: Tensor, trained_clicks: Tensor, clicks: Ragged, vectors: Ten
 
 def _co_clicks(clicks: Ragged, counts: Tensor, anchors: Tensor) -> Callable[[Tensor], Tensor]:
     """Gives the likeness of some items to each anchor: a cosine over users, in which a busy user counts for less."""
-    lengths = clicks.offsets.diff()
+    lengths = clicks.sizes
     weights = lengths.clamp(min=1).float().pow(-0.25).repeat_interleave(lengths)
     matrix = csr_array((weights.numpy(), clicks.values.numpy(), clicks.offsets.numpy()), (len(lengths), len(counts)))
     by_item, scale = matrix.T.tocsr(), counts[anchors].clamp(min=1).rsqrt()

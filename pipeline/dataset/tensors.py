@@ -15,8 +15,9 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.features.stage import FeatureRecord
 from pipeline.ingest.tables import Tables, read_optional
+from pipeline.scoring.history import MARKS, History
 from pipeline.scoring.item_columns import ItemColumn
-from pipeline.scoring.query import MARKS, ClickHistory
+from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import Ragged
 from pipeline.storage.workspace import Stage
 from pipeline.training.data import NO_SLATE, Feature, Timeline, TrainingData
@@ -111,33 +112,36 @@ def ids(tables: Tables) -> tuple[pl.Series, pl.Series]:
     return users[Col.USER_ID], items[Col.ITEM_ID]
 
 
-def seen_items(known: Snapshot, device: str) -> Ragged:
-    return lists(store.read(schemas.PAST, known.graph.stage.table("past")), known.tables.record.sizes.user, device)
+def seen_items(snapshot: Snapshot, device: str) -> Ragged:
+    return lists(
+        store.read(schemas.PAST, snapshot.graph.stage.table("past")), snapshot.tables.record.sizes.user, device
+    )
 
 
-def click_counts(known: Snapshot, device: str) -> tuple[Tensor, Tensor]:
+def click_counts(snapshot: Snapshot, device: str) -> tuple[Tensor, Tensor]:
     """The clicked pairs of each user, and of each item."""
-    clicks, sizes = store.read(schemas.CLICK_TIMES, known.graph.stage.table("click_times")), known.tables.record.sizes
+    clicks, sizes = (
+        store.read(schemas.CLICK_TIMES, snapshot.graph.stage.table("click_times")),
+        snapshot.tables.record.sizes,
+    )
     user, item = tensor(clicks[Col.USER], device), tensor(clicks[Col.ITEM], device)
     return user.bincount(minlength=sizes.user), item.bincount(minlength=sizes.item)
 
 
-def click_history(known: Snapshot, device: str) -> tuple[ClickHistory, Tensor]:
-    """Each user's clicks in order, and for each of them when the pair was last clicked."""
-    clicks, record = store.read(schemas.CLICK_TIMES, known.graph.stage.table("click_times")), known.tables.record
-    # Both tables have the clicked pairs in the same order.
-    edges = store.read_where(schemas.EDGES, known.graph.stage.table("edges"), Col.CLICK)
-    clicks = clicks.hstack(edges.select(MARKS)).sort(Col.USER, Col.FIRST_CLICK, Col.ITEM)
-    published = times(store.read(schemas.ITEM_TRAITS, known.tables.table("item_traits"))[Col.PUBLISHED], device)
-    first, latest = (tensor(clicks[column], device) for column in (Col.FIRST_CLICK, Col.LAST_CLICK))
+def known_of(snapshot: Snapshot, device: str) -> Known:
+    """The record of a snapshot, for a model that was trained on it."""
+    clicks, graph = store.read(schemas.CLICKS, snapshot.graph.stage.table("clicks")), snapshot.graph.stage.record
+    items, moments = lists(clicks, snapshot.tables.record.sizes.user, device), tensor(clicks[Col.MOMENT], device)
     marks = torch.stack([tensor(clicks[mark], device) for mark in MARKS], 1)
-    return ClickHistory(lists(clicks, record.sizes.user, device), first, record.timed, published, marks), latest
+    history = History(items, moments, marks, snapshot.tables.record.timed, may_repeat=len(clicks) > graph.clicks)
+    published = times(store.read(schemas.ITEM_TRAITS, snapshot.tables.table("item_traits"))[Col.PUBLISHED], device)
+    return Known(history, seen_items(snapshot, device), click_counts(snapshot, device)[1], graph.exclude, published)
 
 
-def non_click_counts(known: Snapshot, device: str) -> Tensor:
+def non_click_counts(snapshot: Snapshot, device: str) -> Tensor:
     """For each item, the users who were shown it and never clicked."""
-    rows = store.scan(known.graph.stage.table("edges")).filter(~pl.col(Col.CLICK))
-    return _counts(rows, Col.ITEM, known.tables.record.sizes.item, device)
+    rows = store.scan(snapshot.graph.stage.table("edges")).filter(~pl.col(Col.CLICK))
+    return _counts(rows, Col.ITEM, snapshot.tables.record.sizes.item, device)
 
 
 def too_old(tables: Tables, device: str) -> Tensor | None:

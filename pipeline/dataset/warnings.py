@@ -53,7 +53,7 @@ def _of_time(study: Study, split: Split) -> Iterator[str]:
         share = f"{record.test.clicks_on_new_items / record.test.clicks:.0%} of the test clicks are on items with no"
         yield (
             f"{share} clicks before their period. Shorten [split] period, and refresh that often."
-            if split.is_backtest
+            if split.refreshes
             else f"{share} training clicks, which a model that is never refreshed cannot learn. Set {backtest}."
         )
     if record.boundaries and record.clicks_after_boundaries:

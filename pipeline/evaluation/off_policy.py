@@ -1,4 +1,4 @@
-"""One model on the `off_policy` view: its clicks and likes per place, where the log can tell."""
+"""One model on the `off_policy` view: its clicks and likes per impression, where the log can tell."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ import polars as pl
 
 from data_contracts.names import Col
 from pipeline.dataset.assembly import Dataset
-from pipeline.dataset.logged import REQUEST, Logged, load_logged
+from pipeline.dataset.logged import OWN_ITEM, replay
 from pipeline.metrics.objective import REWARDS
 from pipeline.metrics.off_policy import Floats, Rows, estimates, guessed_rewards, support
 from pipeline.scoring.ragged import PADDING
@@ -21,8 +21,8 @@ def replayed(
 ) -> tuple[pl.DataFrame, dict[str, float]]:
     """A row of metrics for each user, and those that are not means. What the log cannot tell is null throughout."""
     periods = zip(dataset.split.periods[part], scorers, strict=True)
-    logged = ((load_logged(dataset, period, device), scorer) for period, scorer in periods)
-    rows = pl.concat(_weighted(each, scorer) for each, scorer in logged if len(each.rows))
+    logged = (replay(dataset, period, scorer, device) for period, scorer in periods)
+    rows = pl.concat(_weighted(each) for each in logged if len(each))
     users, weights = _users(rows), rows["weight"].to_numpy()
     covered = support(users, weights)
     columns: dict[str, Floats] = {}
@@ -44,14 +44,12 @@ def replayed(
     return table, {EFFECTIVE_ROWS: covered.effective_rows, NO_SUPPORT: covered.missing}
 
 
-def _weighted(logged: Logged, scorer: Scorer) -> pl.DataFrame:
+def _weighted(rows: pl.DataFrame) -> pl.DataFrame:
     """A period's rows, with their weights and the guesses at their rewards."""
-    rows, current = logged.rows, scorer.refreshed(logged.update) if logged.update else scorer
-    request, shown, place = (rows[each].cast(pl.Int64).to_numpy() for each in (REQUEST, Col.ITEM, Col.POSITION))
-    own = logged.requests.lists(current, int(place.max())).cpu().numpy()[request, place - 1]
+    shown, own, position = (rows[each].cast(pl.Int64).to_numpy() for each in (Col.ITEM, OWN_ITEM, Col.POSITION))
     columns = {"weight": ((own == shown) & (own != PADDING)) / rows[Col.PROPENSITY].to_numpy()}
     for name, flag in REWARDS.items():
-        guesses = guessed_rewards(_users(rows), place, rows[flag].cast(pl.Float64).to_numpy(), shown, own)
+        guesses = guessed_rewards(_users(rows), position, rows[flag].cast(pl.Float64).to_numpy(), shown, own)
         columns[f"{name} shown"], columns[f"{name} own"] = guesses
     return rows.select(Col.USER_ID, *REWARDS.values(), **columns)
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from torch.nn.functional import pad
 from typing_extensions import TypedDict
 
 from data_contracts import schemas, store
 from data_contracts.names import Col, Parts, Views
-from pipeline.dataset import held_out, tensors
+from pipeline.dataset import held_out
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.logged import logged_inputs
 from pipeline.evaluation.off_policy import replayed
@@ -93,7 +94,7 @@ def measure(job: Job, dataset: Dataset, model: TrainedModel, part: str) -> Evalu
         return _store(folder, model.name, [_metrics(job, dataset, part, each, dataset.views(part)) for each in scorers])
 
     inputs = [model.name, model.inputs(dataset), _inputs(job, dataset, part)]
-    stage = job.workspace.stage(f"{part}:{model.name}", EvaluationRecord, build, version=2, inputs=inputs)
+    stage = job.workspace.stage(f"{part}:{model.name}", EvaluationRecord, build, version=3, inputs=inputs)
     return Evaluation(stage, model)
 
 
@@ -107,7 +108,7 @@ def measure_untrained(
         return _store(folder, name, [_metrics(job, dataset, Parts.TEST, scorers, views)])
 
     inputs = [name, settings, views, dataset.graph.stage.digest(), _inputs(job, dataset, Parts.TEST)]
-    return Measurement(job.workspace.stage(f"untrained:{name}", EvaluationRecord, build, version=1, inputs=inputs))
+    return Measurement(job.workspace.stage(f"untrained:{name}", EvaluationRecord, build, version=2, inputs=inputs))
 
 
 def _inputs(job: Job, dataset: Dataset, part: str) -> object:
@@ -128,7 +129,7 @@ class _ViewTable(NamedTuple):
 def _metrics(
     job: Job, dataset: Dataset, part: str, scorers: Sequence[Scorer], names: Sequence[str]
 ) -> dict[str, _ViewTable]:
-    """Metrics on these views, from a scorer for each period. Over a backtest's, each user's values are averaged."""
+    """Metrics on these views, from a scorer for each period. Each user's values are averaged over the periods."""
     found: dict[str, list[_ViewTable]] = {name: [] for name in names if name != Views.OFF_POLICY}
     for period, scorer in zip(dataset.split.periods[part], scorers, strict=True):
         views = {name: view for name, view in held_out.load_views(dataset, period, job.device).items() if name in names}
@@ -156,10 +157,8 @@ def _mean_overall(tables: Sequence[_ViewTable]) -> dict[str, float]:
 
 
 def _evaluator(job: Job, dataset: Dataset, period: Period, views: Mapping[str, View]) -> Evaluator:
-    if update := next(iter(views.values())).update:
-        popularity = update.history.items.values.bincount(minlength=len(store.read(schemas.ITEMS, period.ids("items"))))
-    else:
-        popularity = tensors.click_counts(dataset, job.device)[1]
+    clicks = next(iter(views.values())).known.clicks
+    popularity = pad(clicks, (0, len(store.read(schemas.ITEMS, period.ids("items"))) - len(clicks)))
     truth = held_out.true_probabilities(period, job.device) if Views.TRUTH in views else None
     return Evaluator(*cutoffs(job, dataset), popularity, truth)
 

@@ -8,7 +8,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Measurement, Result, measure_untrained
 from pipeline.fitting.fallback import fallback_half_life, fallback_scorer
 from pipeline.methods.chance import chance_scorer
-from pipeline.scoring.counts import Popularity
+from pipeline.scoring.rules.counts import Popularity
 from pipeline.storage.job import Job
 
 CHANCE = "random"
@@ -38,5 +38,5 @@ def measure_fallback(job: Job, dataset: Dataset) -> list[Result]:
     if Views.COLD not in dataset.split.record.test.views:
         return []
     half_life = fallback_half_life(job, dataset)
-    scorer = fallback_scorer(dataset, half_life, job.device)
+    scorer = fallback_scorer(tensors.known_of(dataset, job.device), half_life)
     return measure_untrained(job, dataset, FALLBACK, scorer, [Views.COLD], half_life).results

@@ -8,10 +8,10 @@ import torch
 from pipeline.config.durations import microseconds
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
-from pipeline.dataset.snapshot import Snapshot
 from pipeline.ingest.periods import boundaries, suited_period
 from pipeline.methods.trending import HALF_LIVES
-from pipeline.scoring.counts import Popularity, Trending
+from pipeline.scoring.query import Known
+from pipeline.scoring.rules.counts import Popularity, Trending
 from pipeline.scoring.scorer import Scorer
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record
@@ -31,11 +31,11 @@ def fallback_half_life(job: Job, dataset: Dataset) -> str | None:
     """
     if not dataset.profile.timed:
         return None
-    given = job.study.split.period if dataset.split.is_backtest else None
+    given = job.study.split.period if dataset.split.refreshes else None
 
     def build(_: Path) -> FallbackRecord:
-        history, time = tensors.click_history(dataset, "cpu")
-        item, user = history.items.values, torch.repeat_interleave(history.items.offsets.diff())
+        history = tensors.known_of(dataset, "cpu").history
+        user, item, time = history.distinct.items.rows, history.distinct.items.values, history.latest
         period = given or suited_period(user.numpy(), time.numpy()) or job.study.split.period
         held = dict.fromkeys(HALF_LIVES, 0)
         for start, end in pairwise(boundaries(time.numpy(), period, _PERIODS).tolist()):
@@ -53,8 +53,7 @@ def fallback_half_life(job: Job, dataset: Dataset) -> str | None:
     return job.workspace.stage("fallback", FallbackRecord, build, version=1, inputs=inputs).record.half_life
 
 
-def fallback_scorer(known: Snapshot, half_life: str | None, device: str) -> Scorer:
+def fallback_scorer(known: Known, half_life: str | None) -> Scorer:
     if half_life is None:
-        return Popularity.of(tensors.click_counts(known, device)[1])
-    history, time = tensors.click_history(known, device)
-    return Trending.of(history.items.values, time, known.tables.record.sizes.item, microseconds(half_life))
+        return Popularity.of(known.clicks)
+    return Trending.of(known.history.distinct.items.values, known.history.latest, known.items, microseconds(half_life))

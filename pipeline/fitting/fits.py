@@ -11,16 +11,16 @@ from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.spec import MethodSpec
+from pipeline.scoring.rules.wrappers import OnSignal
 from pipeline.scoring.scorer import Scorer
-from pipeline.scoring.signal import OnSignal
-from pipeline.scoring.variants import Readings
+from pipeline.scoring.variants import Variants
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import CHECKPOINTS, Record, Stage
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.fold_in import with_fold_in
 
-_FILE_NAME = "readings"
+_FILE_NAME = "variants"
 
 
 class FitRecord(Record):
@@ -41,8 +41,6 @@ def fit_inputs(dataset: Dataset, spec: MethodSpec, seed: int) -> object:
         seed if method.seeded else None,
         tensors.training_inputs(dataset, spec.features(dataset.profile)),
         validation,
-        # A model on a signal keeps the histories, with their items' dates.
-        spec.settings.signal_in(dataset.profile) and dataset.tables.digest("item_traits"),
     ]
 
 
@@ -63,10 +61,9 @@ def run_fit(
 ) -> Fit:
     """Fit a method, with its checkpoints in `folder`, and check what it returns."""
     criterion, mark = criterion_of(dataset, spec), spec.settings.signal_in(dataset.profile)
-    history = tensors.click_history(dataset, job.device)[0] if mark else None
 
     def served(scorer: Scorer) -> Scorer:
-        return OnSignal(history, data.seen, scorer, mark) if mark and history else scorer
+        return OnSignal(scorer, mark) if mark else scorer
 
     validator = None if dataset.whole else criterion.validator(dataset, job.device)
     context = FitContext(
@@ -76,7 +73,7 @@ def run_fit(
         label=spec.label,
         checkpoints=folder / CHECKPOINTS,
         prune=prune,
-        by_time=job.study.holdout in ("time", "backtest"),
+        by_time=dataset.split.record.cuts is not None,
         fair=criterion.fair,
         stop_on=criterion.variant,
     )
@@ -85,8 +82,8 @@ def run_fit(
         raise FitError(f"its fit gave no scorer under '{min(missing)}'")
     if not all(scorer.is_finite() for scorer in fit.readings.values()):
         raise FitError("its weights are not finite; try a lower learning_rate")
-    readings = {suffix: served(scorer) for suffix, scorer in fit.readings.items()}
-    return replace(fit, readings=readings, chosen=fit.chosen | ({"signal": mark} if mark else {}))
+    variants = {suffix: served(scorer) for suffix, scorer in fit.readings.items()}
+    return replace(fit, readings=variants, chosen=fit.chosen | ({"signal": mark} if mark else {}))
 
 
 def train_stage(job: Job, dataset: Dataset, spec: MethodSpec, seed: int) -> Stage[FitRecord]:
@@ -94,13 +91,13 @@ def train_stage(job: Job, dataset: Dataset, spec: MethodSpec, seed: int) -> Stag
         data = data_for(job, dataset, spec)
         fit = run_fit(job, dataset, data, spec, seed, folder)
         scorers = with_fold_in(fit.readings, data)
-        Readings(tuple(scorers), tuple(scorers.values())).save(folder, _FILE_NAME)
+        Variants(tuple(scorers), tuple(scorers.values())).save(folder, _FILE_NAME)
         return FitRecord(chosen=fit.chosen, curves=fit.curves, diagnostics=fit.diagnostics)
 
     name = f"{'refit' if dataset.whole else 'train'}:{spec.label}"
-    return job.workspace.stage(name, FitRecord, build, version=2, inputs=fit_inputs(dataset, spec, seed))
+    return job.workspace.stage(name, FitRecord, build, version=3, inputs=fit_inputs(dataset, spec, seed))
 
 
 def load_variant(fit: Stage[FitRecord], suffix: str, device: str) -> Scorer:
-    stored = Readings.load(fit.folder, _FILE_NAME, device)
+    stored = Variants.load(fit.folder, _FILE_NAME, device)
     return stored.scorers[stored.suffixes.index(suffix)]

@@ -5,8 +5,8 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.criterion import combined, criterion_of
 from pipeline.fitting.spec import MethodSpec
 from pipeline.metrics.validator import means
+from pipeline.scoring.rules.blend import log_popularity
 from pipeline.scoring.scorer import Scorer
-from pipeline.scoring.wrappers import log_popularity
 
 PENALTIES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0)
 
@@ -16,9 +16,7 @@ def best_penalty(dataset: Dataset, scorer: Scorer, spec: MethodSpec, device: str
     settings = spec.settings
     options = PENALTIES if settings.popularity_penalty == "auto" else (settings.popularity_penalty,)
     components = [scorer, log_popularity(tensors.click_counts(dataset, device)[1])]
-    seen, weights = tensors.seen_items(dataset, device), [(1.0, -penalty) for penalty in options]
+    weights = [(1.0, -penalty) for penalty in options]
     validators = criterion_of(dataset, spec).validators(dataset, device)
-    values = list(
-        map(combined, zip(*(means(each.blends(components, seen, weights)) for each in validators), strict=True))
-    )
+    values = list(map(combined, zip(*(means(each.blends(components, weights)) for each in validators), strict=True)))
     return options[values.index(max(values))], max(values)

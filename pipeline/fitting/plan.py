@@ -1,6 +1,6 @@
 """Which methods a run trains, and why it skips the others."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -17,9 +17,6 @@ from pipeline.methods.registry import BUILT_IN, Methods
 
 BLEND, STACK = "blend", "stack"
 WITHOUT_CAUSAL = "no-causal"
-# The time of `ease` grows with the cube of the items.
-MOST_EASE_ITEMS = 20_000
-_SPARSE_FORMS = {"ease": "ease-sparse", "ease-rescaled": "ease-sparse-rescaled", "ease-deep": "ease-sparse-deep"}
 _VARIANTS = {f"{name}-{variant.suffix}": name for name, method in BUILT_IN.items() for variant in method.readings} | {
     f"{STACK}-{WITHOUT_CAUSAL}": STACK
 }
@@ -44,6 +41,7 @@ class StackSettings(Settings):
 
 
 Combiner = BlendSettings | StackSettings
+Asked = dict[str, MethodSpec | Combiner]
 _COMBINERS: dict[str, type[Combiner]] = {BLEND: BlendSettings, STACK: StackSettings}
 _NO_LABELS = "needs labelled validation rows: a randomised log, slates, or clicks with `like` or `engaged`"
 
@@ -81,8 +79,7 @@ def plan_methods(study: Study, profile: Profile, choice: MethodChoice, *, labell
         labels = dict.fromkeys(_label_of(name, listed, choice.known) for name in choice.only)
         asked = {label: listed.get(label) or _spec(label, {}, choice.known) for label in labels}
     is_default = listed.keys() >= set(DEFAULT_METHODS)
-    replaced = _too_large_for_ease(asked, profile) if choice.only is None and is_default else {}
-    asked = _with_sparse_ease(asked, replaced, study)
+    asked, replaced = _with_substitutes(asked, study, profile) if choice.only is None and is_default else (asked, {})
     candidates = [spec for spec in asked.values() if isinstance(spec, MethodSpec)]
     for spec in candidates:
         _check_features(spec, profile)
@@ -106,28 +103,23 @@ def plan_for(study: Study, dataset: Dataset, choice: MethodChoice) -> Plan:
     return plan_methods(study, dataset.profile, choice, labelled=dataset.labels is not None)
 
 
-def _too_large_for_ease(asked: Mapping[str, MethodSpec | Combiner], profile: Profile) -> dict[str, str]:
-    """The reason for each form of `ease` that the data suits, but the catalogue's size does not."""
-    reasons = {}
-    for label, sparse in _SPARSE_FORMS.items():
-        if isinstance(spec := asked.get(label), MethodSpec) and not spec.unmet_need(profile):
-            slow = f"is slow above {MOST_EASE_ITEMS:,} items" if profile.items > MOST_EASE_ITEMS else None
-            if reason := spec.obstacle(profile) or slow:
-                reasons[label] = f"{reason}, so {sparse} takes its place"
-    return reasons
+def _with_substitutes(asked: Asked, study: Study, profile: Profile) -> tuple[Asked, dict[str, str]]:
+    """Each default method that suits the data but not its size is followed by its substitute, with its settings.
 
-
-def _with_sparse_ease(
-    asked: Mapping[str, MethodSpec | Combiner], replaced: Collection[str], study: Study
-) -> dict[str, MethodSpec | Combiner]:
-    """Each sparse form follows the one that it replaces, and has its settings."""
-    specs = {}
-    for label, each in asked.items():
-        specs[label] = each
-        if label in replaced and (sparse := _SPARSE_FORMS[label]) not in asked:
-            keys = {key: value for key, value in study.methods[label].items() if key != "method"}
-            specs[sparse] = MethodSpec.of(sparse, BUILT_IN[sparse], keys)
-    return specs
+    Also returns the reason for each that is replaced.
+    """
+    specs, reasons = {}, {}
+    for label, spec in asked.items():
+        specs[label] = spec
+        if not isinstance(spec, MethodSpec) or label not in DEFAULT_METHODS or not spec.method.substitute:
+            continue
+        name, most = spec.method.substitute
+        reason = spec.obstacle(profile) or (f"is slow above {most:,} items" if profile.items > most else None)
+        if reason and not spec.unmet_need(profile):
+            reasons[label] = f"{reason}, so {name} takes its place"
+            if name not in asked:
+                specs[name] = _spec(name, {**study.methods[label], "method": name}, Methods())
+    return specs, reasons
 
 
 def _spec(label: str, keys: Mapping[str, Any], known: Methods) -> MethodSpec | Combiner:
@@ -152,7 +144,7 @@ def _label_of(name: str, listed: Mapping[str, object], known: Methods) -> str:
     raise InputError(f"Unknown method '{name}'. {suggest(name, [*listed, *known.names(), *_COMBINERS])}")
 
 
-def _check_labels(asked: Mapping[str, MethodSpec | Combiner]) -> None:
+def _check_labels(asked: Asked) -> None:
     for label, each in asked.items():
         suffixes = [variant.suffix for variant in each.method.readings] if isinstance(each, MethodSpec) else []
         for suffix in [WITHOUT_CAUSAL] if isinstance(each, StackSettings) else suffixes:

@@ -15,8 +15,8 @@ from pipeline.fitting.penalty import best_penalty
 from pipeline.fitting.recipe import Ingredient, Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.metrics.folds import ByFold
+from pipeline.scoring.rules.blend import PENALTY, Blend, log_popularity
 from pipeline.scoring.scorer import Scorer
-from pipeline.scoring.wrappers import PENALTY, Blend, log_popularity
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 from pipeline.training.context import MAIN
@@ -135,19 +135,24 @@ class TrainedModel:
         return " ".join(signed).removeprefix("+ ")
 
 
+def terms_of(dataset: Dataset, components: Sequence[Component], device: str, seed_number: int = 0) -> list[Scorer]:
+    """What a row of `Weights` weighs: each component's scorer, and last popularity."""
+    popularity = log_popularity(tensors.click_counts(dataset, device)[1])
+    return [*(each.scorer(seed_number, device) for each in components), popularity]
+
+
 def _weighted_sums(
     dataset: Dataset, components: Sequence[Component], weights: Sequence[Weights], device: str, seed_number: int
 ) -> list[Scorer]:
     """A scorer for each row of weights, whose last is that of popularity. The components are loaded once."""
-    scorers = [each.scorer(seed_number, device) for each in components]
     if list(weights) == [(1.0, 0.0)]:
-        return scorers
-    scorers.append(log_popularity(tensors.click_counts(dataset, device)[1]))
-    names, seen = [*(each.name for each in components), PENALTY], tensors.seen_items(dataset, device)
+        return [components[0].scorer(seed_number, device)]
+    scorers = terms_of(dataset, components, device, seed_number)
+    names = [*(each.name for each in components), PENALTY]
 
     def blend(row: Weights) -> Scorer:
         members, named, used = zip(*(term for term in zip(scorers, names, row, strict=True) if term[2]), strict=True)
-        return Blend(members, named, used, seen)
+        return Blend(members, named, used)
 
     return list(map(blend, weights))
 

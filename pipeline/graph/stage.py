@@ -1,14 +1,14 @@
-"""The graph stage: a row per user and item, with the flags of all of its events and the times of its clicks."""
+"""The graph stage: a row per user and item, with the flags of all of its events; and each user's clicks in order."""
 
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
 
 from data_contracts import schemas, store
-from data_contracts.names import Col, Parts
+from data_contracts.names import Col
 from pipeline.ingest.events import event_pieces
 from pipeline.ingest.tables import Tables
 from pipeline.splits.pairs import collapse, past_items
@@ -18,18 +18,19 @@ from pipeline.storage.workspace import Record, Stage
 
 
 class GraphRecord(Record):
-    """Counts of distinct pairs."""
+    """Counts of distinct pairs, and the study's `exclude`, which made `past`."""
 
     clicks: int
     engaged: int
     likes: int
     non_clicks: int
-    with_propensity: int = 0
+    with_propensity: int
+    exclude: Literal["clicked", "liked", "none"]
 
 
 @dataclass(frozen=True)
 class Graph:
-    """The stage with `edges`, `click_times` and `past`, and the table of events that they were made from."""
+    """The stage with `edges`, `clicks`, `click_times` and `past`, and the table of events that they were made from."""
 
     stage: Stage[GraphRecord]
     events: Path
@@ -37,8 +38,7 @@ class Graph:
 
 
 def training_graph(job: Job, split: Split) -> Graph:
-    source, table = (split.tables, "events") if split.is_backtest else (split.stage, Parts.TRAIN)
-    return _graph(job, "graph", split.tables, source, table)
+    return _graph(job, "graph", split.tables, *split.training)
 
 
 def whole_graph(job: Job, tables: Tables) -> Graph:
@@ -53,6 +53,7 @@ def _graph(job: Job, name: str, tables: Tables, source: Stage[Any], table: str) 
         counts: Counter[str] = Counter()
         with (
             store.writing(schemas.EDGES, folder / "edges.parquet", sizes) as add_edges,
+            store.writing(schemas.CLICKS, folder / "clicks.parquet", sizes) as add_clicks,
             store.writing(schemas.CLICK_TIMES, folder / "click_times.parquet", sizes) as add_times,
             store.writing(schemas.PAST, folder / "past.parquet", sizes) as add_past,
         ):
@@ -60,15 +61,17 @@ def _graph(job: Job, name: str, tables: Tables, source: Stage[Any], table: str) 
                 edges, times = _edges_and_times(events)
                 add_edges(edges)
                 add_times(times)
+                clicks = schemas.only(schemas.CLICKS, events.filter(Col.CLICK))
+                add_clicks(clicks.sort(Col.USER, Col.MOMENT, maintain_order=True))
                 add_past(past_items(edges, exclude))
                 clicked, engaged, liked = edges.select(pl.sum(*Col.FLAGS)).row(0)
                 known = edges[Col.PROPENSITY].count() if Col.PROPENSITY in edges.columns else 0
                 counts.update(
                     clicks=clicked, engaged=engaged, likes=liked, non_clicks=len(edges) - clicked, with_propensity=known
                 )
-        return GraphRecord(**counts)
+        return GraphRecord(**counts, exclude=exclude)
 
-    stage = job.workspace.stage(name, GraphRecord, build, version=4, inputs=[source.digest(table), sizes, exclude])
+    stage = job.workspace.stage(name, GraphRecord, build, version=5, inputs=[source.digest(table), sizes, exclude])
     return Graph(stage, source.table(table), source.digest(table))
 
 

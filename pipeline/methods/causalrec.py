@@ -21,7 +21,7 @@ from torch.nn.functional import logsigmoid
 
 from pipeline.methods.backbones.visual_projection import AN_IMAGE, ImageSettings, VisualProjection, image_feature
 from pipeline.methods.method import FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, LogRange, Method, Variant
-from pipeline.scoring.counterfactual import VisualEffect
+from pipeline.scoring.rules.counterfactual import VisualEffect
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext

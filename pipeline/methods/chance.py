@@ -3,7 +3,7 @@
 import torch
 
 from pipeline.methods.method import Method
-from pipeline.scoring.linear import ItemScores
+from pipeline.scoring.rules.linear import ItemScores
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.settings import MethodSettings

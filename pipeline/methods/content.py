@@ -11,7 +11,8 @@ from torch.nn.functional import normalize
 
 from pipeline.config.profile import Profile
 from pipeline.methods.method import A_FEATURE, Method
-from pipeline.scoring.linear import HistoryDot
+from pipeline.scoring.rules.linear import Dot
+from pipeline.scoring.user_vectors import SumOfClicks
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import Feature, TrainingData
 from pipeline.training.settings import MethodSettings
@@ -37,10 +38,10 @@ def _centred(feature: Feature) -> Tensor:
 def fit(data: TrainingData, settings: ContentSettings, context: FitContext) -> Fit:
     centred = {name: _centred(data.features[name]) for name in _features(data.profile, settings)}
 
-    def scorer(names: tuple[str, ...]) -> HistoryDot:
+    def scorer(names: tuple[str, ...]) -> Dot:
         vectors = torch.cat([centred[name] for name in names], 1)
         parts = tuple((name, centred[name].shape[1]) for name in names)
-        return HistoryDot(data.clicked, vectors, vectors, parts, normalised=False)
+        return Dot(SumOfClicks(vectors, normalised=False), vectors, parts)
 
     options = dict.fromkeys([tuple(centred), *(() if settings.features else ((name,) for name in centred))])
     features, best = context.best((names, scorer(names)) for names in options)

@@ -23,10 +23,11 @@ from torch import Tensor
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, every_feature, graph_bytes
 from pipeline.methods.method import CONTENT, EXPOSURE, FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, Method, Variant
-from pipeline.scoring.counterfactual import ExposureEffect, Fusion, fuse
-from pipeline.scoring.linear import Dot
+from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.ranker import queries_per_chunk, rank
+from pipeline.scoring.rules.counterfactual import ExposureEffect, Fusion, fuse
+from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext
@@ -88,7 +89,7 @@ class Cr(PairModel[CrSettings]):
         strength = USUAL_STRENGTH if self.settings.strength is None else self.settings.strength
         if self.settings.direct_effect == "personal":
             return {MAIN: replace(total, reference=z_u @ z_i.mean(0), strength=strength), "te": total}
-        lure = e_i @ e_u[self.data.clicked.offsets.diff() > 0].mean(0)
+        lure = e_i @ e_u[self.data.clicked.sizes > 0].mean(0)
         return {MAIN: replace(total, lure=lure, strength=strength), "te": total}
 
     def forms(self, scorers: Mapping[str, Scorer]) -> Sequence[Scorer]:
@@ -103,9 +104,11 @@ def _at_strengths(scorer: Scorer, settings: CrSettings, strengths: Sequence[floa
 def mean_gate(scorer: ExposureEffect, data: TrainingData) -> float:
     """The mean σ(Y_ue) over some users' top 20. Near 1, the personal effect changes no order."""
     users = data.user.unique()
-    users = users[:: max(1, len(users) // queries_per_chunk(data.items))]
-    top = rank(scorer, users, 20, data.seen).items
-    return float(scorer.exposure.score(users, top)[top != PADDING].sigmoid().mean().nan_to_num())
+    query = Known.of_pairs(data.clicked, data.seen, data.items).query(
+        users[:: max(1, len(users) // queries_per_chunk(data.items))]
+    )
+    top = rank(scorer, query, 20).items
+    return float(scorer.exposure.score(query, top)[top != PADDING].sigmoid().mean().nan_to_num())
 
 
 def fit(data: TrainingData, settings: CrSettings, context: FitContext) -> Fit:

@@ -1,15 +1,15 @@
 """Each item's rate of success, for everyone. Unlike popularity, it does not reward an item for being shown often.
 
-    score_i = (positives_i + m·mean rate) / (chances_i + m)
+    score_i = (positives_i + m·mean rate) / (trials_i + m)
 
-Under the click the chances are showings, and under a deeper signal they are clicks. A user counts once for an item.
+Under the click the trials are impressions, and under a deeper signal they are clicks. A user counts once for an item.
 """
 
 from pydantic import PositiveFloat
 
 from pipeline.config.profile import Profile
 from pipeline.methods.method import Method, Need
-from pipeline.scoring.counts import ClickRate
+from pipeline.scoring.rules.counts import ClickRate
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.settings import MethodSettings
@@ -30,7 +30,7 @@ def fit(data: TrainingData, settings: CtrSettings, context: FitContext) -> Fit:
     return Fit({MAIN: scorer}, {"prior": prior})
 
 
-SHOWINGS = Need(
+IMPRESSIONS = Need(
     "rows that were shown and not clicked", lambda profile, settings: settings.signal != "click" or profile.non_clicks
 )
 
@@ -40,6 +40,6 @@ def _bytes(profile: Profile, settings: CtrSettings) -> int:
 
 
 METHODS = [
-    Method(name, CtrSettings, fit, preset, role="baseline", needs=[SHOWINGS], seeded=False, memory=_bytes)
+    Method(name, CtrSettings, fit, preset, role="baseline", needs=[IMPRESSIONS], seeded=False, memory=_bytes)
     for name, preset in (("ctr", {}), ("ctr-deep", {"signal": "deepest"}))
 ]

@@ -26,29 +26,35 @@ from pipeline.config.errors import FitError
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.clusters import cluster
 from pipeline.methods.method import LogRange, Method, Need, Space
-from pipeline.scoring.counts import ClickRate
-from pipeline.scoring.interests import Effect, InterestEncoder, Interests, counterfactual_weight, held_or_all, weigh
 from pipeline.scoring.ragged import PADDING
+from pipeline.scoring.rules.counts import ClickRate
+from pipeline.scoring.rules.interests import (
+    Effect,
+    InterestEncoder,
+    Interests,
+    RecentClicks,
+    counterfactual_weight,
+    weigh,
+)
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import lookup
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
-from pipeline.training.histories import Histories, History
+from pipeline.training.histories import TrainingHistories
 from pipeline.training.loop import train
 from pipeline.training.model import Model, table
 from pipeline.training.sampling import Negatives
 from pipeline.training.settings import Draws, TrainingSettings, Width
 
 SAMPLED_CANDIDATES = 24
-_USERS_AT_ONCE = 512
-_PRIOR_SHOWINGS = 10
+_PRIOR_IMPRESSIONS = 10
 
 
 class CwmiSettings(TrainingSettings):
     """`features` are joined into the frozen vector. By default: the text features, else the tags, else the vectors.
 
     `effect` is e_kj: "scaled" for (r_kj − r*_j)·s*_j + ε, and "rank" for r*_j − r_kj. A batch counts slates, and
-    training deals a slate wider than `widest_slate` into narrower ones.
+    training splits a slate wider than `widest_slate` into narrower ones.
     """
 
     dim: Width = 64
@@ -85,12 +91,12 @@ def _features(profile: Profile, settings: CwmiSettings) -> list[str]:
 def _start_of_bias(data: TrainingData) -> Tensor:
     """The centred log odds of each item's click rate. Gradients alone get there only after the rest overfits."""
     non_clicks = data.non_clicks.values.bincount(minlength=data.items)
-    log_odds = ClickRate.of(data.popularity, non_clicks, _PRIOR_SHOWINGS).items.logit(1e-6)
+    log_odds = ClickRate.of(data.popularity, non_clicks, _PRIOR_IMPRESSIONS).items.logit(1e-6)
     return log_odds - log_odds.mean()
 
 
 class SlateBatch(NamedTuple):
-    history: History
+    history: RecentClicks
     slate: Tensor
     clicked: Tensor
     random: Tensor
@@ -103,7 +109,7 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         self.frozen = normalize(torch.cat([feature.vectors for feature in features], 1))
         described = torch.stack([feature.present for feature in features]).any(0)
         self.group = cluster(self.frozen, described & (data.popularity > 0), settings.interests)
-        self.histories = Histories(data, settings.history)
+        self.histories = TrainingHistories(data, settings.history)
         self.slates = self.histories.slates(settings.widest_slate)
         self.unclicked = Negatives(data, spare_new=True)
         self.examples = self.unclicked.exist_for(self.slates.user).nonzero()[:, 0]
@@ -157,7 +163,7 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         random = self.unclicked.uniform(users, self.settings.negatives, generator)
         return SlateBatch(self.histories.before(users, slates.earlier[examples], longest), slate, clicked, random)
 
-    def scores(self, history: History, slate: Tensor, others: Tensor) -> Tensor:
+    def scores(self, history: RecentClicks, slate: Tensor, others: Tensor) -> Tensor:
         """The scores of a slate and then of some other items. ω comes from the whole slate, and no label is read."""
         n = self.item_vectors(torch.cat([history.items, slate, others], 1).clamp(min=0))
         n_history, n = n.tensor_split([history.items.shape[1]], 1)
@@ -190,23 +196,10 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         return InterestEncoder(self.group, settings.interests, settings.history, settings.heads, attention, gru)
 
     def freeze(self) -> dict[str, Scorer]:
-        n, counts, encoder = self.item_vectors(), self.histories.counts, self.encoder()
+        encoder = self.encoder()
         encoder = replace(encoder, attention=_detached(encoder.attention), gru=_detached(encoder.gru))
-        by_length = counts.argsort(stable=True)
-        chunks = by_length.split(_USERS_AT_ONCE)
-        histories = (self.histories.before(users, counts[users], int(counts[users[-1]])) for users in chunks)
-        mu, held, omega_t = (
-            None if pieces[0] is None else torch.cat(pieces)[by_length.argsort()]
-            for pieces in zip(*(encoder(items, n[items], log_ages) for items, log_ages in histories), strict=True)
-        )
-        assert mu is not None
-        assert held is not None
         bias = None if self.beta is None else self.beta.detach()[:, 0]
-        return {
-            MAIN: Interests(
-                mu, held_or_all(held), n, omega_t, _detached(self._mlp()), self.settings.effect, encoder, bias
-            )
-        }
+        return {MAIN: Interests(encoder, self.item_vectors(), _detached(self._mlp()), self.settings.effect, bias)}
 
     def _mlp(self) -> tuple[Tensor, ...]:
         return tuple(self.mlp.parameters()) if self.settings.counterfactual_weight else ()
@@ -221,8 +214,8 @@ def fit(data: TrainingData, settings: CwmiSettings, context: FitContext) -> Fit:
 
 
 def _bytes(profile: Profile, settings: CwmiSettings) -> int:
-    """Every user's interests, and the timeline, which holds the non-clicks too."""
-    return 8 * profile.users * settings.interests * settings.dim + profile.clicks * 1000 + profile.non_clicks * 150
+    """The slates, and the timeline, which holds the non-clicks too."""
+    return profile.clicks * 1000 + profile.non_clicks * 150
 
 
 def _preset(name: str, space: Space, **preset: object) -> Method[CwmiSettings]:

@@ -24,7 +24,7 @@ from torch.nn.functional import softplus
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, backbone_bytes
 from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Variant
-from pipeline.scoring.linear import Dot
+from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext

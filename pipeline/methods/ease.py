@@ -16,9 +16,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from pipeline.config.durations import Duration, microseconds
-from pipeline.methods.method import Method, Need
+from pipeline.methods.method import Method, Need, Substitute
 from pipeline.methods.trending import HALF_LIVES
-from pipeline.scoring.linear import ItemToItem
+from pipeline.scoring.rules.linear import ItemToItem
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
@@ -52,7 +52,7 @@ def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
             p = inverse(ridge)
             b = p.div_(-p.diagonal().clone()).fill_diagonal_(0)
             for a in EXPONENTS if settings.rescale is None else [settings.rescale]:
-                scorer = ItemToItem(data.clicked, b, (data.popularity + 1.0) ** -a)
+                scorer = ItemToItem(None, b, (data.popularity + 1.0) ** -a)
                 yield {"ridge": ridge, "rescale": a, "half_life": half_life}, scorer
 
     return best_fit(data, settings, context, options)
@@ -137,6 +137,8 @@ METHODS = [
         seeded=False,
         # The Gram matrix, its factor and inverse, and the best and the latest weights.
         memory=lambda profile, _: 5 * 4 * profile.items**2,
+        # Its time grows with the cube of the items.
+        substitute=Substitute(name.replace("ease", "ease-sparse"), above_items=20_000),
     )
     for name, preset in (
         ("ease", {"rescale": 0.0}),

@@ -16,8 +16,8 @@ from torch.nn.functional import pad
 from pipeline.config.profile import Profile
 from pipeline.methods.ease import EXPONENTS, TIMES_FOR_A_HALF_LIFE, EaseSettings, best_fit, weighted_clicks
 from pipeline.methods.method import Method
-from pipeline.scoring.linear import SparseItemToItem
 from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.rules.linear import SparseItemToItem
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.context import Fit, FitContext
 from pipeline.training.data import TrainingData
@@ -43,7 +43,7 @@ def fit(data: TrainingData, settings: SparseEaseSettings, context: FitContext) -
 
         def scorer_of(weights: Tensor) -> Scorer:
             targets, kept = _by_source(near, weights, (data.popularity.cpu() + 1.0) ** -_FIRST_EXPONENT)
-            return SparseItemToItem(data.clicked, targets, kept, scale).to(data.device)
+            return SparseItemToItem(targets, kept, scale).to(data.device)
 
         swept = zip(ridges, map(scorer_of, regressions(gram, settings.neighbours, ridges, context.label)), strict=True)
         ridge, best = context.best(swept) if len(ridges) > 1 else next(swept)

@@ -22,8 +22,8 @@ from torch.nn.functional import logsigmoid
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, every_feature, graph_bytes
 from pipeline.methods.method import A_FEATURE, GRADIENT_SPACE, LIKES, Method, Need, Variant
-from pipeline.scoring.counterfactual import FrontDoor, log_mediator
-from pipeline.scoring.linear import Dot
+from pipeline.scoring.rules.counterfactual import FrontDoor, log_mediator
+from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, lookup
 from pipeline.training.context import MAIN, Fit, FitContext
@@ -112,8 +112,8 @@ class Hcr(PairModel[HcrSettings]):
         return {
             MAIN: effect,
             "t": replace(effect, confounded=h2),
-            "s1": replace(effect, reading="click"),
-            "s2": replace(effect, reading="like_given_click"),
+            "s1": replace(effect, variant="click"),
+            "s2": replace(effect, variant="like_given_click"),
         }
 
     def _vectors(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:

@@ -16,8 +16,8 @@ from tqdm import tqdm
 
 from pipeline.config.profile import Profile
 from pipeline.methods.method import LogRange, Method
-from pipeline.scoring.linear import Dot
 from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData

@@ -52,6 +52,13 @@ class Variant(NamedTuple):
     needs: Sequence[Need] = ()
 
 
+class Substitute(NamedTuple):
+    """The built-in method that takes another's place in the default set, above this many items or short of memory."""
+
+    name: str
+    above_items: int
+
+
 class LogRange(NamedTuple):
     """A range for tuning to search, from `low` to `high`, evenly on a logarithmic scale."""
 
@@ -92,6 +99,7 @@ class Method(Generic[S]):
         bias: The bias that it removes, in a few words, for the report.
         fair_views: The views that can credit its correction, best first, if the others prefer the bias. A `causal`
             method is stopped, tuned and compared on these alone.
+        substitute: For a built-in method that does not suit a large catalogue, the one that does.
     """
 
     name: str
@@ -109,3 +117,4 @@ class Method(Generic[S]):
     version: int = 1
     bias: str = ""
     fair_views: Sequence[str] = ()
+    substitute: Substitute | None = None

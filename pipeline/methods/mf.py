@@ -3,7 +3,7 @@
 mf         β_i + γ_u·γ_i
 lightgcn   γ_u·γ_i, with both averaged over the graph
 ips        each term weighted by max(p) / p_i, capped and normalised (Schnabel et al., ICML 2016), or by 1 / the logged
-           chance that the item was shown
+           propensity
 """
 
 from typing import Annotated, Any, Literal
@@ -15,7 +15,7 @@ from pipeline.config.errors import FitError
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, backbone_bytes
 from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Need, Space
-from pipeline.scoring.linear import Dot
+from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext

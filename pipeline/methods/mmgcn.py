@@ -19,10 +19,10 @@ from pipeline.config.errors import FitError
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, graph_bytes
 from pipeline.methods.method import A_FEATURE, CONTENT, GRADIENT_SPACE, LIKES, Method, Need, Variant
-from pipeline.scoring.linear import Dot
 from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.rules.linear import Dot
+from pipeline.scoring.rules.wrappers import Reranked
 from pipeline.scoring.scorer import Scorer
-from pipeline.scoring.wrappers import Reranked
 from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
@@ -83,7 +83,7 @@ class MmgcnBpr(PairModel[MmgcnSettings]):
 
     def freeze(self) -> dict[str, Scorer]:
         scorer = Dot(*self.graph.z())
-        return {MAIN: scorer, "rr": Reranked(scorer, like_ratio(self.data), self.data.seen, RERANK_DEPTH)}
+        return {MAIN: scorer, "rr": Reranked(scorer, like_ratio(self.data), RERANK_DEPTH)}
 
 
 def fit(data: TrainingData, settings: MmgcnSettings, context: FitContext) -> Fit:

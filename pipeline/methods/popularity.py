@@ -1,7 +1,7 @@
 """The most clicked items, for everyone: the floor that any personal method should clear."""
 
 from pipeline.methods.method import Method
-from pipeline.scoring.counts import Popularity
+from pipeline.scoring.rules.counts import Popularity
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.settings import MethodSettings

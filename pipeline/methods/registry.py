@@ -4,43 +4,28 @@ import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib import import_module
 from importlib.metadata import entry_points
+from pkgutil import iter_modules
 from typing import Any
 
+import pipeline.methods
 from pipeline.config.errors import InputError, suggest
-from pipeline.methods import (
-    causalrec,
-    chance,
-    content,
-    cr,
-    ctr,
-    cwmi,
-    dice,
-    ease,
-    ease_sparse,
-    hcr,
-    ials,
-    mf,
-    mmgcn,
-    popularity,
-    trending,
-    two_tower,
-    visual,
-)
 from pipeline.methods.method import Method
 
 ENTRY_POINT_GROUP = "recause.methods"
 
-_BASELINES = (chance, popularity, trending, ctr, ease, ease_sparse, content, mf, ials, two_tower)
 BUILT_IN: dict[str, Method[Any]] = {
     method.name: method
-    for module in (*_BASELINES, dice, visual, causalrec, mmgcn, cr, hcr, cwmi)
-    for method in module.METHODS
+    for module in iter_modules(pipeline.methods.__path__, "pipeline.methods.")
+    if module.name != __name__
+    for method in getattr(import_module(module.name), "METHODS", ())
 }
-# A package may have taken one of these names before it was built in, and then keeps it.
-_LATER_NAMES = (
-    *("random", "trending", "ctr", "ctr-deep", "ease-deep", "content", "content-deep", "two-tower"),
-    *("ease-sparse", "ease-sparse-rescaled", "ease-sparse-deep", "ials"),
+# The first release's methods. A package may have taken any other name before it was built in, and then keeps it.
+_RESERVED = (
+    *("popularity", "ease", "ease-rescaled", "mf", "mf-penalised", "lightgcn", "ips", "dice", "mf-pnsm"),
+    *("vbpr", "deepstyle", "amr", "dvbpr", "causalrec", "cr", "hcr", "cwmi", "multi-interest", "mean-history"),
+    *("mmgcn", "mmgcn-frozen", "mmgcn-cft", "mmgcn-ipw", "mmgcn-ct", "mmgcn-nr"),
 )
 
 
@@ -73,8 +58,7 @@ def _installed_names() -> list[str]:
 @cache
 def _find_installed(name: str) -> Method[Any]:
     """A package's method is imported only when it is named, so a broken one harms no other study."""
-    is_reserved = name in BUILT_IN and name not in _LATER_NAMES
-    for point in () if is_reserved else entry_points(group=ENTRY_POINT_GROUP, name=name):
+    for point in () if name in _RESERVED else entry_points(group=ENTRY_POINT_GROUP, name=name):
         try:
             method = point.load()
         except Exception as error:

@@ -5,7 +5,7 @@ score_i = log(1 + Σ 2^(−age / half_life)), over the users who clicked i, by t
 
 from pipeline.config.durations import Duration, microseconds
 from pipeline.methods.method import TIMES, Method
-from pipeline.scoring.counts import Trending
+from pipeline.scoring.rules.counts import Trending
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
 from pipeline.training.settings import MethodSettings

@@ -4,7 +4,7 @@
     train:  softmax over items of u·v_i / τ + log(1 + p_i)
     score = u·v_i / τ + b·log(1 + p_i)
 
-Each step deals a user's clicks at random into a history and targets. The offset takes up popularity, so b is a dial
+Each step splits a user's clicks at random into a history and targets. The offset takes up popularity, so b is a dial
 from pure interest (0) to clicks as logged (1).
 """
 
@@ -20,8 +20,9 @@ from torch.nn.functional import embedding_bag
 from pipeline.config.errors import FitError
 from pipeline.config.profile import Profile
 from pipeline.methods.method import LogRange, Method
-from pipeline.scoring.linear import HistoryDot
+from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
+from pipeline.scoring.user_vectors import SumOfClicks
 from pipeline.training.batch import lookup
 from pipeline.training.context import MAIN, Fit, FitContext
 from pipeline.training.data import TrainingData
@@ -67,7 +68,7 @@ def _without_repeats(items: Tensor) -> tuple[Tensor, Tensor]:
     return items.unique(return_inverse=True) if items.is_cpu else (items, torch.arange(len(items), device=items.device))
 
 
-class Dealt(NamedTuple):
+class TowerBatch(NamedTuple):
     """The clicks of a batch's users, end to end from their `starts`; and any sample of items for the softmax."""
 
     items: Tensor
@@ -77,7 +78,7 @@ class Dealt(NamedTuple):
     sampled: Tensor | None
 
 
-class TwoTower(Model[TwoTowerSettings, Dealt]):
+class TwoTower(Model[TwoTowerSettings, TowerBatch]):
     def __init__(self, data: TrainingData, settings: TwoTowerSettings) -> None:
         super().__init__(data, settings)
         self.counts = data.clicked.offsets.diff()
@@ -92,13 +93,13 @@ class TwoTower(Model[TwoTowerSettings, Dealt]):
         self.features = torch.cat([data.item.new_zeros(data.items, 0), *features], 1).float()
         self.project = table(self.features.shape[1], settings.dim).requires_grad_(bool(features))
 
-    def batches(self, generator: Generator) -> Iterator[tuple[int, Dealt]]:
+    def batches(self, generator: Generator) -> Iterator[tuple[int, TowerBatch]]:
         """Counting every batch's clicks at once spares each step from waiting for its own count."""
         groups = self.shuffled(generator)
         clicks = torch.stack([self.counts[users].sum() for users in groups]).tolist()
         return ((len(users), self.batch(users, generator, count)) for users, count in zip(groups, clicks, strict=True))
 
-    def batch(self, examples: Tensor, generator: Generator, clicks: int | None = None) -> Dealt:
+    def batch(self, examples: Tensor, generator: Generator, clicks: int | None = None) -> TowerBatch:
         def uniform(count: int) -> Tensor:
             return torch.rand(count, generator=generator, device=examples.device, dtype=torch.float64)
 
@@ -112,14 +113,14 @@ class TwoTower(Model[TwoTowerSettings, Dealt]):
         sampled = None
         if self.data.items > _WORTH_SAMPLING * self.settings.negatives:
             sampled = torch.searchsorted(self.cumulative, (1 - uniform(self.settings.negatives)) * self.cumulative[-1])
-        return Dealt(items, starts, row, in_history, sampled)
+        return TowerBatch(items, starts, row, in_history, sampled)
 
-    def loss(self, batch: Dealt) -> Tensor:
+    def loss(self, batch: TowerBatch) -> Tensor:
         is_target = (~batch.in_history).float()
         terms, squares = self._whole(batch, is_target) if batch.sampled is None else self._sampled(batch, is_target)
         return terms / is_target.sum() + self.row_penalty * squares / 2
 
-    def _whole(self, batch: Dealt, is_target: Tensor) -> tuple[Tensor, Tensor | float]:
+    def _whole(self, batch: TowerBatch, is_target: Tensor) -> tuple[Tensor, Tensor | float]:
         """The summed loss of the targets under a softmax over the catalogue, and the mean ‖row‖² if it is penalised."""
         u, (v, own) = self._users(batch, self.e, batch.items, is_target), self.item_vectors()
         # An item that nobody clicked must not learn that being new is bad.
@@ -129,7 +130,7 @@ class TwoTower(Model[TwoTowerSettings, Dealt]):
         chances = logits.log_softmax(1).flatten().index_select(0, batch.row * self.data.items + batch.items)
         return -chances.masked_fill(batch.in_history, 0).sum(), self.row_penalty and own.square().sum(1).mean()
 
-    def _sampled(self, batch: Dealt, is_target: Tensor) -> tuple[Tensor, Tensor | float]:
+    def _sampled(self, batch: TowerBatch, is_target: Tensor) -> tuple[Tensor, Tensor | float]:
         """The same under a softmax over the sample."""
         assert batch.sampled is not None
         rows, places = _without_repeats(torch.cat([batch.items, batch.sampled]))
@@ -142,7 +143,7 @@ class TwoTower(Model[TwoTowerSettings, Dealt]):
         terms = (log_sum[batch.row] - self.offset[batch.items]) @ is_target - (u * targets).sum()
         return terms, self.row_penalty and own.square().sum(1)[places].mean()
 
-    def _users(self, batch: Dealt, rows: Tensor, places: Tensor, is_target: Tensor) -> Tensor:
+    def _users(self, batch: TowerBatch, rows: Tensor, places: Tensor, is_target: Tensor) -> Tensor:
         """u / τ, from the `rows` of e at which the batch's clicks have these `places`."""
         assert self.settings.temperature is not None
         sparse = rows is self.e and len(places) < len(rows)
@@ -161,13 +162,13 @@ class TwoTower(Model[TwoTowerSettings, Dealt]):
         b = POPULARITY_WEIGHTS[0] if self.settings.popularity_weight is None else self.settings.popularity_weight
         items = torch.cat([self.item_vectors()[0] / self.settings.temperature, b * self.offset[:, None]], 1)
         parts = ("interest", self.settings.dim), ("popularity", 1)
-        return {MAIN: HistoryDot(self.data.clicked, self.e * self.known[:, None], items, parts, normalised=True)}
+        return {MAIN: Dot(SumOfClicks(self.e * self.known[:, None], normalised=True, ones=1), items, parts)}
 
 
 def fit(data: TrainingData, settings: TwoTowerSettings, context: FitContext) -> Fit:
     fitted = train(TwoTower, data, settings, context)
     scorer, offset = fitted.readings[MAIN], data.popularity.float().log1p()[:, None]
-    assert isinstance(scorer, HistoryDot)
+    assert isinstance(scorer, Dot)
     weights = POPULARITY_WEIGHTS if settings.popularity_weight is None else [settings.popularity_weight]
     b, best = context.best(
         (b, replace(scorer, items=torch.cat([scorer.items[:, :-1], b * offset], 1))) for b in weights

@@ -19,7 +19,7 @@ from torch.nn.functional import embedding, normalize
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.visual_projection import AN_IMAGE, ImageSettings, VisualProjection, image_feature
 from pipeline.methods.method import FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, LogRange, Method, Need, Space, Variant
-from pipeline.scoring.linear import Dot
+from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch, bpr
 from pipeline.training.context import MAIN, Fit, FitContext

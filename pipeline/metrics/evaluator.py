@@ -49,7 +49,7 @@ class Evaluator:
 
     def measure(self, scorer: Scorer, views: Mapping[str, View]) -> dict[str, ViewMetrics]:
         """Every metric on each of the views of one period."""
-        scorer = next(iter(views.values())).current(scorer)
+        scorer = scorer.current(next(iter(views.values())).known)
         # The views of the unseen catalogue differ only in what is relevant, so each user is ranked once for all.
         masked = {name: view for name, view in views.items() if view.seen is not None and view.candidates is None}
         if masked:
@@ -71,17 +71,17 @@ class Evaluator:
         lists = view.queries.new_full((len(view.queries), max(self.ks)), PADDING)
         aucs, new_aucs, start = [], [], 0
         for chunk in view.chunks():
-            scores = scorer.score(chunk.users, chunk.candidates)
+            scores = scorer.score(chunk.query, chunk.offer.to_score)
             if view.candidates is not None:
-                aucs.append(view.auc(chunk, scores))
-                new_aucs.append(view.auc(chunk, scores, self.popularity == 0))
-            top = view.lists(chunk, scores, max(self.ks))
+                aucs.append(chunk.auc(scores))
+                new_aucs.append(chunk.auc(scores, self.popularity == 0))
+            top = chunk.lists(scores, max(self.ks))
             lists[start : start + len(top), : top.shape[1]] = top
             start += len(top)
         return lists, {"auc": torch.cat(aucs), "new_auc": torch.cat(new_aucs)} if aucs else {}
 
     def _accuracy(self, view: View, lists: Tensor) -> dict[str, Tensor]:
-        hits, relevant = view.relevant.holds(view.queries, lists), view.relevant.lengths(view.queries)
+        hits, relevant = view.relevant.take(view.queries).holds(lists), view.relevant.lengths(view.queries)
         columns = {f"{name}@{k}": ranking.at_k(name, k, hits, relevant) for name in ranking.AT_K for k in self.ks}
         query, item = view.relevant.pairs(view.queries)
         for name, within in segments(self.popularity).items():
@@ -91,10 +91,8 @@ class Evaluator:
 
     def _catalogue_recall(self, scorer: Scorer, view: View) -> dict[str, Tensor]:
         """Random items are a fair sample of the catalogue, so recall on them estimates recall on all of it."""
-        hits, relevant = (
-            view.relevant.holds(view.queries, self._rank(scorer, view)[0]),
-            view.relevant.lengths(view.queries),
-        )
+        lists = view.relevant.take(view.queries)
+        hits, relevant = lists.holds(self._rank(scorer, view)[0]), lists.sizes
         return {f"{ranking.CATALOGUE_RECALL}@{k}": ranking.at_k("recall", k, hits, relevant) for k in self.ks}
 
     def _list_means(self, view: View, lists: Tensor, with_truth: bool) -> dict[str, Tensor]:
@@ -108,6 +106,6 @@ class Evaluator:
     def _coverage(self, view: View, lists: Tensor) -> dict[str, float]:
         overall: dict[str, float] = {}
         for k in self.ks:
-            counts = lists[:, :k][lists[:, :k] != PADDING].bincount(minlength=view.items)
+            counts = lists[:, :k][lists[:, :k] != PADDING].bincount(minlength=view.known.items)
             overall |= {f"coverage@{k}": float((counts > 0).double().mean()), f"gini@{k}": ranking.gini(counts)}
         return overall

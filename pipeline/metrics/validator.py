@@ -1,17 +1,15 @@
 """The validator: one metric on one view, computed quickly for early stopping and for sweeps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pipeline.metrics import ranking
-from pipeline.metrics.short_lists import depth_for, nominators, short_listed, weighted_sum
+from pipeline.metrics.short_lists import candidate_sources, depth_for, short_listed, weighted_sum
 from pipeline.metrics.views import Chunk, View
-from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.rules.blend import standardised
 from pipeline.scoring.scorer import Scorer
-from pipeline.scoring.wrappers import standardised
 
 _MOST_SCORES = 5 * 10**7
 _FEWEST_USERS = 2000
@@ -21,13 +19,13 @@ _SHORT = 5
 
 def affordable(view: View, periods: int) -> View:
     """A view, or if it is large a fixed sample of its users."""
-    return view.sample(max(_FEWEST_USERS, _MOST_SCORES // view.items) // periods)
+    return view.sample(max(_FEWEST_USERS, _MOST_SCORES // view.known.items) // periods)
 
 
 class Validator:
     """Call it with a scorer to get the metric. A large view is cut to a fixed sample of users, but never of items.
 
-    A backtest has a view for each period, and the metric is the mean over every user of every period.
+    There is a view for each period, and the metric is the mean over every user of every period.
     """
 
     def __init__(self, views: View | Sequence[View], metric: str) -> None:
@@ -40,36 +38,36 @@ class Validator:
 
     def __call__(self, scorer: Scorer) -> float:
         def values(view: View) -> Iterator[Tensor]:
-            current = view.current(scorer)
+            current = scorer.current(view.known)
             for chunk in view.chunks():
-                yield self._values(view, chunk, current.score(chunk.users, chunk.candidates))[:, None]
+                yield self._values(chunk, current.score(chunk.query, chunk.offer.to_score))[:, None]
 
         return means(self._per_user(values))[0]
 
-    def blends(self, components: Sequence[Scorer], seen: Ragged, weights: Sequence[Sequence[float]]) -> Tensor:
+    def blends(self, components: Sequence[Scorer], weights: Sequence[Sequence[float]]) -> Tensor:
         """Each user's metric under the blend of each row of `weights`, with every component scored only once.
 
         Many blends of a large catalogue are compared on a short list for each user.
         """
-        few, depth = nominators(weights), depth_for(self._k)
+        used = [number for number in range(len(components)) if any(row[number] for row in weights)] or [0]
+        rows = [[row[number] for number in used] for row in weights]
+        few, depth = candidate_sources(rows), depth_for(self._k)
 
         def values(view: View) -> Iterator[Tensor]:
-            current, past = [view.current(each) for each in components], view.update.seen if view.update else seen
-            is_worth_it = view.candidates is None and len(few) > 2 and view.items > _SHORT * depth * len(few)
+            current = [components[number].current(view.known) for number in used]
+            is_worth_it = view.candidates is None and len(few) > 2 and view.known.items > _SHORT * depth * len(few)
             for chunk in view.chunks("blends"):
-                terms = [standardised(each, past, chunk.users, chunk.candidates) for each in current]
-                listed, terms = short_listed(view, chunk, terms, few, depth) if is_worth_it else (chunk, terms)
-                # Nominees are masked already, and looking each up again would cost more than ranking them.
-                own = replace(view, seen=None, hidden=None) if is_worth_it else view
-                yield torch.stack([self._values(own, listed, weighted_sum(terms, row)) for row in weights], 1)
+                terms = [standardised(each, chunk.query, chunk.offer.to_score) for each in current]
+                listed, terms = short_listed(chunk, terms, few, depth) if is_worth_it else (chunk, terms)
+                yield torch.stack([self._values(listed, weighted_sum(terms, row)) for row in rows], 1)
 
         return self._per_user(values)
 
-    def _values(self, view: View, chunk: Chunk, scores: Tensor) -> Tensor:
+    def _values(self, chunk: Chunk, scores: Tensor) -> Tensor:
         if self._name == "auc":
-            return view.auc(chunk, scores)
-        hits = view.relevant.holds(chunk.queries, view.lists(chunk, scores, self._k))
-        return ranking.at_k(self._name, self._k, hits, view.relevant.lengths(chunk.queries))
+            return chunk.auc(scores)
+        hits = chunk.relevant.holds(chunk.lists(scores, self._k))
+        return ranking.at_k(self._name, self._k, hits, chunk.relevant.sizes)
 
     def _per_user(self, values: Callable[[View], Iterator[Tensor]]) -> Tensor:
         per_user = torch.cat([view.per_user(torch.cat(list(values(view))))[1] for view in self._views])

@@ -1,12 +1,12 @@
-"""Giving some places of a list to random items, with each item's exact chance of standing where it does.
+"""Giving some positions of a list to random items, with each item's exact propensity for its position.
 
-Each place is explored with chance ε. Those places are filled first, uniformly and without repeats, from a pool of the
-model's M best items. The other places then get the model's best remaining items, in order. So the item of rank r
-stands at place p, both counted from 0 in a list of K, with chance
+Each position is explored with chance ε. Those positions are filled first, uniformly and without repeats, from a pool
+of the model's M best items. The others then get the model's best remaining items, in order. So the propensity of the
+item of rank r for position p, both counted from 0 in a list of K, is
 
     ε / M + (1 − ε) Σ_b Σ_a Bin(b; p, ε) Bin(a; K − 1 − p, ε) · C(r, d) C(M − r − 1, a + b − d) / C(M, a + b)
 
-where b and a places are explored before and after p, and d = r − (p − b) of the r better items must have been drawn.
+where b and a positions are explored before and after p, and d = r − (p − b) of the r better items must have been drawn.
 """
 
 import random
@@ -21,15 +21,15 @@ from .errors import RequestError
 from .ragged import PADDING
 from .ranker import Ranking
 
-MOST_PLACES = 100
+MOST_POSITIONS = 100
 CATALOGUE, SUBSET = "catalogue", "subset"
 
 
-class Place(NamedTuple):
-    """The model's `rank` for the item at a place, from 0, and the chance that this item stands there."""
+class Position(NamedTuple):
+    """The model's `rank` for the item at a position, from 0, and the propensity of this item for it."""
 
     rank: int
-    chance: float
+    propensity: float
     is_drawn: bool
 
 
@@ -38,7 +38,7 @@ class Exploration:
     """How a recommender explores.
 
     Args:
-        share: The chance that each place goes to a random item.
+        share: The chance that each position goes to a random item.
         short_list: Draw from this many of the model's best items, or from k if that is more. By default the draw is
             from all that may be served.
         generator: The source of the draws. Give one with a seed to repeat them.
@@ -50,20 +50,20 @@ class Exploration:
 
     def __post_init__(self) -> None:
         if not 0 <= self.share <= 1:
-            raise RequestError(f"The share of places to explore must be from 0 to 1, not {self.share}.")
+            raise RequestError(f"The share of positions to explore must be from 0 to 1, not {self.share}.")
         if self.short_list is not None and self.short_list < 1:
             raise RequestError(f"A short list must have at least 1 item, not {self.short_list}.")
 
-    def places(self, k: int, servable: int) -> list[Place]:
-        """Draw one list of up to k places, for a request that may be given this many items."""
+    def positions(self, k: int, servable: int) -> list[Position]:
+        """Draw one list of up to k positions, for a request that may be given this many items."""
         length, pool = min(k, servable), min(servable, max(k, self.short_list or servable))
         explored = [self.generator.random() < self.share for _ in range(length)]
         drawn = self.generator.sample(range(pool), sum(explored))
         draws, others = iter(drawn), iter(sorted({*range(length)} - {*drawn}))
         ranks = [next(draws if is_drawn else others) for is_drawn in explored]
         return [
-            Place(rank, chance(place, min(rank, length), length, pool, self.share), explored[place])
-            for place, rank in enumerate(ranks)
+            Position(rank, propensity(position, min(rank, length), length, pool, self.share), explored[position])
+            for position, rank in enumerate(ranks)
         ]
 
 
@@ -80,14 +80,16 @@ def with_sample(top: Ranking, scores: Tensor, generator: random.Random) -> Ranki
 
 
 @lru_cache(maxsize=2**16)
-def chance(place: int, rank: int, length: int, pool: int, share: float) -> float:
+def propensity(position: int, rank: int, length: int, pool: int, share: float) -> float:
     """The formula above. An item of the pool that is ranked past the list's length can only be drawn."""
     if rank >= length or share == 1:
         return share / pool
-    before, after = (torch.arange(count, dtype=torch.float64, device="cpu") for count in (place + 1, length - place))
+    before, after = (
+        torch.arange(count, dtype=torch.float64, device="cpu") for count in (position + 1, length - position)
+    )
     before, after = before[:, None], after[None]
-    drawn, better = before + after, rank - place + before
-    logs = _log_choose(place, before) + _log_choose(length - 1 - place, after) - _log_choose(pool, drawn)
+    drawn, better = before + after, rank - position + before
+    logs = _log_choose(position, before) + _log_choose(length - 1 - position, after) - _log_choose(pool, drawn)
     logs = logs + _log_choose(rank, better) + _log_choose(pool - rank - 1, drawn - better)
     kept = (logs.exp() * share**drawn * (1 - share) ** (length - 1 - drawn)).sum()
     return min(1.0, share / pool + (1 - share) * float(kept))

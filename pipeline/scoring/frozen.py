@@ -4,27 +4,33 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-# Format 2 adds classes, and fields with defaults, so format 1 loads as it is.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+
+Builder = Callable[[str, dict[str, Any]], Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass_transform(frozen_default=True, eq_default=False)
 class Frozen:
-    """Subclass names and field names are the stored format: renaming one needs a migration in `load`."""
+    """Each subclass here is a frozen dataclass. Its name and its fields' names are the stored format.
+
+    Renaming one needs a step in `migrations`. A field named in `unstored` is None once it has been saved and loaded.
+    """
 
     kinds: ClassVar[dict[str, type["Frozen"]]] = {}
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    unstored: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         # A class from elsewhere could be saved, but not loaded by a model that ships this package alone.
-        if cls.__module__.rpartition(".")[0] == __package__:
-            Frozen.kinds[cls.__name__] = cls
+        if cls.__module__.startswith(f"{__package__}."):
+            Frozen.kinds[cls.__name__] = dataclass(frozen=True, eq=False)(cls)
 
     def to(self, device: torch.device | str) -> Self:
         def move(value: Any) -> Any:
@@ -66,8 +72,18 @@ class Frozen:
         stored = json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
         if stored["format"] > FORMAT_VERSION:
             raise ValueError(f"{folder} has model format {stored['format']}, which needs a newer recause")
+        build = built if stored["format"] == FORMAT_VERSION else cls.migration()
         with torch.device(device):
-            return _decode(stored["tree"], load_file(folder / f"{name}.safetensors", device=str(device)))
+            return _decode(stored["tree"], load_file(folder / f"{name}.safetensors", device=str(device)), build)
+
+    @classmethod
+    def migration(cls) -> Builder:
+        """What builds today's objects from an earlier format's nodes. Only a registered model outlives its format."""
+        raise ValueError(f"this {cls.__name__} was stored by an earlier recause")
+
+
+def built(kind: str, values: dict[str, Any]) -> Frozen:
+    return Frozen.kinds[kind](**values)
 
 
 def save_arrays(arrays: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -87,15 +103,16 @@ def _encode(value: Any, keep: Callable[[Tensor], object]) -> Any:
         kind = type(value).__name__
         if Frozen.kinds.get(kind) is not type(value):
             raise TypeError(f"{kind} is not one of the built-in scoring rules, so a registered model could not load it")
-        return {"kind": kind, **{field.name: _encode(getattr(value, field.name), keep) for field in fields(value)}}
+        stored = {each.name: getattr(value, each.name) for each in fields(value)} | dict.fromkeys(value.unstored)
+        return {"kind": kind, **{name: _encode(each, keep) for name, each in stored.items()}}
     return value
 
 
-def _decode(node: Any, arrays: dict[str, Tensor]) -> Any:
+def _decode(node: Any, arrays: dict[str, Tensor], build: Builder) -> Any:
     if isinstance(node, list):
-        return tuple(_decode(element, arrays) for element in node)
+        return tuple(_decode(element, arrays, build) for element in node)
     if not isinstance(node, dict):
         return node
     if "array" in node:
         return arrays[node["array"]]
-    return Frozen.kinds[node["kind"]](**{key: _decode(value, arrays) for key, value in node.items() if key != "kind"})
+    return build(node["kind"], {key: _decode(value, arrays, build) for key, value in node.items() if key != "kind"})

@@ -1,6 +1,5 @@
 """The item columns that a model keeps, by which a request may filter."""
 
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
     import polars as pl
 
 
-@dataclass(frozen=True, eq=False)
 class ItemColumn(Frozen):
     """A cell for each item, read in each way that a condition may ask for. NaN is a cell that is no number or time."""
 

@@ -1,6 +1,5 @@
 """A list of lists, held as two tensors."""
 
-from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -12,9 +11,8 @@ from .frozen import Frozen
 PADDING = -1
 
 
-@dataclass(frozen=True, eq=False)
 class Ragged(Frozen):
-    """Row `r` holds `values[offsets[r]:offsets[r + 1]]`."""
+    """Row `r` holds `values[offsets[r]:offsets[r + 1]]`, and the row `PADDING` holds nothing."""
 
     offsets: Tensor
     values: Tensor
@@ -23,44 +21,57 @@ class Ragged(Frozen):
     def from_pairs(cls, rows: Tensor, values: Tensor, count: int) -> Self:
         """Group `values` into `count` rows, keeping their order within each."""
         ordered, order = rows.sort(stable=True)
-        return cls(torch.searchsorted(ordered, torch.arange(count + 1, device=rows.device)), values[order])
+        return cls.from_sorted(ordered, values[order], count)
+
+    @classmethod
+    def from_sorted(cls, rows: Tensor, values: Tensor, count: int) -> Self:
+        return cls(torch.searchsorted(rows, torch.arange(count + 1, device=rows.device)), values)
+
+    @property
+    def sizes(self) -> Tensor:
+        """The length of every row."""
+        return self.offsets.diff()
+
+    @property
+    def rows(self) -> Tensor:
+        """The row of every value."""
+        return torch.repeat_interleave(self.sizes)
 
     def lengths(self, rows: Tensor) -> Tensor:
-        return self.offsets[rows + 1] - self.offsets[rows]
+        return (self.offsets[rows + 1] - self.offsets[rows]).clamp(min=0)
 
     def places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Where in `values` each value of these rows is, beside the position in `rows` that it belongs to."""
+        """Where in `values` each value of these rows is, beside the index in `rows` that it belongs to."""
         lengths = self.lengths(rows)
-        position = torch.repeat_interleave(lengths)
+        index = torch.repeat_interleave(lengths)
         shift = self.offsets[rows] - (lengths.cumsum(0) - lengths)
-        return position, torch.arange(len(position), device=rows.device) + shift.index_select(0, position)
+        return index, torch.arange(len(index), device=rows.device) + shift.index_select(0, index)
 
     def pairs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Every value of these rows, beside the position in `rows` that it belongs to."""
-        position, places = self.places(rows)
-        return position, self.values[places]
+        """Every value of these rows, beside the index in `rows` that it belongs to."""
+        index, places = self.places(rows)
+        return index, self.values[places]
 
     def take(self, rows: Tensor) -> Self:
         """These rows, in this order."""
-        return self.from_pairs(*self.pairs(rows), len(rows))
+        return self.from_sorted(*self.pairs(rows), len(rows))
+
+    def union(self, other: "Ragged") -> Self:
+        """Each row's values in either, once and in rising order."""
+        keys = torch.cat([(each.rows << 32) + each.values for each in (self, other)]).unique()
+        return self.from_sorted(keys >> 32, keys % 2**32, len(self.offsets) - 1)
 
     def sum_of(self, table: Tensor, weights: Tensor | None = None) -> Tensor:
         """For each row, the sum of the table's rows that it names, each times its weight if there are any."""
         return embedding_bag(self.values, table, self.offsets[:-1], per_sample_weights=weights, mode="sum")
 
-    def padded(self, rows: Tensor) -> Tensor:
-        """These rows as a matrix, filled out with `PADDING`."""
-        lengths = self.lengths(rows)
-        columns = torch.arange(max(1, int(lengths.max())), device=rows.device)
-        if not len(self.values):
-            return columns.new_full((len(rows), len(columns)), PADDING)
-        at = (self.offsets[rows, None] + columns).clamp(max=len(self.values) - 1)
-        return self.values[at].masked_fill(columns >= lengths[:, None], PADDING)
+    def padded(self) -> Tensor:
+        """The rows as a matrix, filled out with `PADDING`."""
+        real = torch.arange(max(1, int(self.sizes.max())), device=self.offsets.device) < self.sizes[:, None]
+        return self.values.new_full(real.shape, PADDING).masked_scatter_(real, self.values)
 
-    def holds(self, rows: Tensor, values: Tensor) -> Tensor:
-        """Whether row `rows[q]` holds `values[q, c]`, for every q and c."""
-        position, held = self.pairs(rows)
-        asked = torch.arange(len(rows), device=rows.device)[:, None]
-        keys = torch.cat([(position << 32) + held, held.new_full((1,), 2**62)]).sort().values
-        wanted = (asked << 32) + values
+    def holds(self, values: Tensor) -> Tensor:
+        """Whether row q holds `values[q, c]`, for every q and c."""
+        keys = torch.cat([(self.rows << 32) + self.values, self.values.new_full((1,), 2**62)]).sort().values
+        wanted = (torch.arange(len(values), device=values.device)[:, None] << 32) + values
         return keys[torch.searchsorted(keys, wanted)] == wanted

@@ -1,12 +1,13 @@
-"""The one ranker: early stopping, evaluation and serving all order items here."""
+"""The one ranker: early stopping, evaluation, the off-policy replay and serving all make their lists here."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .query import Query
 from .ragged import PADDING, Ragged
-from .scorer import Scorer
+from .scorer import Scorer, among
 
 CHUNK_CELLS = 2**22
 # With fewer, reading the item vectors costs more than multiplying by them.
@@ -18,6 +19,40 @@ _GROUP = 16
 _USUAL_TIE = 256
 # Hashing takes many passes, so its rows should stay in the cache.
 _HASHED_AT_ONCE = 2**18
+
+
+class Offer(NamedTuple):
+    """What each query's list may hold: its row of `candidates`, or else any of the catalogue's `items`.
+
+    Its row of `excluded` is left out, and so is what `hidden` marks, in one row for all or in a row for each query. A
+    candidate that is numbered past the catalogue is an item that came later, and goes last.
+    """
+
+    items: int
+    candidates: Tensor | None = None
+    excluded: Ragged | None = None
+    hidden: Tensor | None = None
+
+    @property
+    def to_score(self) -> Tensor | None:
+        """The candidates, with `PADDING` for those that no scorer knows."""
+        if self.candidates is None or not (is_later := self.candidates >= self.items).any():
+            return self.candidates
+        return self.candidates.masked_fill(is_later, PADDING)
+
+    def mask(self, scores: Tensor) -> Tensor:
+        """The scores, changed in place, with −∞ for what may not be listed."""
+        if self.hidden is not None:
+            scores.masked_fill_(among(self.hidden.expand(len(scores), -1), self.to_score), -torch.inf)
+        if self.candidates is None:
+            if self.excluded:
+                scores.index_put_((self.excluded.rows, self.excluded.values), scores.new_full((), -torch.inf))
+            return scores
+        scores.masked_fill_(self.candidates >= self.items, torch.finfo(scores.dtype).min)
+        padding = self.candidates == PADDING
+        return scores.masked_fill_(
+            padding | self.excluded.holds(self.candidates) if self.excluded else padding, -torch.inf
+        )
 
 
 class Ranking(NamedTuple):
@@ -34,17 +69,15 @@ def queries_per_chunk(width: int) -> int:
     return max(CHUNK_CELLS // width, min(FEWEST_QUERIES, max(FEWEST_QUERIES // 4, _REUSED_CELLS // width)))
 
 
-def rank(scorer: Scorer, users: Tensor, k: int, seen: Ragged | None, candidates: Tensor | None = None) -> Ranking:
-    """The best `k` items for one chunk of queries."""
-    return top_k(mask(scorer.score(users, candidates), users, candidates, seen), users, k, candidates)
+def rank(scorer: Scorer, query: Query, k: int, offer: Offer | None = None) -> Ranking:
+    """The best `k` items for one chunk of queries: by default, of all that their users have not seen."""
+    offer = offer or Offer(query.known.items, excluded=query.seen)
+    return make_lists(scorer.score(query, offer.to_score), query, offer, k)
 
 
-def mask(scores: Tensor, users: Tensor, candidates: Tensor | None, seen: Ragged | None) -> Tensor:
-    """Set the scores of padding and of seen items to −∞, in place."""
-    if candidates is not None:
-        hidden = candidates == PADDING
-        return scores.masked_fill_(hidden if seen is None else hidden | seen.holds(users, candidates), -torch.inf)
-    return scores if seen is None else scores.index_put_(seen.pairs(users), scores.new_full((), -torch.inf))
+def make_lists(scores: Tensor, query: Query, offer: Offer, k: int) -> Ranking:
+    """The best `k` of what is on offer, by these scores, which are masked in place."""
+    return top_k(offer.mask(scores), query.users, k, offer.candidates)
 
 
 def top_k(scores: Tensor, users: Tensor, k: int, candidates: Tensor | None = None) -> Ranking:

@@ -1,68 +1,140 @@
-"""What every scoring rule answers, and how a trained one answers for today's users and items."""
+"""The one way to ask a model: `scorer.score(query, candidates)`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from .frozen import Frozen
-from .products import with_every_item
-from .query import ClickHistory, Query, StandIns, Update
+from .query import Known, Query
 from .ragged import PADDING, Ragged
 
+# Above this many items, a figure about all of a query's scores may be estimated from a sample of them.
+LARGE_CATALOGUE = 16_384
+_SAMPLE = 4096
 
-@dataclass(frozen=True, eq=False)
+
 class Scorer(Frozen, ABC):
-    """A scoring rule with its trained arrays. `per_user` names the fields that have a row for each user."""
+    """A scoring rule with what it has learnt or counted. All that it knows of a user's clicks comes in the query.
+
+    `per_user` names the fields that have a row for each trained user, or that hold a scorer with such fields.
+    """
 
     per_user: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
-    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
-        """A new matrix with a row per user, over that row's candidates or else over the whole catalogue.
+    def score(self, query: Query, candidates: Tensor | None = None) -> Tensor:
+        """A new matrix with a row per query, over that row's candidates or else over the query's whole catalogue.
 
-        A row is one query with all of its candidates, and a score may depend on the others in its row. Short rows
-        are filled with `PADDING`, where the score means nothing.
+        A score may depend on the others in its row. Short rows are filled with `PADDING`, whose score means nothing.
         """
 
-    def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
+    def explain(self, query: Query, candidates: Tensor | None = None) -> dict[str, Tensor]:
         """The named parts of the score, each of the same shape as it."""
         return {}
 
-    def answering(self, query: Query) -> "Scorer":
-        """A scorer whose users are these queries. A rule made of user arrays reads histories only inside `FoldIn`."""
-        return self.map_users(lambda array: trained_rows(array, query.users))
+    def likeness(self, known: Known, items: Tensor) -> Tensor | None:
+        """How like each of `items` every item of the catalogue is, or None if the rule does not know."""
+        return None
 
-    def refreshed(self, update: Update) -> "Scorer":
-        """A scorer of today's users and items. Nothing is trained."""
-        return Refreshed(update.history, update.seen, self, update.users, update.stand_ins)
+    def recounted(self, known: Known) -> Self:
+        """This scorer, with whatever it has counted from the training rows counted again from a later record."""
+        return self
+
+    def current(self, known: Known) -> Self:
+        """The scorer that a refresh would serve in this period."""
+        return self if known.stand_ins is None else self.recounted(known)
 
     def influence(self, query: Query, items: Tensor) -> Tensor:
-        """For one query, how far the score of each of `items` would fall without each click of its history."""
-        copies = query.each_click_left_out()
-        scores = self.answering(copies).score(copies.rows, items.expand(len(copies.users), -1))
+        """For one query, how far the score of each of `items` would fall without each distinct item of its history."""
+        left_out = torch.cat([query.history.distinct.items.values, items.new_full((1,), PADDING)])
+        copies = query.take(torch.zeros_like(left_out))
+        clicks = copies.history.items
+        copies = replace(copies, history=copies.history.only(clicks.values != left_out[clicks.rows]), has_fresh=True)
+        scores = self.score(copies, items.expand(len(copies), -1))
         return scores[-1] - scores[:-1]
 
-    def likeness(self, items: Tensor) -> Tensor | None:
-        """How like each of `items` every item of the catalogue is, or None if the rule does not know."""
+    def totals(self, query: Query) -> Tensor:
+        """The `powers` of each query's scores of a large catalogue, without scoring it all.
+
+        This estimates them from a sample that leans to popular items, whose scores vary most.
+        """
+        sizes = query.known.clicks + query.known.clicks.double().mean()
+        shares = sizes / sizes.sum() * _SAMPLE
+        items = torch.searchsorted(shares.cumsum(0), torch.arange(_SAMPLE, device=sizes.device) + 0.5).unique()
+        weights = 1 / shares[items].clamp(max=1)
+        return powers(self.score(query, items.expand(len(query), -1)), weights * (len(sizes) / weights.sum()))
+
+    def map_users(self, change: Callable[[Tensor], Any]) -> Self:
+        """This scorer with `change` applied to each array that has a row per user, always in the same order."""
+        values = {name: value for name in self.per_user if (value := getattr(self, name)) is not None}
+        changed = {
+            name: each.map_users(change) if isinstance(each, Scorer) else change(each)
+            for name, each in values.items()
+            if isinstance(each, Scorer | Tensor)
+        }
+        return replace(self, **changed)
+
+
+class Learnt(Scorer):
+    """A rule whose arrays have a row for each trained item. An item that came later is scored by its stand-ins."""
+
+    @abstractmethod
+    def trained_scores(self, query: Query, candidates: Tensor | None) -> Tensor:
+        """`score`, with the candidates and the columns in the row numbers of the trained items."""
+
+    def trained_parts(self, query: Query, candidates: Tensor | None) -> dict[str, Tensor]:
+        return {}
+
+    def trained_likeness(self, items: Tensor) -> Tensor | None:
         return None if self._directions is None else self._directions[items] @ self._directions.T
 
     def item_vectors(self) -> Tensor | None:
         """The vectors by whose cosine two items are alike."""
         return None
 
-    def map_users(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """This scorer with `change` applied to each array that has a row per user, always in the same order."""
-        values = {name: value for name in self.per_user if (value := getattr(self, name)) is not None}
-        changed = {
-            name: each.map_users(change) if isinstance(each, Scorer) else change(each) for name, each in values.items()
-        }
-        return replace(self, **changed)
+    def score(self, query: Query | Tensor, candidates: Tensor | None = None) -> Tensor:
+        query = self._as_query(query)
+        if (stand_ins := query.known.stand_ins) is None:
+            return self.trained_scores(query, candidates)
+        if candidates is None:
+            return stand_ins.scores(self.trained_scores(query, None))
+        trained, mixed = stand_ins.for_candidates(candidates)
+        scores = self.trained_scores(query, trained)
+        if not (unknown := torch.isin(candidates, stand_ins.unknown)).any():
+            return mixed(scores)
+        sample = stand_ins.items.values[:: 1 + query.known.items // _SAMPLE].expand(len(query), -1)
+        others = self.trained_scores(query, sample if query.known.items > LARGE_CATALOGUE else None)
+        lowest = torch.cat([others, scores.masked_fill(trained == PADDING, torch.inf)], 1).amin(1, keepdim=True)
+        return torch.where(unknown, lowest, mixed(scores))
+
+    def explain(self, query: Query | Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
+        query = self._as_query(query)
+        if (stand_ins := query.known.stand_ins) is None:
+            return self.trained_parts(query, candidates)
+        trained, mixed = (None, stand_ins.scores) if candidates is None else stand_ins.for_candidates(candidates)
+        return {name: mixed(part) for name, part in self.trained_parts(query, trained).items()}
+
+    def likeness(self, known: Known, items: Tensor) -> Tensor | None:
+        if (stand_ins := known.stand_ins) is None:
+            return self.trained_likeness(items)
+        row, places = stand_ins.items.places(items)
+        if not len(places) or (trained := self.trained_likeness(stand_ins.items.values[places])) is None:
+            return None
+        weighted = trained * stand_ins.weights[places, None]
+        return stand_ins.scores(trained.new_zeros(len(items), trained.shape[1]).index_add_(0, row, weighted))
+
+    def _as_query(self, query: Query | Tensor) -> Query:
+        """A plug-in may ask its own `Dot`, `ItemScores` or `ItemToItem` by the row numbers of training's users."""
+        if isinstance(query, Query):
+            return query
+        clicked = getattr(self, "history", None) or Ragged(query.new_zeros(1), query[:0])
+        return Known.of_pairs(clicked, clicked, 0).query(query)
 
     @cached_property
     def _directions(self) -> Tensor | None:
@@ -70,103 +142,19 @@ class Scorer(Frozen, ABC):
         return None if vectors is None else normalize(vectors - vectors.mean(0))
 
 
-@dataclass(frozen=True, eq=False)
-class FromHistories(Scorer):
-    """A scorer that answers its own users as it would a query."""
-
-    history: ClickHistory
-    seen: Ragged
-
-    def _query(self, users: Tensor) -> Query:
-        return Query(users, self.history.take(users), self.seen.take(users))
-
-    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
-        query = self._query(users)
-        return self.answering(query).score(query.rows, candidates)
-
-    def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
-        query = self._query(users)
-        return self.answering(query).explain(query.rows, candidates)
-
-
-@dataclass(frozen=True, eq=False)
-class Refreshed(FromHistories):
-    """A trained scorer with today's histories. `users` has each of today's users' row in it, or `PADDING`."""
-
-    trained: Scorer
-    users: Tensor
-    stand_ins: StandIns
-
-    def answering(self, query: Query) -> Scorer:
-        users = self.users[query.users].masked_fill(query.users == PADDING, PADDING)
-        return OverStandIns(
-            self.trained.answering(replace(query, users=users, stand_ins=self.stand_ins)), self.stand_ins
-        )
-
-    def likeness(self, items: Tensor) -> Tensor | None:
-        position, places = self.stand_ins.items.places(items)
-        trained = self.trained.likeness(self.stand_ins.items.values[places]) if len(places) else None
-        if trained is None:
-            return None
-        weighted = trained * self.stand_ins.weights[places, None]
-        return self.stand_ins.scores(trained.new_zeros(len(items), trained.shape[1]).index_add_(0, position, weighted))
-
-
-@dataclass(frozen=True, eq=False)
-class OverStandIns(Scorer):
-    """Scores today's items by the scores of the trained items that stand in for them."""
-
-    trained: Scorer
-    stand_ins: StandIns
-
-    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
-        if candidates is None:
-            return self.stand_ins.scores(self.trained.score(users))
-        items, weights = self._stand_ins_of(candidates)
-        scores = (self.trained.score(users, items.flatten(1)).view_as(items) * weights).sum(2)
-        unknown = (items[..., 0] == PADDING) & (candidates != PADDING)
-        return (
-            torch.where(unknown, self.trained.score(users).amin(1, keepdim=True), scores) if unknown.any() else scores
-        )
-
-    def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
-        """A part that numbers something, such as an interest, is that of the likest stand-in."""
-        if candidates is None:
-            nearest = self.stand_ins.items.padded(
-                torch.arange(len(self.stand_ins.items.offsets) - 1, device=users.device)
-            )
-            parts = self.trained.explain(users).items()
-            return {
-                name: self.stand_ins.scores(part) if part.is_floating_point() else part[:, nearest[:, 0]]
-                for name, part in parts
-            }
-        items, weights = self._stand_ins_of(candidates)
-        shaped = {
-            name: part.reshape(items.shape) for name, part in self.trained.explain(users, items.flatten(1)).items()
-        }
-        return {
-            name: (part * weights).sum(2) if part.is_floating_point() else part[..., 0] for name, part in shaped.items()
-        }
-
-    def _stand_ins_of(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
-        """The stand-ins and their weights, each (Q, C, most stand-ins)."""
-        lists, flat = self.stand_ins.items, candidates.flatten().clamp(min=0)
-        items = (
-            lists.padded(flat).unflatten(0, candidates.shape).masked_fill((candidates == PADDING)[..., None], PADDING)
-        )
-        weights = Ragged(lists.offsets, self.stand_ins.weights).padded(flat).view_as(items)
-        return items, weights.masked_fill(items == PADDING, 0)
-
-
-def trained_rows(array: Tensor, users: Tensor) -> Tensor:
-    """These users' rows of an array, and zeros for those who are `PADDING`."""
-    return array[users].masked_fill((users == PADDING).view(-1, *[1] * (array.dim() - 1)), 0)
+def powers(scores: Tensor, weights: Tensor | int = 1) -> Tensor:
+    """The weighted sum of each row's scores and of their squares, side by side."""
+    weighted = scores.double() * weights
+    return torch.stack([weighted.sum(1), (weighted * scores).sum(1)], 1)
 
 
 def dots(queries: Tensor, items: Tensor, candidates: Tensor | None) -> Tensor:
     """Dot products of `queries` (Q, d) or (Q, K, d) with item vectors: (Q, C) or (Q, K, C)."""
     if candidates is None:
-        return with_every_item(queries, items)
+        return queries @ items.T
+    # Rows that share their candidates need only one copy of those vectors.
+    if not candidates.stride(0):
+        return queries @ items[candidates[0]].T
     if queries.dim() == 2:
         return (queries[:, None] * items[candidates]).sum(2)
     return queries @ items[candidates].mT

@@ -7,15 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pipeline.config.errors import FitError
-from pipeline.dataset import held_out, tensors
+from pipeline.dataset import held_out
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation
 from pipeline.fitting.plan import BlendSettings
-from pipeline.fitting.trained import Component, TrainedModel, Weights
-from pipeline.metrics.validator import means
-from pipeline.scoring.wrappers import log_popularity
-from pipeline.selection.guard import guarded_value
+from pipeline.fitting.trained import Component, TrainedModel, Weights, terms_of
+from pipeline.selection.guard import Guard
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record
 
@@ -50,46 +47,30 @@ class _Option(NamedTuple):
 
 
 def choose_blend(
-    job: Job, dataset: Dataset, label: str, settings: BlendSettings, evaluations: Sequence[Evaluation]
-) -> TrainedModel:
-    eligible = [each for each in evaluations if each.model.eligible]
-    if not eligible:
-        raise FitError("there is no method to blend")
-    guard, leader = dataset.guard, max(eligible, key=lambda each: guarded_value(dataset, each))
-    components = _shortlist(dataset, eligible, leader if guard else None)
+    job: Job, dataset: Dataset, label: str, settings: BlendSettings, eligible: Sequence[Evaluation]
+) -> list[TrainedModel]:
+    guard = Guard.among(dataset, eligible)
+    components = _shortlist(dataset, eligible, guard.leader)
 
     def build(_: Path) -> BlendRecord:
-        device = job.device
-        scorers = [
-            *(component.scorer(0, device) for component in components),
-            log_popularity(tensors.click_counts(dataset, device)[1]),
-        ]
-        seen, objective = tensors.seen_items(dataset, device), held_out.validator(dataset, device)
-        second = held_out.validator(dataset, device, guard.on) if guard else None
-        # A validator may see a sample of the users, so the floor is worked out on that sample.
-        floor = guard.share * second(leader.model.scorer(dataset, device)) if guard and second else 0.0
+        scorers = terms_of(dataset, components, job.device)
+        objective, shortfalls = held_out.validator(dataset, job.device), guard.shortfalls(scorers, job.device)
 
         def measured(options: list[Weights]) -> list[_Option]:
-            kept = means(second.blends(scorers, seen, options)) if second else [0.0] * len(options)
-            columns = objective.blends(scorers, seen, options).T
-            return [
-                _Option(weights, max(0.0, floor - each), column)
-                for weights, each, column in zip(options, kept, columns, strict=True)
-            ]
+            found = zip(options, shortfalls(options), objective.blends(scorers, options).T, strict=True)
+            return [_Option(weights, max(0.0, shortfall), column) for weights, shortfall, column in found]
 
         return BlendRecord(weights=_search(len(components), settings.members, measured))
 
-    inputs = [
-        [TrainedModel("", "blend", tuple(components)).inputs(dataset), leader.model.inputs(dataset)],
-        [held_out.validator_inputs(dataset, dataset.objective), guard and [str(guard.on), guard.share], settings],
-    ]
+    unweighted = TrainedModel("", "blend", tuple(components))
+    inputs = [unweighted.inputs(dataset), held_out.validator_inputs(dataset, dataset.objective), guard.inputs, settings]
     *weights, penalty = job.workspace.stage(
         f"blend:{label}", BlendRecord, build, version=2, inputs=inputs
     ).record.weights
     chosen = tuple(
         replace(component, weight=weight) for component, weight in zip(components, weights, strict=True) if weight
     )
-    return TrainedModel(label, "blend", chosen, abs(penalty))
+    return [TrainedModel(label, "blend", chosen, abs(penalty))]
 
 
 def _shortlist(dataset: Dataset, eligible: Sequence[Evaluation], guard_leader: Evaluation | None) -> list[Component]:
@@ -122,9 +103,9 @@ def _search(count: int, most: int, measured: Callable[[list[Weights]], list[_Opt
     def with_one_more(start: Weights, weights: Sequence[float]) -> list[_Option]:
         return measured(
             [
-                (*start[:place], weight, *start[place + 1 : -1], -penalty)
-                for place in range(count)
-                if not start[place]
+                (*start[:number], weight, *start[number + 1 : -1], -penalty)
+                for number in range(count)
+                if not start[number]
                 for weight in weights
                 for penalty in PENALTIES
             ]

@@ -11,7 +11,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.results import TestResults
 from pipeline.fitting.recipe import Incumbent
 from pipeline.metrics.statistics import paired_difference
-from pipeline.selection.guard import keeps_guard
+from pipeline.selection.guard import Guard
 from pipeline.selection.leaderboard import Leaderboard
 from pipeline.selection.looks import Looks, sampled_rows
 from pipeline.storage.digests import digest_of
@@ -52,7 +52,7 @@ def pick_on_validation(dataset: Dataset, leaderboard: Leaderboard) -> Pick:
                 "too short a time. Set another `objective`, and the report will say how much exploration it takes."
             )
     ordered = sorted(eligible, key=lambda each: (-each.objective(dataset), each.model.name != leaderboard.incumbent))
-    guarded = {each.model.name for each in everyone if keeps_guard(dataset, each, eligible)}
+    guarded = {each.model.name for each in filter(Guard.among(dataset, eligible).passes, everyone)}
     leader, best = ordered[0].model.name, next(each.model.name for each in ordered if each.model.name in guarded)
     return Pick(best, None if leader == best else leader, leaderboard.incumbent in guarded)
 

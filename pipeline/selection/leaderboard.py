@@ -10,7 +10,7 @@ from pipeline.config.errors import FitError, InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, measure
 from pipeline.fitting.failures import Failure, isolate_failure
-from pipeline.fitting.plan import BlendSettings, Combiner, Plan, Status
+from pipeline.fitting.plan import BlendSettings, Combiner, Plan, StackSettings, Status
 from pipeline.fitting.recipe import Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.fitting.trained import TrainedModel, fit_component, single_model
@@ -18,6 +18,12 @@ from pipeline.selection.blend import choose_blend
 from pipeline.selection.stack import learn_again, learn_stacks
 from pipeline.storage.job import Job
 from pipeline.training.context import MAIN
+
+# A combiner is fitted from the eligible models and the validation periods. It gives its model, and any ablations.
+_COMBINERS: dict[type[Combiner], Callable[..., list[TrainedModel]]] = {
+    BlendSettings: choose_blend,
+    StackSettings: learn_stacks,
+}
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,8 @@ class Leaderboard:
 
 
 def features_needed(dataset: Dataset, plan: Plan, incumbent: Recipe | None) -> set[str]:
-    """The features that the planned methods and the champion's recipe read. A backtest's refreshes read them all."""
-    if dataset.split.is_backtest:
+    """The features that the planned methods and the champion's recipe read. A refresh reads them all."""
+    if dataset.split.refreshes:
         return set(dataset.profile.features)
     specs = list(plan.specs)
     if incumbent:
@@ -73,12 +79,12 @@ def train_method(job: Job, dataset: Dataset, spec: MethodSpec) -> MethodRun:
 
 def combine(job: Job, dataset: Dataset, label: str, settings: Combiner, runs: Sequence[MethodRun]) -> MethodRun:
     """Make a blend or a stack of the trained methods, and measure it on validation."""
-    singles = list(_evaluations(runs).values())
+    fit, eligible = _COMBINERS[type(settings)], [each for each in _evaluations(runs).values() if each.model.eligible]
 
     def models() -> list[TrainedModel]:
-        if isinstance(settings, BlendSettings):
-            return [choose_blend(job, dataset.for_fitting, label, settings, singles)]
-        return learn_stacks(job, dataset.for_fitting, label, settings, singles)
+        if not eligible:
+            raise FitError("there is no method to combine")
+        return fit(job, dataset.for_fitting, label, settings, eligible)
 
     return _run(job, dataset, label, models)
 

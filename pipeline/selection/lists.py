@@ -25,7 +25,7 @@ def fault_in_lists(model: Recommender, servable: Collection[str]) -> str | None:
     by_user = {user: list(listed) for user, listed in groupby(answers, lambda row: row[Col.USER_ID])}
     lists = [by_user.get(user, []) for user in users]
 
-    seen = [{model.item_ids[item] for item in model.seen.pairs(torch.tensor([row]))[1].tolist()} for row in rows]
+    seen = [{model.item_ids[item] for item in model.known.seen.pairs(torch.tensor([row]))[1].tolist()} for row in rows]
     for listed, past in zip([*lists, strangers], [*seen, set()], strict=True):
         due = min(_LENGTH, len(servable) - sum(item in servable for item in past))
         if odd := [row[Col.ITEM_ID] for row in listed if row[Col.ITEM_ID] not in servable]:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset, with_whole_log
+from pipeline.dataset.packing import pack, served_data
 from pipeline.fitting.fallback import fallback_half_life, fallback_scorer
 from pipeline.fitting.fits import train_stage
 from pipeline.fitting.trained import Component, TrainedModel
 from pipeline.scoring.recommender import FILE_NAME, Recommender
-from pipeline.selection.packing import pack, served_data
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 
@@ -33,8 +34,9 @@ def refit_winner(job: Job, dataset: Dataset, winner: TrainedModel) -> Stage[Mode
         return ModelRecord(data=served_data(whole))
 
     inputs = [refitted.inputs(whole), [each.name for each in refitted.components], served_data(whole), half_life]
-    return job.workspace.stage("model", ModelRecord, build, version=2, inputs=inputs)
+    return job.workspace.stage("model", ModelRecord, build, version=3, inputs=inputs)
 
 
 def recommender_of(dataset: Dataset, model: TrainedModel, fallback_half_life: str | None = None) -> Recommender:
-    return pack(dataset, model.scorer(dataset, "cpu"), fallback_scorer(dataset, fallback_half_life, "cpu"))
+    known = tensors.known_of(dataset, "cpu")
+    return pack(dataset.tables, known, model.scorer(dataset, "cpu"), fallback_scorer(known, fallback_half_life))

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from pipeline.config.errors import InputError
-from pipeline.dataset.snapshot import UPDATE_FILE, Snapshot
-from pipeline.dataset.updates import Trained, build_update
-from pipeline.scoring.counts import Trending
-from pipeline.scoring.query import Update
+from pipeline.dataset.packing import pack, served_data
+from pipeline.dataset.periods import Trained, known_stage, load_known
+from pipeline.dataset.snapshot import Snapshot
 from pipeline.scoring.recommender import FILE_NAME, Recommender
-from pipeline.selection.packing import pack, served_data
+from pipeline.scoring.rules.counts import Trending
 from pipeline.selection.refit import ModelRecord
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
@@ -23,16 +22,13 @@ class RefreshRecord(ModelRecord):
 
 def refresh_model(job: Job, model: Recommender, digest: str, today: Snapshot) -> Stage[RefreshRecord]:
     """`model` is one that a run made, never an earlier refresh's, so that the result depends on today's data alone."""
-    fallback = model.fallback
-    assert fallback is not None
-    if isinstance(fallback, Trending) and not today.tables.record.timed:
+    if isinstance(model.fallback, Trending) and not today.tables.record.timed:
         raise InputError("The champion was trained on a log with times, so a refresh needs `time` under [log].")
-    stage = build_update(job, Trained(model.user_ids, model.item_ids, model.modelled, model.clicks, digest), today)
+    stage = known_stage(job, today, Trained(model.user_ids, model.item_ids, model.modelled, model.known.clicks, digest))
 
     def build(folder: Path) -> RefreshRecord:
-        update = Update.load(stage.folder, UPDATE_FILE)
-        pack(today, model.scorer.refreshed(update), fallback.refreshed(update), update).save(folder, FILE_NAME)
+        pack(today.tables, load_known(stage, "cpu"), model.scorer, model.fallback).save(folder, FILE_NAME)
         return RefreshRecord(data=served_data(today), **stage.record.model_dump())
 
     inputs = [digest, stage.digest(), served_data(today)]
-    return job.workspace.stage("refreshed", RefreshRecord, build, version=1, inputs=inputs)
+    return job.workspace.stage("refreshed", RefreshRecord, build, version=2, inputs=inputs)

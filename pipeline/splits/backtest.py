@@ -81,10 +81,10 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
     inputs += [study.evaluation.exclude, study.evaluation.post_click, study.log.window]
     stage = job.workspace.stage("split", SplitRecord, build, version=6, inputs=inputs)
     periods = {
-        part: tuple(Period(stage, span.name, span.known) for span in spans if span.part == part)
+        part: tuple(Period(stage, span.name, span.known, as_served=True) for span in spans if span.part == part)
         for part in Parts.HELD_OUT
     }
-    return Split(tables, spans[0].known, stage, periods)
+    return Split(tables, spans[0].known, stage, periods, (spans[0].known, "events"))
 
 
 def _bounds(job: Job, tables: Tables) -> _Bounds:

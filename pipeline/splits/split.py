@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pipeline.ingest.tables import Tables
 from pipeline.splits.records import SplitRecord
@@ -10,15 +11,18 @@ from pipeline.storage.workspace import Stage
 
 @dataclass(frozen=True)
 class Period:
-    """Held-out rows that are measured at once: a whole part, or one period of a backtest.
+    """Held-out rows that are measured at once. A part has one period, or in a backtest several.
 
     `tables` is what a model knows at its start. Its views use their row numbers, and carry on past the last for the
     users and items that they lack. `name` starts the names of its tables in the `split` stage.
+
+    With `as_served`, its slates leave out past items and its lists leave out items over `max_age`, as a server's do.
     """
 
     split: Stage[SplitRecord]
     name: str
     tables: Tables
+    as_served: bool = False
 
     @property
     def views(self) -> Path:
@@ -42,23 +46,28 @@ class Period:
         own = self.split.table(f"{self.name}_{table}")
         return own if own.exists() else self.tables.table(table)
 
-    def digest(self) -> str:
-        return self.split.digest(self.name, f"{self.name}_past")
+    def digest(self) -> object:
+        return [self.split.digest(self.name, f"{self.name}_past"), self.as_served and self.tables.digest("item_ages")]
 
 
 @dataclass(frozen=True)
 class Split:
-    """`log` has the tables of the whole log, and `tables` those that training uses. Only a backtest's differ."""
+    """`log` has the tables of the whole log, and `tables` those that training uses.
+
+    `training` is the stage and the name of the table that has the training events.
+    """
 
     log: Tables
     tables: Tables
     stage: Stage[SplitRecord]
     periods: dict[str, tuple[Period, ...]]
+    training: tuple[Stage[Any], str]
 
     @property
     def record(self) -> SplitRecord:
         return self.stage.record
 
     @property
-    def is_backtest(self) -> bool:
-        return self.record.holdout == "backtest"
+    def refreshes(self) -> bool:
+        """Whether any period knows more than training did."""
+        return any(period.tables != self.tables for periods in self.periods.values() for period in periods)

@@ -44,7 +44,9 @@ def split_events(job: Job, tables: Tables) -> Split:
     stage = job.workspace.stage(
         "split", SplitRecord, lambda folder: _build(folder, study, tables), version=6, inputs=inputs
     )
-    return Split(tables, tables, stage, {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT})
+    return Split(
+        tables, tables, stage, {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT}, (stage, Parts.TRAIN)
+    )
 
 
 def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.profile import Profile
-from pipeline.scoring.query import Mark
+from pipeline.scoring.history import History, Mark
 from pipeline.scoring.ragged import Ragged
 
 NO_SLATE = -1
@@ -25,7 +25,7 @@ class Feature:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Every training event. `moment` is in microseconds if the log is `timed`, and else the place in the file."""
+    """Every training event. `moment` is in microseconds if the log is `timed`, and else the row in the files."""
 
     user: Tensor
     item: Tensor
@@ -64,7 +64,7 @@ class TrainingData:
         category, published: A value for each item, if the method asked for a feature. `published` is NaN if unknown.
         time: When each pair was last clicked, or None if the log has no times.
         read_timeline: Loads `timeline`, which is large, when it is first used.
-        propensity: The logged chance that each clicked pair was shown, with NaN where there is none. None if the log
+        propensity: The logged propensity of each clicked pair, with NaN where there is none. None if the log
             has no propensities.
     """
 
@@ -86,6 +86,17 @@ class TrainingData:
     def timeline(self) -> Timeline | None:
         """Every training event, with repeats and non-clicks."""
         return self.read_timeline() if self.read_timeline else None
+
+    @cached_property
+    def history(self) -> History:
+        """Each user's clicks in order, with repeats, as a query has them. A click has the marks of its pair."""
+        assert self.timeline is not None
+        user, item, moment = (
+            each[self.timeline.click] for each in (self.timeline.user, self.timeline.item, self.timeline.moment)
+        )
+        pair = torch.searchsorted(self.user * self.items + self.item, user * self.items + item)
+        marks = torch.stack([self.engaged, self.like], 1)[pair]
+        return History.of(user, item, moment, marks, self.users, self.timeline.timed)
 
     @property
     def passed_over(self) -> Ragged:
@@ -115,7 +126,7 @@ class TrainingData:
         return Ragged.from_pairs(self.user, self.item, self.users)
 
     def on(self, mark: Mark | None) -> "TrainingData":
-        """The data as if only the clicks with this mark were clicks, and the others had been shown in vain."""
+        """The data as if only the clicks with this mark were clicks, and the others were non-clicks."""
         if mark is None:
             return self
         kept = self.like if mark == "like" else self.engaged

@@ -6,16 +6,13 @@ as much as U does.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from pipeline.scoring.fold_in import FoldIn
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.scorer import Scorer
-from pipeline.scoring.signal import OnSignal
-from pipeline.scoring.wrappers import Reranked
+from pipeline.scoring.user_vectors import FoldIn
 from pipeline.training.data import TrainingData
 
 RIDGE = 1.0
@@ -28,23 +25,12 @@ def with_fold_in(scorers: Mapping[str, Scorer], data: TrainingData) -> dict[str,
     """The same scorers, each able to answer from a history. An array that several share is solved for once."""
     regression, solved = _Regression(data), {}
 
-    def wrapped(scorer: Scorer) -> Scorer:
-        if isinstance(scorer, Reranked):
-            return replace(scorer, base=wrapped(scorer.base))
-        if isinstance(scorer, OnSignal):
-            return replace(scorer, trained=wrapped(scorer.trained))
-        found = []
+    def folded_in(table: Tensor) -> FoldIn:
+        if id(table) not in solved:
+            solved[id(table)] = FoldIn.of(table, data.clicked, *regression.solve(table.reshape(len(table), -1).float()))
+        return solved[id(table)]
 
-        def solve(array: Tensor) -> Tensor:
-            if id(array) not in solved:
-                solved[id(array)] = regression.solve(array.reshape(len(array), -1).float())
-            found.append(solved[id(array)])
-            return array
-
-        scorer.map_users(solve)
-        return FoldIn(scorer, data.clicked, *zip(*found, strict=True)) if found else scorer
-
-    return {suffix: wrapped(scorer) for suffix, scorer in scorers.items()}
+    return {suffix: scorer.map_users(folded_in) for suffix, scorer in scorers.items()}
 
 
 class _Regression:
@@ -52,7 +38,7 @@ class _Regression:
 
     def __init__(self, data: TrainingData) -> None:
         self._by_user, self._by_item = data.clicked, Ragged.from_pairs(data.item, data.user, data.items)
-        self._counts = data.clicked.offsets.diff()[:, None]
+        self._counts = data.clicked.sizes[:, None]
         self._inverse_counts = 1 / self._counts.clamp(min=1).float()
 
     def solve(self, users: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,27 +1,19 @@
 """Training slates, each with the clicks that its user had made before it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pipeline.scoring.query import ClickHistory
-from pipeline.scoring.ragged import PADDING, Ragged
+from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.rules.interests import RecentClicks, recent
 from pipeline.training.data import NO_SLATE, Timeline, TrainingData
 
 RUN_LENGTH = 8
 
 
-class History(NamedTuple):
-    """Each user's last clicks, oldest first and then `PADDING`, with log(1 + age) of each."""
-
-    items: Tensor
-    log_ages: Tensor
-
-
 @dataclass(frozen=True)
-class Slates:
+class TrainingSlates:
     """`earlier` counts the user's clicks before the slate began. `logged` is false if the log has no slates."""
 
     user: Tensor
@@ -35,29 +27,23 @@ def _smallest(values: Tensor, groups: Tensor, count: int) -> Tensor:
     return values.new_zeros(count).scatter_reduce_(0, groups, values, "amin", include_self=False)
 
 
-class Histories:
+class TrainingHistories:
     """Each user's clicked items in the order of their first click."""
 
     def __init__(self, data: TrainingData, length: int) -> None:
         assert data.timeline is not None
-        self._data, self._timeline = data, data.timeline
-        events = data.timeline
-        pairs, pair = (events.user * data.items + events.item)[events.click].unique(return_inverse=True)
-        user, item = pairs // data.items, pairs % data.items
-        moment = _smallest(events.moment[events.click], pair, len(pairs))
-        self._history = ClickHistory.of(user, item, moment, data.users, events.timed, data.published)
-        self._user, self._moment, self._clicks = user, self._history.moments, self._history.items
-        self.counts = self._clicks.offsets.diff()
+        self._data, self._timeline, self._history = data, data.timeline, data.history.distinct
+        self._user, self._moment, self._clicks = self._history.items.rows, self._history.moments, self._history.items
+        self.counts = self._clicks.sizes
         self._length = min(length, int(self.counts.max()))
 
-    def before(self, users: Tensor, counts: Tensor, most: int | None = None) -> History:
+    def before(self, users: Tensor, counts: Tensor, most: int | None = None) -> RecentClicks:
         """The last of each user's first `counts` clicks. Knowing the `most` of those saves padding."""
         length = self._length if most is None else max(1, min(most, self._length))
-        places, real, log_ages = self._history.recent(users, counts, length)
-        return History(self._clicks.values[places].masked_fill(~real, PADDING), log_ages)
+        return recent(self._history, users, counts, length, self._data.published)
 
-    def slates(self, widest: int) -> Slates:
-        """The slates that have a click and a history. One wider than `widest` is dealt into narrower ones.
+    def slates(self, widest: int) -> TrainingSlates:
+        """The slates that have a click and a history. One wider than `widest` is split into narrower ones.
 
         A log without slates gets runs of each user's consecutive clicks in their place.
         """
@@ -75,11 +61,10 @@ class Histories:
         place = torch.arange(len(slate), device=slate.device) - (sizes.cumsum(0) - sizes)[slate]
         piece = (pieces.cumsum(0) - pieces)[slate] + place % pieces[slate]
         source = torch.repeat_interleave(pieces)
-        rows = torch.arange(len(source), device=slate.device)
-        items = Ragged.from_pairs(piece, cells % self._data.items, len(source)).padded(rows)
-        labels = Ragged.from_pairs(piece, clicked.long(), len(source)).padded(rows) == 1
+        items = Ragged.from_pairs(piece, cells % self._data.items, len(source)).padded()
+        labels = Ragged.from_pairs(piece, clicked.long(), len(source)).padded() == 1
         keep = labels.any(1) & (earlier[source] > 0)
-        return Slates(user[source][keep], earlier[source][keep], items[keep], labels[keep], logged)
+        return TrainingSlates(user[source][keep], earlier[source][keep], items[keep], labels[keep], logged)
 
     def _runs(self) -> Timeline:
         user = self._user

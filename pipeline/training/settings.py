@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from pipeline.config.profile import Profile
 from pipeline.config.settings import Settings
-from pipeline.scoring.query import MARKS, Mark
+from pipeline.scoring.history import MARKS, Mark
 
 Width = Annotated[int, Field(ge=2)]
 Draws = Annotated[int, Field(ge=1, le=1024)]

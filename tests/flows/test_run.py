@@ -128,6 +128,7 @@ FIRST_AND_LAST_TASKS = {
     "build graph": ["split log"],
     "extract features": ["build graph"],
     "check health": ["extract features"],
+    "record periods": ["check health"],
     "select champion": ["evaluate"],
     "refit": ["select champion"],
     "report": ["select champion"],
@@ -137,7 +138,7 @@ FIRST_AND_LAST_TASKS = {
 
 def test_prefect_has_a_task_for_each_stage_with_its_true_time_and_its_upstream(summary, cli, with_prefect):
     trains = {f"train {label}": ["tune"] for label in METHODS}
-    between = {"tune": ["check health"], **trains, "evaluate": trains}
+    between = {"tune": ["record periods"], **trains, "evaluate": trains}
     assert_graph(summary, with_prefect, FIRST_AND_LAST_TASKS | between)
     run, tasks = prefect_run(summary, with_prefect)
     seconds = {stage["name"]: stage["seconds"] for stage in summary["stages"]}
@@ -177,7 +178,7 @@ def test_a_method_that_fails_is_a_failed_task_and_a_failed_mlflow_run(summary, c
         "--methods",
         "wild,ease,blend,pair",
     )
-    trains = {f"train {label}": ["check health"] for label in ("wild", "ease")}
+    trains = {f"train {label}": ["record periods"] for label in ("wild", "ease")}
     later = {"blend": trains, "pair": trains, "train incumbent": ["blend", "pair"], "evaluate": ["train incumbent"]}
     assert_graph(summary, with_prefect, FIRST_AND_LAST_TASKS | trains | later)
     tasks = prefect_run(summary, with_prefect)[1]

@@ -13,7 +13,7 @@ from pipeline.scoring.ranker import rank
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch
 from pipeline.training.context import MAIN
-from tests.planted import BY_GRADIENT, USERS, batch_of, checkerboard, fitted, model_of, shaken
+from tests.planted import BY_GRADIENT, asked, batch_of, checkerboard, fitted, model_of, shaken
 
 CUDA = pytest.param(
     "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
@@ -47,8 +47,7 @@ def test_loss_gradients_and_scores_agree(name, device):
         *([p.grad.to_dense() for p in model.parameters() if p.grad is not None] for model in (here, there)), **CLOSE
     )
     with torch.no_grad():
-        users = torch.arange(USERS)
-        assert_close(here.freeze()[MAIN].score(users), there.freeze()[MAIN].score(users.to(device)), **CLOSE)
+        assert_close(*(model.freeze()[MAIN].score(asked(model.data)) for model in (here, there)), **CLOSE)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -58,7 +57,7 @@ def test_a_model_trained_there_loads_on_a_cpu(name, device, tmp_path):
     (data, view), (cpu_data, cpu_view) = checkerboard(device), checkerboard()
     scorer = fitted(name, data, view, epochs=2).readings[MAIN]
     scorer.save(tmp_path, "model")
-    loaded, users = Scorer.load(tmp_path, "model", "cpu"), torch.arange(USERS)
-    tops = rank(loaded, users, 5, cpu_data.seen), rank(scorer, users.to(device), 5, data.seen)
+    loaded = Scorer.load(tmp_path, "model", "cpu")
+    tops = rank(loaded, asked(cpu_data), 5), rank(scorer, asked(data), 5)
     assert_close(tops[0].scores, tops[1].scores, **CLOSE)
     assert Validator(cpu_view, "ndcg@5")(loaded) == pytest.approx(Validator(view, "ndcg@5")(scorer), abs=0.03)

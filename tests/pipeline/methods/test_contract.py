@@ -11,13 +11,13 @@ from pipeline.config.errors import FitError
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.validator import Validator
 from pipeline.scoring.ragged import PADDING
-from pipeline.scoring.variants import Readings
+from pipeline.scoring.variants import Variants
 from pipeline.training.context import MAIN, FitContext
 from pipeline.training.optimiser import RowAdam
-from tests.planted import BLOCKS, BY_GRADIENT, IMPERSONAL, ITEMS, USERS, batch_of, checkerboard, fitted, model_of
+from tests.planted import BLOCKS, BY_GRADIENT, IMPERSONAL, ITEMS, USERS, asked, batch_of, checkerboard, fitted, model_of
 
 DATA, VIEW = checkerboard()
-EVERYONE = torch.arange(USERS)
+EVERYONE = asked(DATA)
 
 
 @cache
@@ -46,8 +46,8 @@ def test_repeats_under_a_seed_and_only_under_it(name):
 def test_every_variant_scores_the_same_after_saving(name, tmp_path):
     readings = brief(name).readings
     assert {MAIN, *(reading.suffix for reading in BUILT_IN[name].readings)} <= readings.keys()
-    Readings(tuple(readings), tuple(readings.values())).save(tmp_path, "fit")
-    for before, after in zip(readings.values(), Readings.load(tmp_path, "fit").scorers, strict=True):
+    Variants(tuple(readings), tuple(readings.values())).save(tmp_path, "fit")
+    for before, after in zip(readings.values(), Variants.load(tmp_path, "fit").scorers, strict=True):
         assert not before.score(EVERYONE).requires_grad
         assert_close(after.score(EVERYONE), before.score(EVERYONE))
 
@@ -146,7 +146,7 @@ def test_a_feature_row_of_zeros_stays_finite(name):
 def test_an_item_without_clicks_is_scored_from_its_media(name):
     new = torch.arange(ITEMS - BLOCKS, ITEMS).expand(USERS, -1)
     favourite = fitted(name, DATA, epochs=12).readings[MAIN].score(EVERYONE, new).argmax(1)
-    assert (favourite == EVERYONE % BLOCKS).float().mean() > 0.7
+    assert (favourite == EVERYONE.users % BLOCKS).float().mean() > 0.7
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from pipeline.scoring.ragged import PADDING
 from pipeline.training.context import MAIN
 from pipeline.training.data import NO_SLATE, Timeline
-from pipeline.training.histories import Histories
-from tests.planted import BLOCKS, ITEMS, USERS, batch_of, checkerboard, clicks, fitted, model_of, shaken
+from pipeline.training.histories import TrainingHistories
+from tests.planted import BLOCKS, ITEMS, USERS, asked, batch_of, checkerboard, clicks, fitted, model_of, shaken
 
 DATA, VIEW = checkerboard()
 
@@ -45,8 +45,9 @@ def test_serving_and_training_both_follow_the_formula(effect):
     padded = torch.tensor([[*slate, PADDING]]).expand(6, -1)
     expected = torch.stack([naive_scores(m, user, slate) for user in range(6)])
     scorer = m.freeze()[MAIN]
-    assert scorer.held[:6].sum(1).max() > 1
-    assert_close(scorer.score(users, padded)[:, :5], expected, atol=1e-4, rtol=1e-4)
+    query = asked(DATA, range(6))
+    assert scorer.encoder.of_query(query, scorer.items)[1].sum(1).max() > 1
+    assert_close(scorer.score(query, padded)[:, :5], expected, atol=1e-4, rtol=1e-4)
     history = m.histories.before(users, m.histories.counts[users])
     assert_close(m.scores(history, padded, padded[:, :1])[:, :5] + m.beta[slate, 0], expected, atol=1e-4, rtol=1e-4)
 
@@ -54,7 +55,7 @@ def test_serving_and_training_both_follow_the_formula(effect):
 def test_mean_history_is_the_mean_of_the_history():
     m = shaken(model_of("mean-history", DATA, item_bias=False)).requires_grad_(False)
     n = m.project(m.frozen)
-    assert_close(m.freeze()[MAIN].score(torch.tensor([4]))[0], n @ n[DATA.item[DATA.user == 4]].mean(0))
+    assert_close(m.freeze()[MAIN].score(asked(DATA, [4]))[0], n @ n[DATA.item[DATA.user == 4]].mean(0))
 
 
 def test_flipping_a_slates_labels_leaves_its_scores_unchanged():
@@ -78,7 +79,7 @@ def test_flipping_a_slates_labels_leaves_its_scores_unchanged():
 
 @pytest.mark.parametrize("widest", [64, 2])
 def test_no_history_holds_a_click_from_its_own_slate_or_a_later_one(widest):
-    events, histories = DATA.timeline, Histories(DATA, 50)
+    events, histories = DATA.timeline, TrainingHistories(DATA, 50)
     slates = histories.slates(widest)
     assert len(slates.user) > 100
     for user, items, past in zip(
@@ -101,7 +102,7 @@ def test_a_log_without_slates_gets_sampled_candidates_and_still_learns():
 
 def test_with_one_interest_the_weight_cannot_change_a_ranking():
     scorer = shaken(model_of("cwmi", DATA, interests=1, item_bias=False)).requires_grad_(False).freeze()[MAIN]
-    users, unweighted = torch.arange(10), replace(scorer, mlp=(), time_weight=None)
+    users, unweighted = asked(DATA, range(10)), replace(scorer, mlp=(), encoder=replace(scorer.encoder, gru=()))
     assert torch.equal(scorer.score(users).argsort(), unweighted.score(users).argsort())
 
 

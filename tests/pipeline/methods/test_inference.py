@@ -12,7 +12,7 @@ from pipeline.methods.mmgcn import like_ratio
 from pipeline.methods.registry import BUILT_IN
 from pipeline.scoring.ranker import rank
 from pipeline.training.context import MAIN, FitContext
-from tests.planted import checkerboard, clicks, fitted, model_of, settings_of, shaken
+from tests.planted import asked, checkerboard, clicks, fitted, model_of, settings_of, shaken
 
 DATA, VIEW = checkerboard()
 USERS, CLICKED_ITEMS = [0, 7, 33], [1, 2, 20, 41]
@@ -25,7 +25,7 @@ def frozen(name, **changes):
 
 def assert_scores(scorer, formula):
     expected = torch.tensor([float(formula(u, i)) for u, i in product(USERS, CLICKED_ITEMS)]).view(len(USERS), -1)
-    assert_close(scorer.score(torch.tensor(USERS))[:, CLICKED_ITEMS], expected, atol=1e-4, rtol=1e-4)
+    assert_close(scorer.score(asked(DATA, USERS))[:, CLICKED_ITEMS], expected, atol=1e-4, rtol=1e-4)
 
 
 def click_matrix(data):
@@ -39,7 +39,7 @@ def adjacency():
 
 def test_popularity_ranks_by_clicks():
     data = clicks([(u, i) for i, count in enumerate([1, 5, 3]) for u in range(count)], 6, 3)
-    assert rank(fitted("popularity", data).readings[MAIN], torch.tensor([5]), 3, None).items.tolist() == [[1, 2, 0]]
+    assert rank(fitted("popularity", data).readings[MAIN], asked(data, [5]), 3).items.tolist() == [[1, 2, 0]]
 
 
 @pytest.mark.parametrize("data", [DATA, clicks([(0, 0), (0, 1), (1, 1), (1, 2), (2, 2), (2, 5)], 3, 7)])
@@ -48,7 +48,7 @@ def test_ease_rescaled(data):
     p = torch.linalg.inv(x.T @ x + 5 * torch.eye(data.items))
     b = (-p / p.diagonal()).fill_diagonal_(0) / (x.sum(0) + 1) ** 0.5
     scorer = fitted("ease-rescaled", data, ridge=5, rescale=0.5).readings[MAIN]
-    assert_close(scorer.score(torch.arange(data.users)), x @ b)
+    assert_close(scorer.score(asked(data)), x @ b)
 
 
 def test_lightgcn_and_its_gradient():
@@ -113,7 +113,7 @@ def test_causalrec_nie_ranks_by_the_match_alone():
     )
 
 
-def test_ctr_is_the_smoothed_share_of_showings_that_were_clicked():
+def test_ctr_is_the_smoothed_share_of_impressions_that_were_clicked():
     shown, rate = DATA.timeline.item.bincount(minlength=DATA.items), DATA.timeline.click.float().mean()
     scorer = fitted("ctr", DATA, prior=5).readings[MAIN]
     assert_scores(scorer, lambda _, i: (DATA.popularity[i] + 5 * rate) / (shown[i] + 5))
@@ -168,10 +168,10 @@ def test_frozen_ids_stay_at_their_start():
 
 def test_reranking_orders_the_top_twenty_by_the_sum_of_two_ranks():
     _, readings = frozen("mmgcn")
-    user, ratio = torch.tensor([5]), like_ratio(DATA)
-    base = rank(readings[MAIN], user, 25, DATA.seen).items[0].tolist()
+    user, ratio = asked(DATA, [5]), like_ratio(DATA)
+    base = rank(readings[MAIN], user, 25).items[0].tolist()
     top = sorted(base[:20], key=lambda i: base.index(i) + sum(ratio[j] > ratio[i] for j in base[:20]))
-    assert rank(readings["rr"], user, 25, DATA.seen).items[0].tolist() == top + base[20:]
+    assert rank(readings["rr"], user, 25).items[0].tolist() == top + base[20:]
 
 
 FUSIONS = {

@@ -8,12 +8,13 @@ from pipeline.methods import ease_sparse, ials
 from pipeline.methods.backbones import neighbourhoods
 from pipeline.metrics import validator
 from pipeline.metrics.views import View
-from pipeline.scoring import linear
-from pipeline.scoring.linear import Dot
+from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import Ragged
-from pipeline.scoring.wrappers import Blend, log_popularity
+from pipeline.scoring.rules import linear
+from pipeline.scoring.rules.blend import Blend, log_popularity
+from pipeline.scoring.rules.linear import Dot
 from pipeline.training.context import MAIN
-from tests.planted import ITEMS, USERS, checkerboard, clicks, fitted
+from tests.planted import ITEMS, USERS, asked, checkerboard, clicks, fitted, known_of
 
 EVERYONE = torch.arange(USERS)
 RANDOM = torch.Generator().manual_seed(0)
@@ -26,8 +27,8 @@ def test_with_every_item_for_a_neighbour_ease_sparse_is_ease(head, monkeypatch):
     monkeypatch.setattr(neighbourhoods, "HEAD", head)
     monkeypatch.setattr(linear, "_WEIGHTS_AT_ONCE", 50)
     sparse, dense = (fitted(name, DENSE, ridge=5, rescale=0.5).readings[MAIN] for name in ("ease-sparse", "ease"))
-    assert_close(sparse.score(EVERYONE), dense.score(EVERYONE), atol=0.01, rtol=0)
-    assert_close(sparse.likeness(torch.tensor([3, 1])), dense.likeness(torch.tensor([3, 1])), atol=0.02, rtol=0)
+    assert_close(sparse.score(asked(DENSE)), dense.score(asked(DENSE)), atol=0.01, rtol=0)
+    assert_close(*(each.likeness(known_of(DENSE), torch.tensor([3, 1])) for each in (sparse, dense)), atol=0.02, rtol=0)
 
 
 def test_ease_sparse_keeps_only_its_nearest_neighbours():
@@ -63,7 +64,9 @@ def test_blends_score_on_short_lists_as_they_do_on_the_whole_catalogue(monkeypat
     components.append(log_popularity(torch.randint(1000, (items,), generator=RANDOM)))
     best = (components[0].score(EVERYONE) + components[1].score(EVERYONE)).topk(40).indices
     seen, relevant = (Ragged(torch.arange(USERS + 1) * 20, best[:, half::2].flatten()) for half in (0, 1))
-    measure = validator.Validator(View(items, EVERYONE, EVERYONE, relevant, seen=seen), "ndcg@10")
+    measure = validator.Validator(
+        View(Known.of_pairs(seen, seen, items), EVERYONE, EVERYONE, relevant, seen=seen), "ndcg@10"
+    )
     weights = [
         (1.0, weight, -penalty) for weight in (0.25, 0.5, 1.0, 2.0) for penalty in (0.0, 0.2, 0.4, 0.7, 1.0, 1.5)
     ]
@@ -71,22 +74,8 @@ def test_blends_score_on_short_lists_as_they_do_on_the_whole_catalogue(monkeypat
     monkeypatch.setattr(
         validator, "weighted_sum", lambda terms, row: widths.append(terms[0].shape[1]) or summed(terms, row)
     )
-    short = validator.means(measure.blends(components, seen, weights))
-    exact = [measure(Blend(tuple(components), ("a", "b", "p"), row, seen)) for row in weights]
+    short = validator.means(measure.blends(components, weights))
+    exact = [measure(Blend(tuple(components), ("a", "b", "p"), row)) for row in weights]
     assert max(widths) < items / 10
     assert short == pytest.approx(exact, abs=0.005)
     assert max(exact) > min(exact) + 0.2
-
-
-def test_a_blend_that_has_ranked_a_user_scores_their_candidates_without_the_catalogue(monkeypatch):
-    data, _ = checkerboard()
-    member = Dot(torch.randn(USERS, 4, generator=RANDOM), torch.randn(ITEMS, 4, generator=RANDOM))
-    blend = Blend((member, log_popularity(data.popularity)), ("a", "p"), (1.0, -0.5), data.seen)
-    whole, candidates, score = blend.score(EVERYONE), torch.arange(5).expand(USERS, -1), Dot.score
-
-    def only_candidates(self, users, candidates=None):
-        assert candidates is not None
-        return score(self, users, candidates)
-
-    monkeypatch.setattr(Dot, "score", only_candidates)
-    assert_close(blend.score(EVERYONE, candidates), whole[:, :5])

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from pipeline.methods.registry import BUILT_IN
 from pipeline.scoring.ranker import rank
 from pipeline.training.context import MAIN, FitContext
-from tests.planted import checkerboard, clicks, fitted, settings_of
+from tests.planted import checkerboard, clicks, fitted, nothing_known, settings_of
 
 HOUR = 3_600_000_000
 DATA, VIEW = checkerboard()
@@ -29,7 +29,7 @@ def test_trending_halves_a_click_with_each_half_life():
 
 def test_trending_keeps_the_order_of_clicks_far_older_than_one_stray_new_one():
     scorer = fitted("trending", with_ages([[5001], [0], [], [5000, 5000], [5000]]), half_life="1h").readings[MAIN]
-    assert rank(scorer, torch.tensor([0]), 5, None).items.tolist() == [[1, 3, 4, 0, 2]]
+    assert rank(scorer, nothing_known(5).query(torch.tensor([0])), 5).items.tolist() == [[1, 3, 4, 0, 2]]
 
 
 def test_ease_weighs_its_training_clicks():

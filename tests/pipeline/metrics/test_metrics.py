@@ -5,8 +5,9 @@ import torch
 from pipeline.metrics import ranking
 from pipeline.metrics.evaluator import Evaluator, segments
 from pipeline.metrics.views import View
-from pipeline.scoring.linear import Dot, ItemScores
 from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.rules.linear import Dot, ItemScores
+from tests.planted import nothing_known
 
 
 @pytest.mark.parametrize(
@@ -14,7 +15,7 @@ from pipeline.scoring.ragged import Ragged
     # NDCG is (1/log2(3) + 1/log2(5)) / (1 + 1/log2(3) + 1/2).
     [("recall", 2 / 3), ("precision", 0.5), ("hit", 1), ("mrr", 0.5), ("ndcg", 0.498189)],
 )
-def test_a_list_with_hits_in_places_two_and_four(name, expected):
+def test_a_list_with_hits_in_positions_two_and_four(name, expected):
     hits = torch.tensor([[False, True, False, True, True]])
     assert float(ranking.at_k(name, 4, hits, torch.tensor([3]))) == pytest.approx(expected, abs=1e-6)
 
@@ -24,7 +25,7 @@ def test_every_metric_agrees_with_ir_measures(k):
     random = torch.Generator().manual_seed(k)
     scores, relevant = torch.rand(25, 40, generator=random), torch.rand(25, 40, generator=random) < 0.2
     users = torch.arange(25)
-    view = View(40, users, users, Ragged.from_pairs(*relevant.nonzero().T, 25))
+    view = View(nothing_known(40), users, users, Ragged.from_pairs(*relevant.nonzero().T, 25))
     ours = Evaluator([k], k, torch.ones(40)).measure(Dot(scores, torch.eye(40)), {"natural": view})["natural"].per_user
     run = {str(u): {str(i): float(score) for i, score in enumerate(row)} for u, row in enumerate(scores)}
     qrels = {str(u): {str(i): int(hit) for i, hit in enumerate(row)} for u, row in enumerate(relevant)}
@@ -53,7 +54,7 @@ def test_coverage_popularity_and_segments():
         "tail": [3, 4, 5],
         "new": [6],
     }
-    view = View(7, users, users, Ragged.from_pairs(torch.tensor([0, 0, 1]), torch.tensor([0, 6, 4]), 2))
+    view = View(nothing_known(7), users, users, Ragged.from_pairs(torch.tensor([0, 0, 1]), torch.tensor([0, 6, 4]), 2))
     figures = Evaluator([3], 3, popularity).measure(ItemScores(popularity.float()), {"natural": view})["natural"]
     assert figures.overall["coverage@3"] == pytest.approx(3 / 7)
     assert figures.per_user["popularity@3"].tolist() == [4, 4]
@@ -64,14 +65,20 @@ def test_coverage_popularity_and_segments():
 def test_slates_are_averaged_per_user_and_then_over_users():
     slates = torch.arange(4)
     shown = Ragged.from_pairs(slates.repeat_interleave(2), torch.tensor([0, 1] * 4), 4)
-    view = View(2, slates, torch.tensor([0, 0, 0, 1]), Ragged.from_pairs(slates, torch.tensor([0, 0, 0, 1]), 4), shown)
+    view = View(
+        nothing_known(2),
+        slates,
+        torch.tensor([0, 0, 0, 1]),
+        Ragged.from_pairs(slates, torch.tensor([0, 0, 0, 1]), 4),
+        shown,
+    )
     figures = Evaluator([1], 1, torch.ones(2)).measure(ItemScores(torch.tensor([1.0, 0.0])), {"slate": view})
     assert figures["slate"].per_user["auc"].tolist() == [1, 0]
 
 
 def test_early_stopping_samples_the_same_users_each_time_and_never_items():
     users = torch.arange(500)
-    view = View(9, users, users, Ragged.from_pairs(users, users % 9, 500))
+    view = View(nothing_known(9), users, users, Ragged.from_pairs(users, users % 9, 500))
     sample = view.sample(40)
-    assert (len(sample.queries), sample.items, sample.candidates) == (40, 9, None)
+    assert (len(sample.queries), sample.known.items, sample.candidates) == (40, 9, None)
     assert torch.equal(sample.queries, view.sample(40).queries)

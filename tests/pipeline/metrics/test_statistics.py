@@ -7,8 +7,9 @@ from pipeline.evaluation.comparisons import outcome_of
 from pipeline.metrics.evaluator import Evaluator
 from pipeline.metrics.statistics import Sample, estimate, holm, joint_differences, paired_difference
 from pipeline.metrics.views import View
-from pipeline.scoring.linear import Dot
 from pipeline.scoring.ragged import Ragged
+from pipeline.scoring.rules.linear import Dot
+from tests.planted import nothing_known
 
 USERS, ITEMS = 150, 40
 
@@ -19,7 +20,7 @@ def verdicts(pairs, noises):
     for _ in range(pairs):
         taste = torch.randn(USERS, ITEMS, generator=random)
         relevant = Ragged.from_pairs(users.repeat_interleave(3), taste.topk(3).indices.flatten(), USERS)
-        views, samples = {"natural": View(ITEMS, users, users, relevant)}, []
+        views, samples = {"natural": View(nothing_known(ITEMS), users, users, relevant)}, []
         for noise in noises:
             scorer = Dot(taste + noise * torch.randn(USERS, ITEMS, generator=random), torch.eye(ITEMS))
             values = Evaluator([10], 10, torch.ones(ITEMS)).measure(scorer, views)["natural"].per_user["ndcg@10"]

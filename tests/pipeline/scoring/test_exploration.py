@@ -1,4 +1,4 @@
-"""Every explored row's propensity is its true chance of being there."""
+"""Every explored row's propensity is how often its item stands at its position."""
 
 import random
 from collections import Counter, defaultdict
@@ -11,25 +11,23 @@ import torch
 from scipy.stats import binom
 
 from pipeline.scoring.errors import RequestError
-from pipeline.scoring.exploration import Exploration, chance
+from pipeline.scoring.exploration import Exploration, propensity
 from pipeline.scoring.item_columns import ItemColumn
-from pipeline.scoring.linear import ItemScores
-from pipeline.scoring.query import ClickHistory
+from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.recommender import Recommender
+from pipeline.scoring.rules.linear import ItemScores
 
 IDS = "abcdefghijklmnop"
-PAST = torch.tensor([0, 0]), torch.tensor([0, 5])
+PAST = Ragged(torch.tensor([0, 2]), torch.tensor([0, 5]))
 # Its order is the alphabet's. The user has seen a and f, and p is unavailable.
 MODEL = Recommender(
     user_ids=("u",),
     item_ids=tuple(IDS),
     scorer=ItemScores(-torch.arange(16.0)),
-    clicks=torch.arange(16),
-    seen=Ragged.from_pairs(*PAST, 1),
+    known=replace(Known.of_pairs(PAST, PAST, 16), clicks=torch.arange(16)),
     modelled=torch.tensor([True]),
     available=torch.arange(16) < 15,
-    history=ClickHistory.of(*PAST, torch.arange(2), 1, False, None),
     columns=(ItemColumn("price", tuple(IDS), torch.arange(16.0).double() % 4, torch.zeros(16)),),
 )
 
@@ -41,17 +39,17 @@ def test_the_formula_equals_a_count_of_every_way_to_draw(length, pool, share):
         draws = list(permutations(range(pool), sum(explored)))
         for drawn in draws:
             rest, each = (rank for rank in range(pool) if rank not in drawn), iter(drawn)
-            for place, is_drawn in enumerate(explored):
+            for position, is_drawn in enumerate(explored):
                 odds = share ** sum(explored) * (1 - share) ** (length - sum(explored)) / len(draws)
-                exact[place, next(each if is_drawn else rest)] += odds
-    for place, rank in product(range(length), range(pool)):
-        assert chance(place, rank, length, pool, share) == pytest.approx(exact[place, rank], abs=1e-12)
+                exact[position, next(each if is_drawn else rest)] += odds
+    for position, rank in product(range(length), range(pool)):
+        assert propensity(position, rank, length, pool, share) == pytest.approx(exact[position, rank], abs=1e-12)
 
 
-def test_the_chances_of_a_long_lists_place_add_up_to_one():
+def test_the_propensities_of_a_long_lists_position_add_up_to_one():
     pool = 1_000_000
-    listed = sum(chance(70, rank, 100, pool, 0.1) for rank in range(100))
-    assert listed + (pool - 100) * chance(70, 100, 100, pool, 0.1) == pytest.approx(1, abs=1e-7)
+    listed = sum(propensity(70, rank, 100, pool, 0.1) for rank in range(100))
+    assert listed + (pool - 100) * propensity(70, 100, 100, pool, 0.1) == pytest.approx(1, abs=1e-7)
 
 
 @pytest.mark.parametrize("lists", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
@@ -66,7 +64,7 @@ def test_the_chances_of_a_long_lists_place_add_up_to_one():
         ("u", None, {"candidates": [*"ec"]}, "ce", "subset"),
     ],
 )
-def test_stated_chances_agree_with_frequencies(lists, user, short_list, options, pool, label):
+def test_stated_propensities_agree_with_frequencies(lists, user, short_list, options, pool, label):
     explore = Exploration(0.2, short_list, random.Random(0))
     rows = MODEL.recommend([user] * lists, 4, explore=explore, **options)
     counts = Counter((row["rank"], row["item_id"], row["propensity"]) for row in rows)

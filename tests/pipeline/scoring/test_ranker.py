@@ -6,11 +6,12 @@ from pipeline.metrics.evaluator import Evaluator
 from pipeline.metrics.validator import Validator, means
 from pipeline.metrics.views import View
 from pipeline.scoring import ranker
-from pipeline.scoring.linear import Dot, ItemScores
 from pipeline.scoring.ragged import PADDING, Ragged
-from pipeline.scoring.ranker import top_k
-from pipeline.scoring.wrappers import Blend
-from tests.planted import checkerboard
+from pipeline.scoring.ranker import Offer, top_k
+from pipeline.scoring.rules.blend import Blend
+from pipeline.scoring.rules.counts import ItemValues, Popularity
+from pipeline.scoring.rules.linear import Dot, ItemScores
+from tests.planted import asked, checkerboard, nothing_known
 
 
 def random_dot(users, items):
@@ -49,47 +50,51 @@ def test_any_chunk_size_gives_the_figures_of_a_brute_force_ranking(queries, monk
 def test_equal_scores_do_no_better_than_chance_wherever_the_item_stands(relevant, slates):
     users = torch.arange(3000)
     shown = Ragged.from_pairs(users.repeat_interleave(100), torch.arange(100).repeat(3000), 3000) if slates else None
-    view = View(100, users, users, Ragged.from_pairs(users, torch.full_like(users, relevant), 3000), shown)
+    view = View(
+        nothing_known(100), users, users, Ragged.from_pairs(users, torch.full_like(users, relevant), 3000), shown
+    )
     assert Validator(view, "hit@10")(ItemScores(torch.zeros(100))) == pytest.approx(0.1, abs=0.02)
     if slates:
         assert Validator(view, "auc")(ItemScores(torch.zeros(100))) == 0.5
 
 
 def test_seen_items_and_padding_are_never_listed():
-    scorer, user = ItemScores(torch.tensor([4.0, 3.0, 2.0, 1.0])), torch.tensor([0])
+    scorer, user = ItemScores(torch.tensor([4.0, 3.0, 2.0, 1.0])), nothing_known(4).query(torch.tensor([0]))
     seen = Ragged.from_pairs(torch.tensor([0, 0]), torch.tensor([0, 2]), 1)
-    assert ranker.rank(scorer, user, 3, seen).items.tolist() == [[1, 3, PADDING]]
-    assert ranker.rank(scorer, user, 2, seen, torch.tensor([[PADDING, 3, 0]])).items.tolist() == [[3, PADDING]]
+    assert ranker.rank(scorer, user, 3, Offer(4, excluded=seen)).items.tolist() == [[1, 3, PADDING]]
+    assert ranker.rank(scorer, user, 2, Offer(4, torch.tensor([[PADDING, 3, 0]]), seen)).items.tolist() == [
+        [3, PADDING]
+    ]
 
 
 @pytest.mark.parametrize("items", [4, 5000])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_scores_that_are_not_finite_raise(items, bad):
+    scorer = ItemScores(torch.arange(float(items)).index_fill(0, torch.tensor(1), bad))
     with pytest.raises(FloatingPointError):
-        ranker.rank(
-            ItemScores(torch.arange(float(items)).index_fill(0, torch.tensor(1), bad)), torch.tensor([0]), 2, None
-        )
+        ranker.rank(scorer, nothing_known(items).query(torch.tensor([0])), 2)
 
 
 def test_a_blend_standardises_each_member_over_the_unseen_catalogue():
     data, view = checkerboard()
-    members, user = (random_dot(data.users, data.items), ItemScores(data.popularity.float())), torch.tensor([3])
-    unseen = ~torch.isin(torch.arange(data.items), data.seen.pairs(user)[1])
+    members, user = (random_dot(data.users, data.items), Popularity.of(data.popularity)), asked(data, [3])
+    unseen = ~torch.isin(torch.arange(data.items), user.seen.values)
     first, second = (
         (s - s[unseen].mean()) / s[unseen].std(correction=0) for s in (member.score(user)[0] for member in members)
     )
-    blend = Blend(members, ("a", "b"), (2.0, -0.5), data.seen)
+    blend = Blend(members, ("a", "b"), (2.0, -0.5))
     assert_close(blend.score(user)[0], 2 * first - 0.5 * second)
     assert_close(blend.score(user, torch.tensor([[5, 1]])), blend.score(user)[:, [5, 1]])
     assert_close(sum(blend.explain(user).values()), blend.score(user))
     validator = Validator(view, "ndcg@10")
-    assert means(validator.blends(members, data.seen, [(2.0, -0.5)])) == [pytest.approx(validator(blend))]
+    assert means(validator.blends(members, [(2.0, -0.5)])) == [pytest.approx(validator(blend))]
 
 
-def test_a_member_with_equal_scores_adds_nothing_to_a_blend():
+@pytest.mark.parametrize("rule", [ItemScores, ItemValues])
+def test_a_member_with_equal_scores_adds_nothing_to_a_blend(rule):
     data, _ = checkerboard()
-    flat = Blend((ItemScores(torch.full((data.items,), 0.1)),), ("flat",), (1.0,), data.seen)
-    assert not flat.score(torch.arange(5)).any()
+    flat = Blend((rule(torch.full((data.items,), 0.1)),), ("flat",), (1.0,))
+    assert not flat.score(asked(data)).any()
 
 
 @pytest.mark.parametrize("levels", [1, 5, 300, 5000])

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from pipeline.scoring.counts import Popularity
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.item_columns import ItemColumn
-from pipeline.scoring.linear import Dot, ItemScores, ItemToItem
-from pipeline.scoring.query import ClickHistory
+from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.recommender import Recommender
+from pipeline.scoring.rules.counts import Popularity
+from pipeline.scoring.rules.linear import Dot, ItemScores, ItemToItem
 
+SEEN = Ragged.from_pairs(torch.tensor([0, 0]), torch.tensor([4, 1]), 3)
 MODEL = Recommender(
     user_ids=("007", "7", "shown only"),
     item_ids=("a", "b", "c", "d", "e"),
@@ -21,10 +22,10 @@ MODEL = Recommender(
         interest=(torch.tensor([[1.0], [-1.0], [0.0]]), torch.arange(5.0)[:, None]),
         item_bias=(None, torch.full((5, 1), 0.5)),
     ),
-    clicks=torch.tensor([1, 9, 5, 3, 2]),
-    seen=Ragged.from_pairs(torch.tensor([0, 0]), torch.tensor([4, 1]), 3),
+    known=replace(Known.of_pairs(SEEN, SEEN, 5), clicks=torch.tensor([1, 9, 5, 3, 2])),
     modelled=torch.tensor([True, True, False]),
     available=torch.ones(5, dtype=torch.bool),
+    reads_histories=False,
 )
 
 
@@ -73,13 +74,12 @@ NAN = torch.full((5,), torch.nan, dtype=torch.float64)
 FEED = replace(
     MODEL,
     scorer=ItemToItem(
-        CLICKS,
+        None,
         torch.tensor([[0.0, 3, 2, 1, 0.5], [3, 0, 0, 0, 0], [2, 0, 0, 1, 9], [1, 0, 1, 0, 0], [0.5, 0, 9, 0, 0]]),
         torch.ones(5),
     ),
-    clicks=torch.tensor([2, 0, 0, 1, 0]),
-    seen=CLICKS,
-    history=ClickHistory(CLICKS, torch.arange(3), timed=False),
+    known=Known.of_pairs(CLICKS, CLICKS, 5),
+    reads_histories=True,
     fallback=ItemScores(torch.arange(5.0)),
     columns=(
         ItemColumn("Section", ("sport", "arts", "sport", None, "it's"), NAN, NAN),
@@ -103,6 +103,26 @@ def test_a_known_users_fresh_clicks_change_their_list_and_are_left_out():
     assert listed(FEED.recommend(["007"], history=["c", "new"], candidates=["new", "c", "d", "b"])) == "bd"
 
 
+@pytest.mark.parametrize(
+    ("exclude", "history", "items"),
+    [
+        ("none", ["c", "new"], "adbcZ"),
+        ("clicked", ["c", "new"], "db"),
+        (
+            "liked",
+            [{"item_id": "c", "like": False}, {"item_id": "d", "like": True}, {"item_id": "new", "like": False}],
+            "bcZ",
+        ),
+    ],
+)
+def test_the_items_of_a_history_are_left_out_by_the_studys_own_rule(exclude, history, items):
+    seen = Ragged(torch.zeros(4, dtype=torch.long), CLICKS.values[:0]) if exclude == "none" else CLICKS
+    model = replace(FEED, known=replace(FEED.known, seen=seen, exclude=exclude))
+    rows = model.recommend(["007"], history=history, candidates=[*"abcd", "new"])
+    assert sorted(listed(rows).replace("new", "Z")) == sorted(items)
+    assert set(listed(model.recommend(["007"], history=history))) == set(items) - {"Z"} | {"e"}
+
+
 def test_an_explanation_names_the_past_items_that_weighed_most():
     rows = FEED.recommend(["007"], history=["c"], explain=True)
     assert [(row["item_id"], row["because"]) for row in rows[:2]] == [("e", ["c", "a"]), ("b", ["a"])]
@@ -116,7 +136,7 @@ def test_similar_items_leave_out_the_item_and_any_users_past():
 
 
 def test_a_model_without_item_vectors_finds_similar_items_by_who_clicked_them():
-    (row,) = replace(FEED, scorer=Popularity.of(FEED.clicks)).recommend(k=1, similar_to="d")
+    (row,) = replace(FEED, scorer=Popularity.of(FEED.known.clicks)).recommend(k=1, similar_to="d")
     assert (row["item_id"], row["score"]) == ("a", pytest.approx(2**-0.5))
 
 
@@ -179,8 +199,8 @@ import importlib, pkgutil
 import pipeline.scoring.recommender
 from pipeline import scoring
 known = set(scoring.frozen.Frozen.kinds)
-for module in pkgutil.iter_modules(scoring.__path__):
-    importlib.import_module(f"pipeline.scoring.{module.name}")
-assert scoring.frozen.Frozen.kinds.keys() - known <= {"Readings"}
+for module in pkgutil.walk_packages(scoring.__path__, "pipeline.scoring."):
+    importlib.import_module(module.name)
+assert scoring.frozen.Frozen.kinds.keys() - known <= {"Variants"}
 """
     subprocess.run([sys.executable, "-c", program], check=True)

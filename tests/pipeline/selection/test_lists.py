@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipeline.scoring.linear import ItemScores
+from pipeline.scoring.rules.linear import ItemScores
 from pipeline.selection.lists import fault_in_lists
 from tests.pipeline.scoring.test_recommender import MODEL
 

@@ -76,7 +76,8 @@ def test_the_default_objective_and_its_guard(log, tables, objective, guard, stud
 )
 def test_post_click_is_the_auc_of_each_users_held_out_clicks(like, setting, signal, study):
     outcome, _ = compare(study(CLICKS | {"like": like, "engaged": "engaged = 1"}, evaluation=setting), ["ease"])
-    scores = outcome.test["ease"].model.scorer(outcome.dataset, "cpu").score(torch.arange(300)).numpy()
+    everyone = tensors.known_of(outcome.dataset, "cpu").query(torch.arange(300))
+    scores = outcome.test["ease"].model.scorer(outcome.dataset, "cpu").score(everyone).numpy()
     aucs = []
     for (user,), rows in table_of(outcome.dataset.split, "pairs").filter("click", part="test").group_by("user"):
         good, bad = (scores[user, rows.filter(pl.col(signal) == flag)["item"]] for flag in (True, False))
@@ -92,10 +93,10 @@ def test_catalogue_recall_finds_the_randomised_likes_in_the_list_that_would_be_s
     outcome, _ = compare(study(LIKES, randomised=True, **keys), ["ease"])
     dataset, scorer = outcome.dataset, outcome.test["ease"].model.scorer(outcome.dataset, "cpu")
     (period,), gone = dataset.split.periods["test"], tensors.ids(dataset.tables)[1].index_of("i7")
-    past, recalls = pl.read_parquet(period.past), []
+    past, recalls, known = pl.read_parquet(period.past), [], tensors.known_of(dataset, "cpu")
     for (user,), rows in pl.read_parquet(period.views).filter("relevant", view="randomised").group_by("user"):
         unlisted = {gone, *past.filter(user=user)["item"]}
-        order = scorer.score(torch.tensor([user]))[0].argsort(descending=True).tolist()
+        order = scorer.score(known.query(torch.tensor([user])))[0].argsort(descending=True).tolist()
         if liked := set(rows["item"]) - unlisted:
             recalls.append(len(liked & set([item for item in order if item not in unlisted][:20])) / len(liked))
     row = outcome.test["ease"].find("randomised", "catalogue_recall@20")

@@ -59,7 +59,7 @@ def lists_for(outcome, period_number):
     )
     users, lists = view.owner[: len(user_ids)], {}
     for name, each in outcome.test.items():
-        top = rank(view.current(each.model.scorer(outcome.dataset, "cpu")), users, 10, view.update.seen)
+        top = rank(each.model.scorer(outcome.dataset, "cpu").current(view.known), view.known.query(users), 10)
         lists[name] = [
             (user, item_ids.gather(items).to_list()) for user, items in zip(user_ids, top.items.numpy(), strict=True)
         ]
@@ -119,7 +119,9 @@ def test_the_backtest_measures_the_lists_and_slates_that_a_refresh_serves(name, 
                 if row is None
                 else {
                     model.item_ids[item]
-                    for item in model.seen.values[model.seen.offsets[row] : model.seen.offsets[row + 1]]
+                    for item in model.known.seen.values[
+                        model.known.seen.offsets[row] : model.known.seen.offsets[row + 1]
+                    ]
                 }
             )
             clicked, shown = set(visit.filter(click=1)["item"]) - past, set(visit["item"]) - past

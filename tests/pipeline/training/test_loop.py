@@ -9,10 +9,10 @@ from pipeline.training.batch import Batch, lookup
 from pipeline.training.context import MAIN, FitContext
 from pipeline.training.device import choose_device
 from pipeline.training.optimiser import RowAdam
-from tests.planted import batch_of, checkerboard, fitted, model_of, settings_of
+from tests.planted import asked, batch_of, checkerboard, fitted, model_of, settings_of
 
 DATA, VIEW = checkerboard()
-USERS = torch.arange(DATA.users)
+USERS = asked(DATA)
 
 
 @pytest.mark.parametrize(("curve", "best"), [([0.1, 0.2, 0.5, 0.4, 0.5], 3), ([0.3, 0.1, 0.2, 0.4, 0.2, 0.2], 4)])

@@ -1,19 +1,47 @@
 """CWMI's scoring rule. Training calls the same formulas."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, one_hot, pad, scaled_dot_product_attention
 
-from .frozen import Frozen
-from .query import Query
-from .ragged import PADDING
-from .scorer import Scorer, dots, per_item
+from ..frozen import Frozen
+from ..history import History
+from ..query import Query
+from ..ragged import PADDING
+from ..scorer import Learnt, dots, per_item
 
 Effect = Literal["scaled", "rank"]
 EPSILON = 1e-6
+_HOUR = 3.6e9
+
+
+class RecentClicks(NamedTuple):
+    """Each user's last clicked items, oldest first and then `PADDING`, with log(1 + age) of each."""
+
+    items: Tensor
+    log_ages: Tensor
+
+
+def recent(history: History, users: Tensor, counts: Tensor, length: int, published: Tensor | None) -> RecentClicks:
+    """The last `length` of each user's first `counts` clicks.
+
+    Ages are hours back from the latest of them, to publication if known and else to the click. Without times, they
+    count clicks.
+    """
+    steps, lengths = torch.arange(length, device=users.device), counts.clamp(max=length)[:, None]
+    if not len(history.moments):
+        return RecentClicks(torch.full_like(lengths, PADDING), torch.zeros_like(lengths, dtype=torch.float32))
+    last = (history.items.offsets[users] + counts - 1).clamp(min=0)[:, None]
+    at = torch.minimum(last + 1 - lengths + steps, last)
+    items, ages = history.items.values[at], (last - at).double()
+    if history.timed:
+        since = history.moments[at].double()
+        if published is not None:
+            since = torch.where(published[items].isnan(), since, published[items])
+        ages = (history.moments[last] - since).clamp(min=0) / _HOUR
+    return RecentClicks(items.masked_fill(steps >= lengths, PADDING), ages.log1p().float())
 
 
 def relative_ranks(scores: Tensor, real: Tensor) -> Tensor:
@@ -34,18 +62,12 @@ def counterfactual_weight(s: Tensor, s_star: Tensor, real: Tensor, effect: Effec
     return linear(linear(mean[..., None], hidden_weight, hidden_bias).tanh(), out_weight, out_bias)[..., 0]
 
 
-def held_or_all(held: Tensor) -> Tensor:
-    """A user without clicks is served by the fallback, but still has to get finite scores."""
-    return held | ~held.any(1, keepdim=True)
-
-
 def weigh(s: Tensor, logits: list[Tensor], held: Tensor) -> Tensor:
     """ω_k·s_kj, with ω = σ(Σ logits) or 1 if there are none, and −∞ for an interest that the user does not hold."""
     weighted = torch.stack(logits).sum(0).sigmoid()[..., None] * s if logits else s
     return weighted.masked_fill(~held[..., None], -torch.inf)
 
 
-@dataclass(frozen=True, eq=False)
 class InterestEncoder(Frozen):
     """From a user's last `length` clicks to `count` interests. `group` has each item's cluster.
 
@@ -59,6 +81,16 @@ class InterestEncoder(Frozen):
     heads: int
     attention: tuple[Tensor, ...]
     gru: tuple[Tensor, ...]
+
+    def of_query(self, query: Query, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The same as calling it, on each query's distinct items. `vectors` has n for each trained item."""
+        history, known = query.history.distinct, query.known
+        rows, counts = torch.arange(len(query), device=vectors.device), history.items.sizes
+        items, log_ages = recent(history, rows, counts, max(1, min(self.length, int(counts.max()))), known.published)
+        if known.stand_ins is None:
+            return self(items, vectors[items], log_ages)
+        n = known.stand_ins.mix(vectors, items.flatten()).unflatten(0, items.shape)
+        return self(known.stand_ins.nearest[items].masked_fill(items == PADDING, PADDING), n, log_ages)
 
     def __call__(self, items: Tensor, n: Tensor, log_ages: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """μ (B, K, d), which groups each user holds, and ω^T, from padded histories and their items' vectors `n`."""
@@ -89,52 +121,48 @@ class InterestEncoder(Frozen):
         return linear(torch.stack(states, 1), *self.gru[4:])[..., 0].gather(1, (sizes.cumsum(1) - 1).clamp(min=0))
 
 
-@dataclass(frozen=True, eq=False)
-class Interests(Scorer):
+class StoredInterests(Frozen):
+    """What a model of format 1 has in place of an encoder: its output for each trained user."""
+
+    mu: Tensor
+    held: Tensor
+    omega_t: Tensor | None
+
+    def of_query(self, query: Query, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.mu[query.users], self.held[query.users], None if self.omega_t is None else self.omega_t[query.users]
+
+
+class Interests(Learnt):
     """max over k of ω_k·μ_k·n_j, with ω_k = σ(ω_k^C + ω_k^T), plus any `bias` of the item.
 
-    `time_weight` is ω^T, and `mlp` holds the layers that give ω^C. With neither, ω is 1.
+    The `encoder` gives μ and any ω^T, and `mlp` holds the layers that give ω^C. With neither, ω is 1.
     """
 
-    interests: Tensor
-    held: Tensor
+    encoder: InterestEncoder | StoredInterests
     items: Tensor
-    time_weight: Tensor | None = None
     mlp: tuple[Tensor, ...] = ()
     effect: Effect = "scaled"
-    encoder: InterestEncoder | None = None
     bias: Tensor | None = None
-
-    def answering(self, query: Query) -> Scorer:
-        assert self.encoder is not None
-        length = max(1, min(self.encoder.length, int(query.lengths.max())))
-        if len(query.history.items.values):
-            places, real, log_ages = query.history.recent(query.rows, query.lengths, length)
-            clicks = query.history.items.values[places]
-            items, n = query.nearest(clicks).masked_fill(~real, PADDING), query.rows_of(self.items, clicks)
-        else:
-            items = query.users.new_full((len(query.users), 1), PADDING)
-            n, log_ages = self.items[items], self.items.new_zeros(items.shape)
-        mu, held, time_weight = self.encoder(items, n, log_ages)
-        return replace(self, interests=mu, held=held_or_all(held), time_weight=time_weight)
 
     def item_vectors(self) -> Tensor:
         return self.items
 
-    def score(self, users: Tensor, candidates: Tensor | None = None) -> Tensor:
-        scores = self._weighted(users, candidates).amax(1)
+    def trained_scores(self, query: Query, candidates: Tensor | None) -> Tensor:
+        scores = self._weighted(query, candidates).amax(1)
         return scores if self.bias is None else scores + per_item(self.bias, candidates)
 
-    def explain(self, users: Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
-        winner = self._weighted(users, candidates).argmax(1)
+    def trained_parts(self, query: Query, candidates: Tensor | None) -> dict[str, Tensor]:
+        winner = self._weighted(query, candidates).argmax(1)
         bias = {} if self.bias is None else {"item_bias": per_item(self.bias, candidates).expand_as(winner)}
         return {"winning_interest": winner, **bias}
 
-    def _weighted(self, users: Tensor, candidates: Tensor | None) -> Tensor:
-        s = dots(self.interests[users], self.items, candidates)
-        logits = [] if self.time_weight is None else [self.time_weight[users]]
+    def _weighted(self, query: Query, candidates: Tensor | None) -> Tensor:
+        distinct, inverse = query.once_per_user
+        mu, held, omega_t = self.encoder.of_query(distinct, self.items)
+        s, logits = dots(mu[inverse], self.items, candidates), [] if omega_t is None else [omega_t[inverse]]
         if self.mlp:
-            s_star = per_item(self.items.sum(1), candidates)
+            s_star = self.items.sum(1)[None] if candidates is None else self.items[candidates].sum(2)
             real = torch.ones_like(s_star, dtype=torch.bool) if candidates is None else candidates != PADDING
             logits.append(counterfactual_weight(s, s_star, real, self.effect, self.mlp))
-        return weigh(s, logits, self.held[users])
+        # A user without clicks is served by the fallback, but still has to get finite scores.
+        return weigh(s, logits, (held | ~held.any(1, keepdim=True))[inverse])

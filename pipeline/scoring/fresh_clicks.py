@@ -1,0 +1,49 @@
+"""Adding the clicks that requests bring to those that a model holds, so that none counts twice."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise, takewhile
+
+import torch
+
+from .history import MARKS, History
+from .query import Query
+from .request import Click, Request, microseconds
+
+
+def with_fresh_clicks(query: Query, requests: Sequence[Request], item_rows: Mapping[str, int]) -> Query:
+    """Each query with its request's history and time. Unknown items are skipped."""
+    stored, newest = query.history, query.known.newest
+    items, moments, marks = stored.items.values.tolist(), stored.moments.tolist(), stored.marks.clone()
+    fresh: list[tuple[int, ...]] = []
+    nows = []
+    for row, (request, (start, end)) in enumerate(zip(requests, pairwise(stored.items.offsets.tolist()), strict=True)):
+        clicks = [click for click in request.clicks if click.item_id in item_rows]
+        now = microseconds("now", request.now)
+        now = max([newest, *(click.time for click in clicks if click.time is not None)]) if now is None else now
+        past = items[start:end]
+        had, at = set(past), {(items[number], moments[number]): number for number in range(start, end) if clicks}
+        for click in sorted(_after_overlap(clicks, past, item_rows), key=lambda click: _time_of(click, now)):
+            item = item_rows[click.item_id]
+            # What is not said of a first click is assumed, or a model that reads only likes would never see it.
+            said = [item not in had if (mark := getattr(click, name)) is None else mark for name in MARKS]
+            if stored.timed and (item, click.time) in at:
+                marks[at[item, click.time]] |= marks.new_tensor(said)
+            else:
+                # Without times in the log, those of a request only give the order.
+                fresh.append((row, item, _time_of(click, now) if stored.timed else newest, *said))
+        nows.append(now if stored.timed else newest)
+    table = query.users.new_tensor(fresh).view(-1, 3 + len(MARKS))
+    brought = History.of(*table[:, :3].T.contiguous(), table[:, 3:].to(torch.bool), len(query), stored.timed)
+    return replace(query, history=replace(stored, marks=marks)).followed_by(brought, query.users.new_tensor(nows))
+
+
+def _time_of(click: Click, now: int) -> int:
+    return now if click.time is None else click.time
+
+
+def _after_overlap(clicks: list[Click], past: list[int], item_rows: Mapping[str, int]) -> Iterator[Click]:
+    """Leading bare ids that repeat the end of `past` are dropped, since clients often send the last few clicks."""
+    bare = [item_rows[click.item_id] for click in takewhile(lambda click: click == Click(click.item_id), clicks)]
+    lengths = range(min(len(bare), len(past)), 0, -1)
+    yield from clicks[next((n for n in lengths if past[-n] == bare[0] and past[-n:] == bare[:n]), 0) :]

@@ -1,0 +1,129 @@
+"""A request for a list. Python, the command line, HTTP, the MLflow model and the served log all get its fields here.
+
+Each of them goes by a field's type, and carries as JSON a type that it has no better way for. This module imports
+nothing heavy, since `recause --help` reads it.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple, Self
+
+from .errors import RequestError
+
+MOST_HISTORY = 10_000
+# The served log has a column for each of these, and keeps every other field that was given as JSON under `options`.
+_LOGGED = ("k", "history", "candidates", "exclude", "where", "similar_to")
+
+Id = Annotated[str, "id"]
+Ids = Sequence[str]
+Time = str | float | datetime
+Entries = Sequence[str | Mapping[str, Any]]
+
+
+class Click(NamedTuple):
+    """An entry of a request's history. `time` is in microseconds since 1970, and None is what the entry did not say."""
+
+    item_id: str
+    time: int | None = None
+    engaged: bool | None = None
+    like: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """All that is asked, besides for whom. A model's `recommend` takes these as keywords.
+
+    A history goes with at most one user, who may be a stranger, and its unknown ids are skipped. With `similar_to`, the
+    user and the history only say what to leave out. Candidates that the model does not know come last, unless there is
+    a `where`.
+    """
+
+    k: int = field(default=10, metadata={"about": "the most items for each user", "flag": "-k"})
+    history: Entries | None = field(
+        default=None, metadata={"about": "what the visitor has just clicked, oldest first: ids, or objects with times"}
+    )
+    now: Time | None = field(default=None, metadata={"about": "when this is asked; by default, at the newest click"})
+    similar_to: Id | None = field(default=None, metadata={"about": "list the items most like this one"})
+    candidates: Ids | None = field(default=None, metadata={"about": "rank only these items", "flag": "--candidate"})
+    exclude: Ids | None = field(default=None, metadata={"about": "leave these items out"})
+    where: str | None = field(default=None, metadata={"about": "a SQL condition on the columns in [items] keep"})
+    explain: bool = field(default=False, metadata={"about": "add each score's parts, and the past items behind it"})
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            if (value := getattr(self, each.name)) is None:
+                continue
+            if each.type in (Ids | None, Entries | None):
+                # Any iterable will do, and it is read more than once.
+                object.__setattr__(self, each.name, ids_in(each.name, value, objects=each.type != Ids | None))
+            elif each.type in (Id | None, str | None) and not isinstance(value, str):
+                raise TypeError(f"{each.name} must be text")
+        if self.k < 1:
+            raise RequestError(f"k must be at least 1, not {self.k}")
+        if len(self.clicks) > MOST_HISTORY:
+            raise RequestError(f"A history may have at most {MOST_HISTORY:,} items, not {len(self.clicks):,}.")
+        microseconds("now", self.now)
+
+    @cached_property
+    def clicks(self) -> list[Click]:
+        return [Click(entry) if isinstance(entry, str) else _click(entry) for entry in self.history or ()]
+
+    def logged(self) -> dict[str, Any]:
+        """The cells of the served log. Its `history` has the ids alone, so entries that say more are also options."""
+        cells = {name: getattr(self, name) for name in _LOGGED}
+        cells["history"] = self.history and [click.item_id for click in self.clicks]
+        values = ((each.name, getattr(self, each.name), cells.get(each.name, each.default)) for each in fields(self))
+        options = {name: value for name, value, implied in values if value != implied}
+        return cells | {"options": json.dumps(options, default=str) if options else None}
+
+    @classmethod
+    def from_logged(cls, cells: Mapping[str, Any]) -> Self:
+        return cls(
+            **{name: cells[name] for name in _LOGGED if name in cells} | json.loads(cells.get("options") or "{}")
+        )
+
+
+def ids_in(name: str, values: Iterable[Any], *, objects: bool = False) -> list[Any]:
+    """Refuse what would otherwise pass for unknown ids: numbers, or one string taken letter by letter."""
+    ids, kinds = list(values), (str, Mapping) if objects else str
+    if isinstance(values, str | Mapping) or not all(isinstance(value, kinds) for value in ids):
+        raise TypeError(f"{name} must be a list of ids as text, such as ['42']")
+    return ids
+
+
+def microseconds(name: str, time: Any) -> int | None:
+    """As in a log, a time without an offset is in UTC, and a number counts from 1970 in the unit that suits it."""
+    if time is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError, StopIteration):
+        moment = time
+        if not isinstance(time, bool | datetime):
+            try:
+                number = float(time)
+            except ValueError:
+                moment = datetime.fromisoformat(time.strip())
+            else:
+                per_second = next(unit for unit in (1, 1e3, 1e6, 1e9) if abs(number) < 1e11 * unit)
+                moment = datetime.fromtimestamp(number / per_second, UTC)
+        if isinstance(moment, datetime):
+            since = moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.fromtimestamp(0, UTC)
+            return int(since // timedelta(microseconds=1))
+    raise RequestError(
+        f"{name} must be a time, such as '2024-03-01T12:00:00Z' or seconds since 1970, not {time!r:.50}."
+    )
+
+
+def _click(entry: Mapping[str, Any]) -> Click:
+    if odd := [key for key in entry if key not in Click._fields]:
+        raise RequestError(f"An entry of history has no key {odd[0]!r:.50}. The keys are {', '.join(Click._fields)}.")
+    if not isinstance(entry.get("item_id"), str):
+        raise RequestError('Each entry of history needs an item_id as text, such as "42".')
+    marks = [entry.get(mark) for mark in ("engaged", "like")]
+    if any(mark not in (None, True, False) for mark in marks):
+        raise RequestError("In an entry of history, engaged and like must be true or false.")
+    time = microseconds("The time of an entry of history", entry.get("time"))
+    return Click(entry["item_id"], time, *(None if mark is None else bool(mark) for mark in marks))

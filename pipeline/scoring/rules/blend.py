@@ -1,0 +1,106 @@
+"""A weighted sum of scorers, each standardised to mean 0 and deviation 1 over the query's unseen catalogue."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..query import Known, Query
+from ..ragged import PADDING
+from ..scorer import LARGE_CATALOGUE, Scorer, powers
+from .counts import ItemValues, Popularity
+
+PENALTY = "popularity_penalty"
+# With more seen items than this in a chunk, looking them all up costs more than one product with the catalogue.
+_MOST_SEEN = 2**15
+
+
+class Blend(Scorer):
+    """A popularity penalty is a member with a negative weight."""
+
+    members: tuple[Scorer, ...]
+    names: tuple[str, ...]
+    weights: tuple[float, ...]
+
+    def score(self, query: Query, candidates: Tensor | None = None) -> Tensor:
+        terms = self._terms(query, candidates)
+        total = next(terms)
+        for term in terms:
+            total += term
+        return total
+
+    def explain(self, query: Query, candidates: Tensor | None = None) -> dict[str, Tensor]:
+        parts = dict(zip(self.names, self._terms(query, candidates), strict=True))
+        for name, member in zip(self.names, self.members, strict=True):
+            parts |= {f"{name}.{part}": values for part, values in member.explain(query, candidates).items()}
+        return parts
+
+    def recounted(self, known: Known) -> Self:
+        return replace(self, members=tuple(member.recounted(known) for member in self.members))
+
+    def influence(self, query: Query, items: Tensor) -> Tensor:
+        terms = [
+            weight * _mean_and_scale(member, query)[1] * member.influence(query, items)
+            for member, weight in zip(self.members, self.weights, strict=True)
+        ]
+        return torch.stack(terms).sum(0)
+
+    def likeness(self, known: Known, items: Tensor) -> Tensor | None:
+        terms = [
+            weight * (alike - alike.mean(1, keepdim=True)) / alike.std(1, keepdim=True).clamp(min=1e-30)
+            for member, weight in zip(self.members, self.weights, strict=True)
+            if (alike := member.likeness(known, items)) is not None
+        ]
+        return torch.stack(terms).sum(0) if terms else None
+
+    def _terms(self, query: Query, candidates: Tensor | None) -> Iterator[Tensor]:
+        for member, weight in zip(self.members, self.weights, strict=True):
+            yield standardised(member, query, candidates, weight)
+
+
+def standardised(scorer: Scorer, query: Query, candidates: Tensor | None, weight: float = 1.0) -> Tensor:
+    """Scores with mean 0 and this deviation over each query's unseen catalogue."""
+    if candidates is None and not isinstance(scorer, ItemValues):
+        centred, _, scale = _over_the_catalogue(scorer, query)
+        return centred.mul_(scale * weight)
+    mean, scale = _mean_and_scale(scorer, query)
+    return scorer.score(query, candidates).sub_(mean).mul_(scale * weight)
+
+
+def log_popularity(clicks: Tensor) -> Popularity:
+    """What the popularity penalty subtracts."""
+    return Popularity.of(clicks, logarithmic=True)
+
+
+def _mean_and_scale(scorer: Scorer, query: Query) -> tuple[Tensor, Tensor]:
+    """A large catalogue is not scored for these: the seen items' scores are taken from the scorer's `totals`."""
+    query, inverse = query.once_per_user
+    seen, unseen = query.seen.padded(), _unseen(query)
+    if not isinstance(scorer, ItemValues) and (query.known.items <= LARGE_CATALOGUE or seen.numel() > _MOST_SEEN):
+        _, mean, scale = _over_the_catalogue(scorer, query)
+        return mean[inverse], scale[inverse]
+    totals = scorer.totals(query)
+    mean, square = ((totals - powers(scorer.score(query, seen).masked_fill_(seen == PADDING, 0))) / unseen).split(1, 1)
+    variance = square - mean.square()
+    deviation = variance.masked_fill(variance <= 1e-12 * totals[:, 1:] / unseen, 0).sqrt()
+    return mean.float()[inverse], _scale(mean, deviation).float()[inverse]
+
+
+def _over_the_catalogue(scorer: Scorer, query: Query) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores less their mean, that mean, and the factor that gives them a deviation of 1."""
+    scores, at, unseen = scorer.score(query), (query.seen.rows, query.seen.values), _unseen(query)
+    seen_scores, zero = scores[at], scores.new_zeros(())
+    mean = scores.index_put_(at, zero).sum(1, keepdim=True) / unseen
+    deviation = scores.sub_(mean).index_put_(at, zero).norm(dim=1, keepdim=True) / unseen.sqrt()
+    return scores.index_put_(at, seen_scores - mean[at[0], 0]), mean, _scale(mean, deviation)
+
+
+def _unseen(query: Query) -> Tensor:
+    return (query.known.items - query.seen.sizes).clamp(min=1)[:, None]
+
+
+def _scale(mean: Tensor, deviation: Tensor) -> Tensor:
+    """What spread equal scores show is rounding error, which must not be blown up to 1."""
+    return torch.where(deviation > 1e-6 * mean.abs() + 1e-30, 1 / deviation, 0.0)

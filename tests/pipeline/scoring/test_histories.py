@@ -1,0 +1,123 @@
+"""The events that a query holds: those that are stored, and those that a request brings."""
+
+from datetime import UTC, datetime
+
+import pytest
+import torch
+
+from pipeline.scoring.errors import RequestError
+from pipeline.scoring.history import History
+from pipeline.scoring.query import Known
+from pipeline.scoring.recommender import Recommender
+from pipeline.scoring.request import Request, microseconds
+from pipeline.scoring.rules.linear import ItemScores
+
+IDS, SECOND = "abcde", 10**6
+# The user clicked a at 10 s, b at 20 s and a again at 30 s, which they liked. Someone else clicked c at 50 s.
+USER, ITEM, TIME = torch.tensor([[0, 0, 10], [1, 2, 50], [0, 0, 30], [0, 1, 20]]).T
+MARKS = torch.tensor([[False, False], [False, False], [False, True], [True, False]])
+
+
+def model(timed=True):
+    history = History.of(USER, ITEM, TIME * SECOND, MARKS, 2, timed)
+    known, everything = Known(history, history.distinct.items, torch.ones(5)), torch.ones(5, dtype=torch.bool)
+    return Recommender(("u", "other"), tuple(IDS), ItemScores(torch.ones(5)), known, everything[:2], everything)
+
+
+def query_for(user="u", timed=True, **fields):
+    return model(timed).ask([user], [Request(**fields)])[0]
+
+
+def spelt(history):
+    """Each click as its item, in capitals if it was liked, and its second."""
+    clicks = zip(history.items.values.tolist(), history.moments.tolist(), history.marks.tolist(), strict=True)
+    return " ".join(f"{IDS[item].upper() if liked else IDS[item]}{time // SECOND}" for item, time, (_, liked) in clicks)
+
+
+def test_a_query_has_every_click_and_a_method_of_pairs_gets_each_item_once():
+    history = query_for().history
+    assert (spelt(history), spelt(history.distinct)) == ("a10 b20 A30", "A10 b20")
+    assert (history.latest // SECOND).tolist() == [30, 20]
+    assert history.marked("like").tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("fields", "added", "now"),
+    [
+        ({}, "", 50),
+        ({"history": ["b"]}, " b50", 50),
+        ({"history": ["d", "d", "unknown"]}, " D50 D50", 50),
+        ({"history": ["a"]}, "", 50),
+        ({"history": ["b", "a", "e", "a"]}, " E50 a50", 50),
+        ({"history": ["d"], "now": 70}, " D70", 70),
+        ({"history": ["d", {"item_id": "e", "time": 60, "like": False}]}, " e60 D60", 60),
+        ({"history": [{"item_id": "a", "time": "1970-01-01T00:00:40Z"}]}, " a40", 50),
+        ({"history": [{"item_id": "b", "time": 20}, {"item_id": "a", "time": 30}]}, "", 50),
+    ],
+)
+def test_a_requests_clicks_follow_the_stored_ones_and_count_once(fields, added, now):
+    query = query_for(**fields)
+    stored, fresh = spelt(query.history)[:11], spelt(query.history)[11:]
+    assert (stored, sorted(fresh.split()), query.now.tolist()) == ("a10 b20 A30", sorted(added.split()), [now * SECOND])
+
+
+def test_clicks_with_times_fall_into_order_and_may_bring_a_late_like():
+    history = [{"item_id": "e", "time": 25}, {"item_id": "b", "time": 20, "like": True}, {"item_id": "d", "time": 5}]
+    assert spelt(query_for(history=history).history) == "D5 a10 B20 E25 A30"
+    assert spelt(query_for(history=["e", "d", "e"], user=None).history) == "E50 D50 E50"
+
+
+def test_in_a_log_without_times_those_of_a_request_only_give_the_order():
+    history = [{"item_id": "e", "time": 25}, {"item_id": "d", "time": 5}]
+    assert spelt(query_for(timed=False, history=history).history) == "a10 b20 A30 D50 E50"
+
+
+def test_requests_that_are_asked_together_get_the_queries_that_each_gets_alone():
+    users, requests = ["u", None, "other"], [Request(history=["d"], now=60), Request(history=["a"]), Request()]
+    together = model().ask(users, requests)[0]
+    for row, (user, request) in enumerate(zip(users, requests, strict=True)):
+        alone, taken = model().ask([user], [request])[0], together.take(torch.tensor([row]))
+        assert (spelt(taken.history), taken.now, taken.seen.values.tolist()) == (
+            spelt(alone.history),
+            alone.now,
+            alone.seen.values.tolist(),
+        )
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        *("2024-03-01", "2024-03-01 00:00", "2024-03-01T01:00:00+01:00", "2024-03-01T00:00:00.000Z", "1709251200"),
+        *(1_709_251_200, 1_709_251_200_000, 1_709_251_200e6, datetime(2024, 3, 1), datetime(2024, 3, 1, tzinfo=UTC)),
+    ],
+)
+def test_a_time_may_be_spelt_in_the_usual_ways(time):
+    assert microseconds("now", time) == 1_709_251_200 * SECOND
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        *(({"now": now}, "now must be a time") for now in ("03/01/2024", float("nan"), 1e30, True, [], "")),
+        ({"history": [{"item_id": "a", "time": "soon"}]}, "entry of history must be a time"),
+        ({"history": [{"item": "a"}]}, "no key 'item'. The keys are item_id, time"),
+        ({"history": [{"item_id": 7}]}, "item_id as text"),
+        ({"history": [{"item_id": "a", "like": "yes"}]}, "true or false"),
+    ],
+)
+def test_a_bad_entry_or_time_says_why(fields, message):
+    with pytest.raises(RequestError, match=message):
+        Request(**fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "has_options"),
+    [
+        ({"k": 3, "history": ["a"], "candidates": [], "exclude": ["b"], "where": "true"}, False),
+        ({"history": ["a", {"item_id": "b", "time": "2024-03-01", "like": False}], "now": 5}, True),
+    ],
+)
+def test_a_logged_request_is_asked_again_as_it_was(fields, has_options):
+    cells = Request(**fields).logged()
+    assert (Request.from_logged(cells), cells["options"] is not None) == (Request(**fields), has_options)
+    assert all(isinstance(item, str) for item in cells["history"])
