@@ -9,6 +9,7 @@ import polars as pl
 
 from benchmarks.common import write_study
 from benchmarks.measuring import print_table
+from pipeline.config.findings import sentences
 from pipeline.config.study_file import load_study
 from pipeline.features.stage import Features
 from pipeline.health.check import check_health
@@ -28,7 +29,7 @@ def replay(rows: pl.DataFrame, ends: list[int], log: dict, **tables: dict) -> tu
             study = load_study(write_study(folder, {"name": "replay", "log": keys, **tables}))
             job = Job(study, Workspace.open(folder / "workspace"))
             health = check_health(job, build_tables(job), Features(), past)
-        for warning in health.warnings:
+        for warning in sentences(health.findings):
             print(f"{end}: {warning}")
         counts.update(warned=bool(health.findings), held=bool(health.hold))
         past = past if health.hold else health.history

@@ -18,6 +18,7 @@ from benchmarks.posters import poster_study
 from data_contracts import schemas, store
 from data_contracts.names import Parts
 from pipeline.config.study_file import load_study
+from pipeline.ingest.tables import ids_of
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import prepare_data
 from pipeline.scoring.recommender import Recommender
@@ -33,7 +34,7 @@ def split_pairs(study: Path) -> pl.DataFrame:
     dataset = prepare_data(Job(load_study(study), Workspace.open(study.parent / "workspace")))
     events = store.read(schemas.EVENTS, dataset.tables.table("events")).select("user", "item", "time", "moment")
     pairs = store.read(schemas.PAIRS, dataset.split.stage.table("pairs")).join(events, ["user", "item"]).sort("moment")
-    user_ids, item_ids = tensors.ids(dataset.tables)
+    user_ids, item_ids = ids_of(dataset.tables)
     return pairs.with_columns(
         tenth=pl.col("user") % 10, user=user_ids.gather(pairs["user"]), item=item_ids.gather(pairs["item"])
     )

@@ -7,6 +7,7 @@ import polars as pl
 
 from benchmarks.common import PAPERS_CR, compare, write_study
 from benchmarks.measuring import print_table
+from pipeline.config.findings import sentences
 
 METHODS = [
     *("popularity", "ease", "mf", "vbpr", "causalrec", "mmgcn", "mmgcn-frozen", "cr", "hcr"),
@@ -56,7 +57,7 @@ def main() -> None:
         METHODS,
         [PAPERS_CR],
     )
-    print(outcome.dataset.tables.record.data.model_dump(), *outcome.dataset.warnings, sep="\n")
+    print(outcome.dataset.tables.record.data.model_dump(), *sentences(outcome.dataset.findings), sep="\n")
     rows = (
         (f"`{name}`", each.value("natural", "ndcg@20"), each.value("liked", "ndcg@20"))
         for name, each in outcome.test.items()

@@ -10,6 +10,7 @@ import polars as pl
 import torch
 
 from benchmarks.common import write_study
+from pipeline.ingest.tables import ids_of
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.ingest.numbering import rows_of
@@ -31,7 +32,7 @@ class Case:
 
 def numbered(dataset: Dataset, pairs: pl.DataFrame) -> pl.DataFrame:
     """Pairs of ids as row numbers, less those of users who have no training clicks."""
-    users, items = tensors.ids(dataset.tables)
+    users, items = ids_of(dataset.tables)
     pairs = pairs.with_columns(
         user=rows_of(pairs["user"].cast(pl.String), users), item=rows_of(pairs["item"].cast(pl.String), items)
     ).drop_nulls()

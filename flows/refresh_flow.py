@@ -6,7 +6,7 @@ from flows import tasks
 from flows.mlflow import records, registration
 from flows.mlflow.pruning import delete_old_refreshes
 from flows.mlflow.refreshes import Lineage, lineage_of, refreshed_candidate
-from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, UNCHANGED, Champion
+from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, Registration
 from flows.mlflow.registry import Registry
 from flows.mlflow.store import open_store
 from flows.mlflow.version_files import mend
@@ -43,13 +43,11 @@ def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
     health = tasks.check_health(job, tables, today.features, records.history(registry))
     is_current = lineage.champion.tags[DATA_TAG] == served_data(today)
     if is_current and not mend(registry.client, lineage.champion, job.workspace):
-        version = int(lineage.champion.version)
-        champion = Champion(method=lineage.record.recipe.name, version=version, promoted=False, reason=UNCHANGED)
+        registered = Registration.unchanged(lineage.record.recipe.name, lineage.champion)
     else:
-        model = update_model(job, registry, lineage, today)
-        champion = register(job, registry, lineage, today, health, model)
-    findings = [*tasks.after_registering(job, registry, champion), *health.findings]
-    return refresh_summary(job, tables, findings, int(lineage.trained.version), champion)
+        registered = register(job, registry, lineage, today, health, update_model(job, registry, lineage, today))
+    findings = [*tasks.after_registering(job, registry, registered), *health.findings]
+    return refresh_summary(job, tables, findings, int(lineage.trained.version), registered.champion)
 
 
 @stage_task(after=[tasks.read_clicks_and_features])
@@ -64,13 +62,12 @@ def update_model(job: Job, registry: Registry, lineage: Lineage, today: Snapshot
 @stage_task(after=[update_model, tasks.check_health])
 def register(
     job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health, model: Stage[RefreshRecord]
-) -> Champion:
+) -> Registration:
     with tracking(job) as tracker:
         tracker.log_counts({f"data/{key}": value for key, value in today.tables.record.data.numbers.items()})
         tracker.log_health(health.findings)
-        champion = registration.register(
-            registry, tracker, job.workspace, refreshed_candidate(lineage, today, health, model)
-        )
+        candidate = refreshed_candidate(lineage, today, health, model)
+        registered = registration.register(registry, tracker, job.workspace, candidate)
     if deleted := delete_old_refreshes(registry, job.study.refresh.keep):
         log.info(f"Deleted the old refresh versions {', '.join(map(str, deleted))}.")
-    return champion
+    return registered

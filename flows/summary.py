@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
+from pipeline.config.findings import Finding, sentences
 from pipeline.config.wording import figure
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from pipeline.dataset.assembly import Dataset
     from pipeline.evaluation.stage import Result
     from pipeline.fitting.plan import Status
-    from pipeline.health.findings import Finding
     from pipeline.ingest.tables import Tables
     from pipeline.report.decision import Decision
     from pipeline.report.forecast import Forecast
@@ -66,15 +66,8 @@ class RefreshSummary(TypedDict):
     champion: Champion
 
 
-class Registered(NamedTuple):
-    """What the last step of a run made, and how long it took."""
-
-    champion: Champion
-    report: Path
-    seconds: float
-
-
 def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) -> CheckSummary:
+    assert dataset.health is not None
     tables = {name.removesuffix(".parquet"): dataset.log.folder / name for name in dataset.log.digests}
     tables |= {f"training_{name}": dataset.tables.table(name) for name in ("users", "items")}
     tables |= {"pairs": dataset.split.stage.table("pairs"), "edges": dataset.graph.stage.table("edges")}
@@ -83,28 +76,28 @@ def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) ->
         "name": study.name,
         "objective": str(dataset.objective),
         "data": dataset.log.record.data.model_dump(),
-        "overview": dataset.log.record.overview.as_json(),
+        "overview": dataset.health.overview.as_json(),
         "split": dataset.split.record.model_dump(mode="json", exclude_none=True),
         "tables": {name: str(path) for name, path in tables.items()},
         "methods": list(statuses),
-        "warnings": list(dataset.warnings),
+        "warnings": sentences(dataset.findings),
     }
 
 
-def run_summary(job: Job, outcome: Outcome, report: ReportRecord, registered: Registered) -> RunSummary:
+def run_summary(
+    job: Job, outcome: Outcome, report: ReportRecord, champion: Champion, damage: list[Finding], page: Path, took: float
+) -> RunSummary:
+    """`damage` is that of a champion which goes on serving, and `took` the seconds spent on registering."""
     from pipeline.evaluation.untrained import CHANCE
 
     summary = check_summary(job.study, outcome.dataset, outcome.leaderboard.statuses)
-    summary["warnings"] += report.doubts
+    summary["warnings"] = sentences([*damage, *outcome.dataset.findings, *report.findings])
     summary["tables"]["per_user"] = str(outcome.per_user)
     for name, stage in outcome.dataset.log_features.stages.items():
         summary["tables"] |= {f"{table}:{name}": str(stage.table(table)) for table in ("vectors", "gaps")}
     return {
         **summary,
-        "stages": [
-            *job.workspace.stages_run(),
-            {"name": "register", "reused": False, "seconds": round(registered.seconds, 3)},
-        ],
+        "stages": [*job.workspace.stages_run(), {"name": "register", "reused": False, "seconds": round(took, 3)}],
         "headlines": outcome.headlines,
         "results": [row for each in outcome.test.values() for row in each.results],
         "validation": [row for each in outcome.leaderboard.validation.values() for row in each.results],
@@ -116,8 +109,8 @@ def run_summary(job: Job, outcome: Outcome, report: ReportRecord, registered: Re
         "verdict": report.verdict,
         "decision": report.decision,
         "forecast": report.forecast,
-        "champion": registered.champion,
-        "report": str(registered.report),
+        "champion": champion,
+        "report": str(page),
     }
 
 
@@ -128,7 +121,7 @@ def refresh_summary(
         "schema_version": SCHEMA_VERSION,
         "name": job.study.name,
         "data": tables.record.data.model_dump(),
-        "warnings": [*(each.sentence for each in findings), *tables.record.warnings],
+        "warnings": sentences([*findings, *tables.record.findings]),
         "stages": job.workspace.stages_run(),
         "trained_version": trained_version,
         "champion": champion,

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from flows.alerts import HELD, SEVERE, Alerter
 from flows.mlflow import records, registration
-from flows.mlflow.registration import Champion
+from flows.mlflow.registration import Registration
 from flows.mlflow.registry import Registry
 from flows.mlflow.tracking import Tracker
-from flows.summary import Registered, RunSummary, decision_sentence, registration_sentence, run_summary
+from flows.summary import RunSummary, decision_sentence, registration_sentence, run_summary
 from flows.task_graph import FailedAlone, executor, stage_task
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
@@ -26,7 +26,7 @@ from pipeline.fitting.tuning import Tuning, tune_methods
 from pipeline.graph.stage import Graph, training_graph
 from pipeline.health import check
 from pipeline.health.check import Health
-from pipeline.health.findings import Finding
+from pipeline.config.findings import Finding
 from pipeline.health.history import History
 from pipeline.ingest.tables import Tables, build_tables
 from pipeline.report.page import FILE_NAME as REPORT
@@ -174,27 +174,25 @@ def register(
     records.note_looks(registry, outcome.choice.looks)
     tracker.log_outcome(job, outcome, page.folder / REPORT)
     candidate, previous = registration.winner_of(outcome, model, tracker), records.last_trained(registry)
-    champion = registration.register(registry, tracker, job.workspace, candidate)
-    damage = after_registering(job, registry, champion)
+    registered = registration.register(registry, tracker, job.workspace, candidate)
+    champion, damage = registered.champion, after_registering(job, registry, registered)
     assert job.workspace.run is not None
     assert outcome.dataset.health is not None
     findings = [*damage, *outcome.dataset.health.findings]
     standing = registration.standing_of(registry, candidate, champion, previous)
-    record = page.record.held(champion["reason"]) if registration.is_unfit(champion) else page.record
+    record = page.record.held(champion["reason"]) if registered.is_unfit else page.record
     final = write_final_page(replace(page, record=record), standing, job.workspace.run, findings)
     tracker.log_decision(record.decision["advice"], final)
     tracker.log_health(findings)
     log.getChild("results").info(decision_sentence(record.decision))
-    summary = run_summary(job, outcome, record, Registered(champion, final, time.perf_counter() - started))
-    summary["warnings"][:0] = [each.sentence for each in damage]
-    return summary
+    return run_summary(job, outcome, record, champion, damage, final, time.perf_counter() - started)
 
 
-def after_registering(job: Job, registry: Registry, champion: Champion) -> list[Finding]:
+def after_registering(job: Job, registry: Registry, registered: Registration) -> list[Finding]:
     """Say what became of the new version. If it is held the old champion goes on serving, so that is checked."""
-    sentence = registration_sentence(job.study.name, champion)
+    sentence = registration_sentence(job.study.name, registered.champion)
     log.getChild("results").info(sentence)
-    if not registration.is_held(champion):
+    if not registered.is_held:
         return []
     Alerter.of(job.study).send(HELD, sentence)
     damage = registration.champions_damage(registry, job.workspace)

@@ -7,6 +7,8 @@ import tomli_w
 from data_contracts import schemas, store
 from pipeline.config.study_file import load_study
 from pipeline.dataset.assembly import prepare_data
+from pipeline.config.findings import sentences
+from pipeline.health.counts import count_rows
 from pipeline.ingest.tables import build_tables
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Workspace
@@ -37,6 +39,12 @@ def ingested(folder, content=None, log=None, **tables):
     if content is not None:
         (folder / job.study.log.path[0]).write_bytes(content.encode() if isinstance(content, str) else content)
     return build_tables(job)
+
+
+def warnings_about(folder, content=None, log=None):
+    """What reading and counting such a log finds."""
+    tables = ingested(folder, content, log)
+    return sentences([*tables.record.findings, *count_rows(job_in(folder, log), tables).record.findings])
 
 
 def prepared(folder, rows, log=None, **tables):

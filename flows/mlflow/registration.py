@@ -1,8 +1,7 @@
 """The last stage of a run or a refresh: a new version, and the alias if it has earned it."""
 
-import math
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from mlflow.entities.model_registry import ModelVersion
 
@@ -14,7 +13,7 @@ from flows.mlflow.tracking import Tracker, metric_key
 from flows.mlflow.version_files import MODEL, mend, sound_files, upload
 from pipeline.config.wording import figure
 from pipeline.fitting.recipe import Incumbent
-from pipeline.health.findings import Finding
+from pipeline.config.findings import Finding
 from pipeline.health.history import History
 from pipeline.ingest.tables import Tables, servable_ids
 from pipeline.report.page import FILE_NAME as REPORT
@@ -27,8 +26,6 @@ from pipeline.storage.workspace import Stage, Workspace
 
 FINGERPRINT_TAG = "recause.fingerprint"
 DATA_TAG = "recause.data"
-UNCHANGED = "nothing has changed since this version was registered"
-_UNFIT = "the new model is unfit to serve"
 
 
 class Champion(TypedDict):
@@ -38,6 +35,19 @@ class Champion(TypedDict):
     version: int
     promoted: bool
     reason: str
+
+
+class Registration(NamedTuple):
+    """A version that `is_held` did not get the alias. One that `is_unfit` is held for the lists that it gives."""
+
+    champion: Champion
+    is_held: bool = False
+    is_unfit: bool = False
+
+    @classmethod
+    def unchanged(cls, method: str, version: ModelVersion) -> "Registration":
+        reason = "nothing has changed since this version was registered"
+        return cls(Champion(method=method, version=int(version.version), promoted=False, reason=reason))
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ class Candidate:
 
 
 @retried
-def register(registry: Registry, tracker: Tracker, workspace: Workspace, candidate: Candidate) -> Champion:
+def register(registry: Registry, tracker: Tracker, workspace: Workspace, candidate: Candidate) -> Registration:
     """Safe to call again at any point: a version is found by its fingerprint before one is made."""
     client, champion, method = registry.client, registry.champion(), candidate.record.recipe.name
     same = [
@@ -69,7 +79,7 @@ def register(registry: Registry, tracker: Tracker, workspace: Workspace, candida
     ]
     sound = next((each for each in same if not mend(client, each, workspace, candidate.model.folder)), None)
     if champion and sound and sound.version == champion.version:
-        return Champion(method=method, version=int(champion.version), promoted=False, reason=UNCHANGED)
+        return Registration.unchanged(method, champion)
 
     # Fetched again, since a repair changes its tags.
     version = client.get_model_version(registry.name, (sound or _create_version(registry, tracker, candidate)).version)
@@ -82,13 +92,14 @@ def register(registry: Registry, tracker: Tracker, workspace: Workspace, candida
             raise
 
     pinned = champion and registry.is_pinned() and f"the alias is pinned to version {champion.version}"
-    hold = "; ".join(filter(None, [pinned or "", candidate.hold, fault and f"{_UNFIT}: {fault}"]))
+    hold = "; ".join(filter(None, [pinned or "", candidate.hold, fault and f"the new model is unfit to serve: {fault}"]))
     tags = {"promoted": str(not hold).lower(), "reason": hold or candidate.reason}
     for key, value in (tags | {HISTORY_TAG: candidate.history.model_dump_json()}).items():
         client.set_model_version_tag(registry.name, version.version, key, value)
     if not hold:
         client.set_registered_model_alias(registry.name, ALIAS, version.version)
-    return Champion(method=method, version=int(version.version), promoted=not hold, reason=hold or candidate.reason)
+    stored = Champion(method=method, version=int(version.version), promoted=not hold, reason=hold or candidate.reason)
+    return Registration(stored, bool(hold), bool(fault))
 
 
 @retried
@@ -97,16 +108,7 @@ def champions_damage(registry: Registry, workspace: Workspace) -> list[Finding]:
     champion = registry.champion()
     damage = champion and mend(registry.client, champion, workspace)
     clause = f"the champion cannot be served or repaired, so promote another version. {damage}"
-    return [Finding("champion", clause, math.inf)] if damage else []
-
-
-def is_held(champion: Champion) -> bool:
-    return not champion["promoted"] and champion["reason"] != UNCHANGED
-
-
-def is_unfit(champion: Champion) -> bool:
-    """Whether it is held for its lists, which are tried only after the report's advice is written."""
-    return _UNFIT in champion["reason"]
+    return [Finding.of("champion", clause, severe=True)] if damage else []
 
 
 def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> Candidate:

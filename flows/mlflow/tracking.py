@@ -21,7 +21,7 @@ from pipeline.config.errors import InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Result
 from pipeline.fitting.tuning import Tuning
-from pipeline.health.findings import Finding
+from pipeline.config.findings import Finding
 from pipeline.selection.leaderboard import MethodRun
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job

@@ -32,6 +32,9 @@ log = logging.getLogger("recause")
 class Damaged(InputError):
     """A version's files are missing, or are not those that were registered."""
 
+    def __str__(self) -> str:
+        return f"{self.args[0]}. Run its study, which repairs or replaces the champion, or promote another version."
+
 
 class _Files(Record):
     """`stage` is the name of the folder that the model was packed from, under the workspace's `stages`."""
@@ -70,10 +73,7 @@ def sound_files(client: MlflowClient, version: ModelVersion) -> Iterator[Path]:
         else:
             fault = _fault(version, folder, uri)
         if fault:
-            raise Damaged(
-                f"Version {version.version} of '{version.name}' is damaged: {fault}. "
-                "Run its study, which repairs or replaces the champion, or promote another version."
-            )
+            raise Damaged(f"Version {version.version} of '{version.name}' is damaged: {fault}")
         yield folder
 
 
@@ -84,7 +84,7 @@ def mend(client: MlflowClient, version: ModelVersion, workspace: Workspace, stag
         with sound_files(client, version):
             return None
     except Damaged as error:
-        damage = str(error).partition(". Run its study")[0]
+        damage = error.args[0]
     if stage is None and FILES_TAG in version.tags:
         stage = workspace.root / "stages" / _Files.model_validate_json(version.tags[FILES_TAG]).stage
     if stage is None or damaged_file(stage) or not _has_run(client, version):

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field, replace
 
 from data_contracts.names import Views
+from pipeline.config.findings import Finding
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
 from pipeline.dataset.objectives import GuardRule, choose_objective, fitting_objective, guard_of, labelled_view
 from pipeline.dataset.snapshot import KnownRecord, Snapshot
-from pipeline.dataset.warnings import data_warnings
-from pipeline.features.sources import check_features
+from pipeline.dataset.data_findings import data_findings
+from pipeline.features.sources import check_features, gaps_in
 from pipeline.features.stage import Features
 from pipeline.graph.stage import Graph, training_graph, whole_graph
 from pipeline.health.check import Health
@@ -33,7 +34,7 @@ class Dataset(Snapshot):
     profile: Profile
     objective: Objective
     guard: GuardRule | None
-    warnings: tuple[str, ...]
+    findings: tuple[Finding, ...]
     fitted_on: tuple[Objective, GuardRule | None] | None = None
     log_features: Features = field(default_factory=Features)
     known: dict[str, Stage[KnownRecord]] = field(default_factory=dict)
@@ -65,13 +66,13 @@ class Dataset(Snapshot):
 
     def with_features(self, features: Features) -> "Dataset":
         # What decoding found replaces what could be told from the files' names.
-        stale = tuple(f"The feature '{name}' " for name in features.stages)
-        warnings = [warning for warning in self.warnings if not warning.startswith(stale)]
-        warnings += [stage.record.warning for stage in features.stages.values() if stage.record.warning]
-        return replace(self, features=features, log_features=features, warnings=tuple(warnings))
+        stale = set(map(gaps_in, features.stages))
+        findings = [each for each in self.findings if each.kind not in stale]
+        findings += [each for stage in features.stages.values() for each in stage.record.findings]
+        return replace(self, features=features, log_features=features, findings=tuple(findings))
 
     def with_health(self, health: Health) -> "Dataset":
-        return replace(self, health=health, warnings=(*health.warnings, *self.warnings))
+        return replace(self, health=health, findings=(*health.findings, *self.findings))
 
 
 def assemble(job: Job, split: Split, graph: Graph, champions_objective: str = "") -> Dataset:
@@ -79,9 +80,9 @@ def assemble(job: Job, split: Split, graph: Graph, champions_objective: str = ""
     study = job.study
     objective, notes = choose_objective(study, split.record, champions_objective, split.log.record.data.sentence)
     guard, profile = guard_of(study, split.record, objective), _profile(study, split, split.tables, graph)
-    warnings = [*data_warnings(study, split, profile), *check_features(job, split.log), *notes]
+    findings = [*data_findings(study, split, profile), *check_features(job, split.log), *notes]
     fitted_on = fitting_objective(study, split.record) if objective.view == Views.OFF_POLICY else None
-    distinct = tuple(dict.fromkeys(warnings))
+    distinct = tuple(dict.fromkeys(findings))
     return Dataset(split.tables, graph, Features(), split, profile, objective, guard, distinct, fitted_on)
 
 

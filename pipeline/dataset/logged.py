@@ -12,6 +12,7 @@ from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.packing import PACKED_TABLES, pack
 from pipeline.dataset.periods import load_known
+from pipeline.ingest.tables import ids_of
 from pipeline.ingest.numbering import rows_of
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.ragged import PADDING, Ragged
@@ -56,7 +57,7 @@ def replay(dataset: Dataset, period: Period, scorer: Scorer, device: str) -> pl.
     past_items = tensors.lists(past, max(len(model.user_ids), past[Col.USER].to_numpy().max(initial=0) + 1), device)
     position = rows[Col.POSITION].to_numpy() - 1
     lists = _lists(model, asked[Col.USER_ID].to_list(), requests, past_items, int(position.max()) + 1)
-    shown = rows_of(rows[Col.ITEM_ID], tensors.ids(period.tables)[1]).fill_null(PADDING).cast(pl.Int64)
+    shown = rows_of(rows[Col.ITEM_ID], ids_of(period.tables)[1]).fill_null(PADDING).cast(pl.Int64)
     own = pl.Series(OWN_ITEM, lists.cpu().numpy()[rows[_NUMBER].to_numpy(), position])
     return rows.with_columns(shown.alias(Col.ITEM), own)
 

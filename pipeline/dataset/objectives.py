@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from data_contracts.names import Col, Views
+from pipeline.config.findings import Finding
 from pipeline.config.study import Study
 from pipeline.metrics.objective import Objective, parse_objective
 from pipeline.splits.records import SplitRecord
@@ -46,21 +47,19 @@ def labelled_view(split: SplitRecord, objective: Objective) -> str | None:
     return next((view for view in usable if split.validation.views.get(view, 0) >= _FEWEST_LABELLED_USERS), None)
 
 
-def choose_objective(study: Study, split: SplitRecord, champions: str, counts: str = "") -> tuple[Objective, list[str]]:
-    """The study's objective, else that of its champion, else the default for the data; and any warning about that."""
+def choose_objective(study: Study, split: SplitRecord, champions: str, counts: str) -> tuple[Objective, list[Finding]]:
+    """The study's objective, else that of its champion, else the default for the data; and any finding about that."""
     if study.evaluation.objective:
         return parse_objective(study.evaluation.objective, split.views, counts), []
     default = parse_objective(str(default_objective(split)), split.views, counts)
     if champions in ("", str(default)):
         return default, []
     if champions.partition("/")[0] not in split.views:
-        return default, [
-            f"The data no longer gives the champion's objective, {champions}, so {default} takes its place."
-        ]
-    return parse_objective(champions, split.views), [
-        f"The study keeps its champion's objective, {champions}, though the default for this data is {default}. "
-        "Set `objective` under [evaluation] to change it, or to keep it without this warning."
-    ]
+        lost = f"The data no longer gives the champion's objective, {champions}, so {default} takes its place."
+        return default, [Finding("objective", lost)]
+    kept = f"The study keeps its champion's objective, {champions}, though the default for this data is {default}."
+    advice = "Set `objective` under [evaluation] to change it, or to keep it without this warning."
+    return parse_objective(champions, split.views), [Finding("objective", f"{kept} {advice}")]
 
 
 def guard_of(study: Study, split: SplitRecord, objective: Objective) -> GuardRule | None:

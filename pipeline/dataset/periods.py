@@ -15,6 +15,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.snapshot import KnownRecord, Snapshot, snapshot_of
 from pipeline.dataset.stand_ins import stand_ins
 from pipeline.features.stage import Features, build_features
+from pipeline.ingest.tables import ids_of
 from pipeline.ingest.numbering import rows_of
 from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import PADDING
@@ -58,7 +59,7 @@ def with_periods(job: Job, dataset: Dataset, features: Features) -> Dataset:
     """The dataset, ready to train on: with the features of its training catalogue, and the record of each period."""
     by_user, by_item = tensors.click_counts(dataset, "cpu")
     digest = [dataset.tables.digest("users"), dataset.tables.record.catalogue, dataset.graph.stage.digest()]
-    trained = Trained(*tensors.ids(dataset.tables), by_user > 0, by_item, str(digest))
+    trained = Trained(*ids_of(dataset.tables), by_user > 0, by_item, str(digest))
     known = {
         period.name: known_stage(job, dataset, None)
         if period.tables == dataset.tables
@@ -73,7 +74,7 @@ def _placed(known: Known, today: Snapshot, trained: Trained) -> tuple[Known, Kno
     """With each of today's users and items related to the trained ones."""
     users, items = (
         tensors.tensor(rows_of(ids, pl.Series(theirs, dtype=pl.String)).fill_null(PADDING), "cpu")
-        for ids, theirs in zip(tensors.ids(today.tables), (trained.user_ids, trained.item_ids), strict=True)
+        for ids, theirs in zip(ids_of(today.tables), (trained.user_ids, trained.item_ids), strict=True)
     )
     users, clicked = users.masked_fill(~trained.modelled[users], PADDING), known.history.distinct.items
     features = [tensors.feature(stage, "cpu").vectors for stage in today.features.stages.values()]

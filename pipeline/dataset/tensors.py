@@ -14,7 +14,8 @@ from data_contracts.names import Col
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.features.stage import FeatureRecord
-from pipeline.ingest.tables import Tables, read_optional
+from pipeline.ingest.numbering import rows_by
+from pipeline.ingest.tables import Tables, read_optional, read_table
 from pipeline.scoring.history import MARKS, History
 from pipeline.scoring.item_columns import ItemColumn
 from pipeline.scoring.query import Known
@@ -24,9 +25,8 @@ from pipeline.training.data import NO_SLATE, Feature, Timeline, TrainingData
 
 
 def tensor(column: pl.Series, device: str) -> Tensor:
-    return torch.from_numpy(
-        (column.cast(pl.Int64) if column.dtype.is_integer() else column).to_numpy(writable=True)
-    ).to(device)
+    column = column.cast(pl.Int64) if column.dtype.is_integer() else column
+    return torch.from_numpy(column.to_numpy(writable=True)).to(device)
 
 
 def times(column: pl.Series, device: str) -> Tensor:
@@ -82,48 +82,29 @@ def training_data(dataset: Dataset, features: Sequence[str], device: str) -> Tra
 
 def _non_clicks(table: Path, users: int, device: str) -> Ragged:
     rows = store.scan(table).filter(~pl.col(Col.CLICK))
-    offsets = pad(_counts(rows, Col.USER, users, device).cumsum(0), (1, 0))
+    offsets = pad(tensor(rows_by(rows, Col.USER, users), device).cumsum(0), (1, 0))
     return Ragged(offsets, tensor(rows.select(Col.ITEM).collect(engine="streaming").to_series(), device))
-
-
-def _counts(rows: pl.LazyFrame, key: str, size: int, device: str) -> Tensor:
-    keys, counts = (tensor(column, device) for column in rows.group_by(key).len().collect(engine="streaming"))
-    return counts.new_zeros(size).index_put_((keys,), counts)
 
 
 def _timeline(table: Path, device: str) -> Timeline:
     events = store.read(schemas.EVENTS, table).with_columns(pl.col(Col.SLATE).fill_null(NO_SLATE))
-    user, item, slate, moment, click = (
-        tensor(events[key], device) for key in (*Col.PAIR, Col.SLATE, Col.MOMENT, Col.CLICK)
-    )
-    return Timeline(user, item, slate, moment, click, timed=bool(events[Col.TIME].count()))
+    columns = {key: tensor(events[key], device) for key in (*Col.PAIR, Col.SLATE, Col.MOMENT, Col.CLICK)}
+    return Timeline(**columns, timed=bool(events[Col.TIME].count()))
 
 
 def feature(stage: Stage[FeatureRecord], device: str) -> Feature:
     table = store.read(schemas.VECTORS, stage.table("vectors"))
-    return Feature(
-        tensor(table[Col.VECTOR], device), tensor(table[Col.PRESENT], device), _codes(table[Col.FIRST_TAG], device)
-    )
-
-
-def ids(tables: Tables) -> tuple[pl.Series, pl.Series]:
-    """The ids of the users and of the items, by row number."""
-    users, items = (store.read(schema, tables.table(str(schema.name))) for schema in (schemas.USERS, schemas.ITEMS))
-    return users[Col.USER_ID], items[Col.ITEM_ID]
+    vectors, present = tensor(table[Col.VECTOR], device), tensor(table[Col.PRESENT], device)
+    return Feature(vectors, present, _codes(table[Col.FIRST_TAG], device))
 
 
 def seen_items(snapshot: Snapshot, device: str) -> Ragged:
-    return lists(
-        store.read(schemas.PAST, snapshot.graph.stage.table("past")), snapshot.tables.record.sizes.user, device
-    )
+    return lists(read_table(snapshot.graph.stage, schemas.PAST), snapshot.tables.record.sizes.user, device)
 
 
 def click_counts(snapshot: Snapshot, device: str) -> tuple[Tensor, Tensor]:
     """The clicked pairs of each user, and of each item."""
-    clicks, sizes = (
-        store.read(schemas.CLICK_TIMES, snapshot.graph.stage.table("click_times")),
-        snapshot.tables.record.sizes,
-    )
+    clicks, sizes = read_table(snapshot.graph.stage, schemas.CLICK_TIMES), snapshot.tables.record.sizes
     user, item = tensor(clicks[Col.USER], device), tensor(clicks[Col.ITEM], device)
     return user.bincount(minlength=sizes.user), item.bincount(minlength=sizes.item)
 
@@ -141,7 +122,7 @@ def known_of(snapshot: Snapshot, device: str) -> Known:
 def non_click_counts(snapshot: Snapshot, device: str) -> Tensor:
     """For each item, the users who were shown it and never clicked."""
     rows = store.scan(snapshot.graph.stage.table("edges")).filter(~pl.col(Col.CLICK))
-    return _counts(rows, Col.ITEM, snapshot.tables.record.sizes.item, device)
+    return tensor(rows_by(rows, Col.ITEM, snapshot.tables.record.sizes.item), device)
 
 
 def too_old(tables: Tables, device: str) -> Tensor | None:

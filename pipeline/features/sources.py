@@ -7,6 +7,7 @@ import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
+from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
 from pipeline.config.study import FeatureSpec, FileSpec, Study
 from pipeline.features.media_files import files_by_cell, files_by_pattern
@@ -34,18 +35,16 @@ class Material:
     cells: pl.DataFrame | None = None
     files: dict[str, File] = field(default_factory=dict)
     gaps: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
 
-def check_features(job: Job, tables: Tables) -> list[str]:
-    """Raise whatever can be known to be wrong with the features before any is encoded, and return warnings."""
-    warnings = []
+def check_features(job: Job, tables: Tables) -> list[Finding]:
+    """Raise whatever can be known to be wrong with the features before any is encoded, and give the findings."""
+    findings = []
     for name in job.study.features:
         material = gather(job, name, tables)
-        warnings += material.warnings
-        if material.gaps:
-            warnings.append(describe_gaps(name, material.gaps, len(material.ids)))
-    return warnings
+        findings += [*material.findings, *gap_findings(name, material.gaps, len(material.ids))]
+    return findings
 
 
 def gather(job: Job, name: str, tables: Tables) -> Material:
@@ -77,15 +76,23 @@ def encoder_of(study: Study, name: str) -> str | Path:
     return spec.encoder
 
 
-def describe_gaps(name: str, gaps: dict[str, str], items: int) -> str:
+def gaps_in(name: str) -> str:
+    """The kind of finding that says how many items lack this feature."""
+    return f"gaps in {name}"
+
+
+def gap_findings(name: str, gaps: dict[str, str], items: int) -> list[Finding]:
+    if not gaps:
+        return []
     # One from the middle, since odd ids sort to the ends.
     item, reason = sorted(gaps.items())[len(gaps) // 2]
-    return f"The feature '{name}' is missing for {len(gaps):,} of {items:,} items, such as '{item}': {reason}."
+    sentence = f"The feature '{name}' is missing for {len(gaps):,} of {items:,} items, such as '{item}': {reason}."
+    return [Finding(gaps_in(name), sentence)]
 
 
 def require_coverage(name: str, gaps: dict[str, str], items: int) -> None:
     if items - len(gaps) < LEAST_COVERAGE * items:
-        raise InputError(f"{describe_gaps(name, gaps, items)} Check [features.{name}].")
+        raise InputError(f"{gap_findings(name, gaps, items)[0].sentence} Check [features.{name}].")
 
 
 def _read_cells(material: Material, job: Job, spec: FeatureSpec) -> None:
@@ -97,7 +104,7 @@ def _read_cells(material: Material, job: Job, spec: FeatureSpec) -> None:
     id_column = spec.id or (study.items.id if study.items else "")
     pieces = []
     for table in item_tables(job, file_spec, id_column, spec.column):
-        material.warnings += table.warnings
+        material.findings += table.findings
         piece = _cells_of(table, table.text(id_column), spec, file_spec)
         pieces.append(piece.with_columns(table=pl.lit(table.name)))
     rows = pl.concat(pieces).drop_nulls("value").filter(pl.col(Col.ITEM_ID).is_in(material.ids))

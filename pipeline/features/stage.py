@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
+from pipeline.config.findings import Finding
 from pipeline.features.cache import VectorCache
 from pipeline.features.media import load_vector, raise_unless_the_files_fault
 from pipeline.features.pretrained import revision_of
-from pipeline.features.sources import Material, describe_gaps, encoder_of, gather, require_coverage
+from pipeline.features.sources import Material, encoder_of, gap_findings, gather, require_coverage
 from pipeline.features.tabular import tag_vectors
 from pipeline.ingest.tables import Tables
 from pipeline.sources.remote import File, here
@@ -31,11 +32,11 @@ Vectors = dict[str, NDArray[np.float32]]
 
 
 class FeatureRecord(Record):
-    """How many items have no vector, with a sentence about them, and how many items this stage had to encode."""
+    """How many items have no vector, with a finding about them, and how many items this stage had to encode."""
 
     missing: int
     encoded: int
-    warning: str | None
+    findings: list[Finding]
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,10 @@ def _feature_stage(job: Job, tables: Tables, name: str, executor: Executor) -> S
         store.write(schemas.VECTORS, _table(material, vectors, kind), folder / "vectors.parquet", tables.record.sizes)
         gap_rows = pl.DataFrame(list(gaps.items()), {Col.ITEM_ID: pl.String, Col.REASON: pl.String}, orient="row")
         store.write(schemas.MEDIA_GAPS, gap_rows, folder / "gaps.parquet")
-        warning = describe_gaps(name, gaps, len(material.ids)) if gaps else None
-        return FeatureRecord(missing=len(gaps), encoded=encoded, warning=warning)
+        return FeatureRecord(missing=len(gaps), encoded=encoded, findings=gap_findings(name, gaps, len(material.ids)))
 
     inputs = [name, kind, cache and cache.folder.name, tables.record.catalogue, contents]
-    return job.workspace.stage(f"features:{name}", FeatureRecord, build, version=3, inputs=inputs)
+    return job.workspace.stage(f"features:{name}", FeatureRecord, build, version=4, inputs=inputs)
 
 
 def _cache_for(job: Job, name: str) -> VectorCache | None:
@@ -117,9 +117,8 @@ def _encoded(
     faults = {content: reason for result in results.values() for content, reason in result.items()}
     material.gaps |= {item: faults[content] for item, content in contents.items() if content in faults}
     known |= cache.read(missing) if missing else {}
-    return {item: known[content] for item, content in contents.items() if content not in faults}, len(missing) - len(
-        faults
-    )
+    vectors = {item: known[content] for item, content in contents.items() if content not in faults}
+    return vectors, len(missing) - len(faults)
 
 
 def _given(material: Material, kind: str) -> Vectors:

@@ -3,30 +3,28 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from data_contracts import schemas, store
+from data_contracts import schemas
 from data_contracts.names import Col
 from pipeline.config.study import HealthLimits, Study
 from pipeline.features.stage import Features
 from pipeline.health import whole
-from pipeline.health.counts import Day, RowCounts, count_rows, days_of
+from pipeline.health.counts import Day, RowCounts, count_rows
 from pipeline.health.daily import daily_findings, split_off_future
-from pipeline.health.findings import Finding
+from pipeline.config.findings import Finding
 from pipeline.health.history import History, Vitals, hashes_of, sample_of
-from pipeline.ingest.tables import Tables, servable_ids
+from pipeline.health.overview import Overview
+from pipeline.ingest.tables import Tables, ids_of, read_table, servable_ids
 from pipeline.storage.digests import digest_of
 from pipeline.storage.job import Job
 
 
 @dataclass(frozen=True)
 class Health:
-    """The worst finding of each measure, the severe ones first."""
+    """The findings have the severe ones first. Of those that compare with the past, they have the worst of each kind."""
 
     findings: tuple[Finding, ...]
     history: History
-
-    @property
-    def warnings(self) -> list[str]:
-        return [each.sentence for each in self.findings]
+    overview: Overview
 
     @property
     def hold(self) -> str | None:
@@ -37,12 +35,10 @@ class Health:
 def check_health(job: Job, tables: Tables, features: Features, past: History | None) -> Health:
     """`past` is the champion's history. Without a champion there is nothing to fall back on, so nothing is severe."""
     study, limits, counts = job.study, job.study.health, count_rows(job, tables)
-    days, findings = split_off_future(days_of(counts), job.started.date())
-    now = _vitals(job, tables, features, counts.record, days)
-    hashes = {
-        str(schema.name): hashes_of(store.read(schema, tables.table(str(schema.name)))[column])
-        for schema, column in ((schemas.USERS, Col.USER_ID), (schemas.ITEMS, Col.ITEM_ID))
-    }
+    every_day = [Day(**row) for row in read_table(counts, schemas.DAYS).to_dicts()]
+    days, findings = split_off_future(every_day, job.started.date())
+    now = _vitals(job, tables, features, counts.record.whole, days)
+    hashes = dict(zip(("users", "items"), map(hashes_of, ids_of(tables)), strict=True))
     definitions, thresholds = _definitions(study), digest_of([limits, study.promotion])
     # A change of limits is often how a fall was accepted, so the champions before it no longer count.
     same_rules = past is not None and (past.definitions, past.limits) == (definitions, thresholds)
@@ -56,14 +52,14 @@ def check_health(job: Job, tables: Tables, features: Features, past: History | N
             findings += whole.row_findings(now, recent, limits)
 
     accepted = tuple(each.key for each in findings if each.severe and each.key)
-    findings = [each if past and each.key not in past.accepted else each.as_warning() for each in findings]
+    findings = [each if past and each.key not in past.accepted else each._replace(severe=False) for each in findings]
     # A version with a severe finding goes live only by hand, and its data is then the new normal.
     if any(each.severe for each in findings) or not same_rules:
         recent = ()
     kept = (*(each for each in recent if not each.is_refresh), now)[-limits.champions :]
     samples = {kind: sample_of(each) for kind, each in hashes.items()}
     history = History(recent=kept, samples=samples, accepted=accepted, definitions=definitions, limits=thresholds)
-    return Health(_worst(findings), history)
+    return Health((*_worst(findings), *counts.record.findings), history, counts.record.overview)
 
 
 def _definitions(study: Study) -> str:
@@ -77,11 +73,11 @@ def _of_days(days: list[Day], past: History | None, limits: HealthLimits) -> lis
     span = past.recent[-1].span if past else None
     unseen = span[1].date() if span else days[-2:][0].day
     found = daily_findings(days, min(unseen, days[-2:][0].day), limits)
-    return [finding if day >= unseen else finding.as_warning() for day, finding in found]
+    return [finding if day >= unseen else finding._replace(severe=False) for day, finding in found]
 
 
 def _vitals(job: Job, tables: Tables, features: Features, counts: RowCounts, days: list[Day]) -> Vitals:
-    available = store.read(schemas.ITEMS, tables.table("items"))[Col.AVAILABLE]
+    available = read_table(tables, schemas.ITEMS)[Col.AVAILABLE]
     return Vitals(
         clicks=tables.record.data.clicks,
         counts=counts,
@@ -98,5 +94,5 @@ def _vitals(job: Job, tables: Tables, features: Features, counts: RowCounts, day
 def _worst(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     worst: dict[str, Finding] = {}
     for finding in sorted(findings, key=lambda each: not each.severe):
-        worst.setdefault(finding.measure, finding)
+        worst.setdefault(finding.kind, finding)
     return tuple(worst.values())

@@ -10,12 +10,13 @@ import polars.selectors as cs
 from data_contracts import schemas, store
 from data_contracts.names import Col
 from pipeline.ingest.events import event_pieces
-from pipeline.ingest.tables import Tables, read_optional
+from pipeline.config.findings import Finding
+from pipeline.health.overview import ROUNDED, Ids, Overview, of_days, of_ids, of_kinds
+from pipeline.ingest.numbering import rows_by
+from pipeline.ingest.tables import Tables, ids_of, read_optional, read_table
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 
-# How a spreadsheet or a column of floats spells a whole number: -2.38258E+18 or 42.0.
-_ROUNDED = r"^-?\d+(([.,]\d+)?[eE]\+\d+|\.0)$"
 
 
 class RowCounts(Record):
@@ -45,22 +46,31 @@ class Day(RowCounts):
     of_known_items: int
 
 
-def count_rows(job: Job, tables: Tables) -> Stage[RowCounts]:
-    def build(folder: Path) -> RowCounts:
+class Tally(Record):
+    """`findings` are what looks wrong in this log by itself, without any earlier one to compare it with."""
+
+    whole: RowCounts
+    overview: Overview
+    findings: list[Finding]
+
+
+def count_rows(job: Job, tables: Tables) -> Stage[Tally]:
+    def build(folder: Path) -> Tally:
         days, totals = zip(*map(_counts, _marked_pieces(tables)), strict=True)
         # No user is in two pieces, so all but these add up.
         busiest, sums = pl.max("of_busiest_user"), cs.integer().exclude("of_busiest_user").cast(pl.Int64).sum()
         daily = pl.concat(days).group_by(Col.DAY).agg(busiest.cast(pl.Int64), sums, pl.min("first"), pl.max("last"))
-        store.write(schemas.DAYS, schemas.only(schemas.DAYS, daily.sort(Col.DAY)), folder / "days.parquet")
-        return RowCounts(**pl.concat(totals).select(busiest, sums).row(0, named=True))
+        store.write(schemas.DAYS, daily := schemas.only(schemas.DAYS, daily.sort(Col.DAY)), folder / "days.parquet")
+        clicks, kinds = store.scan(tables.table("events")).filter(Col.CLICK), tables.record.kinds
+        user, item = ((ids, rows_by(clicks, key, len(ids))) for key, ids in zip(Col.PAIR, ids_of(tables), strict=True))
+        return Tally(
+            whole=RowCounts(**pl.concat(totals).select(busiest, sums).row(0, named=True)),
+            overview=Overview(user=Ids.of(*user), item=Ids.of(*item), events=kinds),
+            findings=[*of_ids(Col.USER, *user), *of_ids(Col.ITEM, *item), *of_days(daily), *of_kinds(kinds)],
+        )
 
-    inputs = tables.digest("events", "users", "items", "unlisted_items")
-    return job.workspace.stage("counts", RowCounts, build, version=1, inputs=inputs)
-
-
-def days_of(counts: Stage[RowCounts]) -> list[Day]:
-    """The days that have rows, oldest first."""
-    return [Day(**row) for row in store.read(schemas.DAYS, counts.table("days")).iter_rows(named=True)]
+    inputs = [tables.digest("events", "users", "items", "unlisted_items"), tables.record.kinds]
+    return job.workspace.stage("counts", Tally, build, version=2, inputs=inputs)
 
 
 def _counts(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -80,10 +90,10 @@ def _counts(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
 
 
 def _marked_pieces(tables: Tables) -> Iterator[pl.DataFrame]:
-    users, items = (store.read(schema, tables.table(str(schema.name))) for schema in (schemas.USERS, schemas.ITEMS))
+    items = read_table(tables, schemas.ITEMS)
     absent, time = read_optional(tables, schemas.UNLISTED_ITEMS), pl.col(Col.TIME)
     unlisted = pl.lit(False) if absent is None else pl.col(Col.ITEM).is_in(absent[Col.ITEM].implode())
-    rounded_users, rounded_items = (ids.str.contains(_ROUNDED) for ids in (users[Col.USER_ID], items[Col.ITEM_ID]))
+    rounded_users, rounded_items = (ids.str.contains(ROUNDED) for ids in ids_of(tables))
     by_item = store.scan(tables.table("events")).group_by(Col.ITEM).agg(first=time.min().dt.date(), last=time.max())
     spans = items.join(by_item.collect(engine="streaming"), Col.ITEM, "left", maintain_order="left")
     day, newest = time.dt.date(), pl.lit(spans["last"].max(), schemas.Time)

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from datetime import date, timedelta
 from statistics import fmean, median
 
+from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits
 from pipeline.health.counts import Day
-from pipeline.health.findings import Finding, Share, fault_rises, rate_change, rates_of
+from pipeline.health.rates import Share, fault_rises, rate_change, rates_of
 
 _DAY, _WEEK = timedelta(days=1), timedelta(days=7)
 _FEWEST_DAYS = 2
@@ -26,8 +27,8 @@ def split_off_future(days: Sequence[Day], today: date) -> tuple[list[Day], list[
     dates = {day.day for day in days}
     stray = next((day.day for day in future if day.day - _DAY not in dates and day is not days[0]), None)
     if stray is None:
-        return list(days), [Finding("future", clause, 1)]
-    findings = [Finding("future", clause, 2, f"future {day.day}") for day in future if day.day >= stray]
+        return list(days), [Finding.of("future", clause)]
+    findings = [Finding.of("future", clause, True, f"future {day.day}") for day in future if day.day >= stray]
     return [day for day in days if day.day < stray], findings
 
 
@@ -43,7 +44,7 @@ def daily_findings(days: Sequence[Day], since: date, limits: HealthLimits) -> It
         found += fault_rises(day, median(each.rows for each in busy), busy, where, limits)
         if day.users >= limits.min_users:
             found += _rates(day, busy, days[0], where, limits)
-        yield from ((day.day, each._replace(key=f"{each.measure} {day.day}")) for each in found)
+        yield from ((day.day, each._replace(key=f"{each.kind} {day.day}")) for each in found)
 
 
 def _rates(day: Day, earlier: list[Day], first: Day, where: tuple[str, str], limits: HealthLimits) -> Iterator[Finding]:
@@ -76,7 +77,7 @@ def _volume(day: Day, earlier: Sequence[Day], is_newest: bool, limits: HealthLim
     clause = said + (" by the same time of day" if is_newest else "")
     is_low = min(before) > max(limits.max_change * rows, limits.min_users) and not _may_be_quiet(day.day, earlier)
     if is_low or day.rows > limits.max_change * max(each.rows for each in earlier):
-        yield Finding("rows", clause, 1)
+        yield Finding.of("rows", clause)
 
 
 def _missing_before(day: Day, earlier: Sequence[Day]) -> Iterator[Finding]:
@@ -87,7 +88,7 @@ def _missing_before(day: Day, earlier: Sequence[Day]) -> Iterator[Finding]:
     )
     if not all(closed):
         when = f"on {gap[0]}" if len(gap) == 1 else f"from {gap[0]} to {gap[-1]}"
-        yield Finding("missing days", f"the log has no rows {when}", 1)
+        yield Finding.of("missing days", f"the log has no rows {when}")
 
 
 def _may_be_quiet(day: date, earlier: Sequence[Day]) -> bool:

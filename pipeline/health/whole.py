@@ -1,13 +1,13 @@
 """The whole log and its catalogue, against what recent champions saw."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from statistics import median
 
+from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits, Study
 from pipeline.config.wording import per_cent
-from pipeline.health.findings import Finding, Share, fault_rises, graded, log_ratio, rate_change, rates_of
+from pipeline.health.rates import Share, fault_rises, graded, log_ratio, rate_change, rates_of
 from pipeline.health.history import Vitals
 
 _WHERE = "in the log", "for recent champions"
@@ -52,7 +52,8 @@ def row_findings(now: Vitals, recent: Sequence[Vitals], limits: HealthLimits) ->
         added = Share(rate.part - before[-1].part, rate.whole - before[-1].whole)
         if (not now.span or now.span == recent[-1].span) and 0 <= added.part <= added.whole:
             where = "in the rows added since the champion", "before"
-            yield from (each.as_warning() for each in rate_change(name, added, before, where, limits, _ROWS_AS_ONE))
+            changes = rate_change(name, added, before, where, limits, _ROWS_AS_ONE)
+            yield from (each._replace(severe=False) for each in changes)
     if now.has_item_file != recent[-1].has_item_file:
         counts = counts.model_copy(update={"unlisted": 0})
     yield from fault_rises(counts, counts.rows, earlier, _WHERE, limits)
@@ -64,9 +65,9 @@ def time_findings(now: Vitals, champion: Vitals) -> Iterator[Finding]:
     last, champions_last = now.span[1].date(), champion.span[1].date()
     clause = f"the log ends on {last}, and the champion's went on to {champions_last}"
     if last < champions_last:
-        yield Finding("last day", clause, (champions_last - last).days)
+        yield Finding.of("last day", clause, (champions_last - last).days > 1)
     elif now.checked.date() - last > _STALE >= champion.checked.date() - champions_last:
-        yield Finding("last day", f"the log has had no new rows since {last}", 1)
+        yield Finding.of("last day", f"the log has had no new rows since {last}")
 
 
 def id_findings(
@@ -85,10 +86,10 @@ def id_findings(
             yield from _fall(f"ids of {kind}", clause, expected, kept, limits)
 
 
-def _fall(measure: str, clause: str, before: float, now: float, limits: HealthLimits) -> Iterator[Finding]:
+def _fall(kind: str, clause: str, before: float, now: float, limits: HealthLimits) -> Iterator[Finding]:
     """For what swings widely in a sound log: nothing up to `max_change`, and severe beyond it."""
     if before > limits.max_change * now:
-        yield Finding(measure, clause, math.inf)
+        yield Finding.of(kind, clause, severe=True)
 
 
 def _still_covered(then: Vitals, now: Vitals) -> float:

@@ -6,6 +6,7 @@ import polars as pl
 
 from data_contracts import schemas
 from data_contracts.names import Col
+from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
 from pipeline.ingest.item_file import ItemFile, read_items
 from pipeline.ingest.numbering import rows_of
@@ -16,7 +17,7 @@ _SUM_ROW = r"(?i)^((grand |sub)?totals?|sum|summe):?$"
 
 
 def catalogue(job: Job, clicked_or_shown: pl.Series, before: datetime | None = None) -> ItemFile:
-    """A numbered row for each item in the log or the item file, their kept columns, and any warnings.
+    """A numbered row for each item in the log or the item file, their kept columns, and any findings.
 
     With an item file, the column `listed` says which items are in it.
     The item file is today's. For the catalogue as it was `before` a time, it adds only the items published by then.
@@ -25,13 +26,12 @@ def catalogue(job: Job, clicked_or_shown: pl.Series, before: datetime | None = N
     if spec is None:
         unknown_texts = (pl.lit(None, pl.String).alias(column) for column in (Col.TITLE, Col.CATEGORY))
         unknown_time = pl.lit(None, schemas.Time).alias(Col.PUBLISHED)
-        return ItemFile(
-            _numbered(items.with_columns(*unknown_texts, unknown_time, pl.lit(True).alias(Col.AVAILABLE))), None, []
-        )
-
-    described, kept, warnings = read_items(job, spec)
+        items = items.with_columns(*unknown_texts, unknown_time, pl.lit(True).alias(Col.AVAILABLE))
+        return ItemFile(_numbered(items), None, [])
+    described, kept, findings = read_items(job, spec)
     sums = described.filter(pl.col(Col.ITEM_ID).str.contains(_SUM_ROW)).join(items, Col.ITEM_ID, "anti")
-    warnings += [f"The item file's row '{name}' was taken for a sum, and left out." for name in sums[Col.ITEM_ID]]
+    for name in sums[Col.ITEM_ID]:
+        findings.append(Finding("sum row", f"The item file's row '{name}' was taken for a sum, and left out."))
     described = described.join(sums, Col.ITEM_ID, "anti")
     if before:
         described = described.filter(
@@ -44,7 +44,7 @@ def catalogue(job: Job, clicked_or_shown: pl.Series, before: datetime | None = N
         )
         if len(unknown) == len(items):
             raise InputError(f"{message}, whose ids are like {example}. Check [items] id.")
-        warnings.append(f"{message}{', and count as unavailable' if spec.available else ''}.")
+        findings.append(Finding("unlisted items", f"{message}{', and count as unavailable' * bool(spec.available)}."))
     described = described.with_columns(pl.lit(True).alias(LISTED))
     # An item that is only in the item file has no clicks, so any minimum removes it.
     items = items.join(described, Col.ITEM_ID, "left" if job.study.log.min_item_clicks else "full", coalesce=True)
@@ -56,7 +56,7 @@ def catalogue(job: Job, clicked_or_shown: pl.Series, before: datetime | None = N
     if kept is not None:
         kept = kept.with_columns(rows_of(kept[Col.ITEM_ID], items[Col.ITEM_ID]).alias(Col.ITEM)).drop_nulls(Col.ITEM)
         kept = kept.select(list(schemas.ITEM_COLUMNS.columns)).sort(Col.COLUMN, Col.ITEM)
-    return ItemFile(items, kept, warnings)
+    return ItemFile(items, kept, findings)
 
 
 def _numbered(items: pl.DataFrame) -> pl.DataFrame:

@@ -7,31 +7,23 @@ import polars as pl
 
 from data_contracts.names import Col
 
-ROWS, CLICKS = "rows", "clicks"
+ROWS = "rows"
 
 
 class Census(NamedTuple):
-    """`users` and `items` have each id in order, with its `ROWS` and `CLICKS`. `timed` counts the rows with a time."""
+    """`users` has each id in order with its `ROWS`, and `items` each id. `timed` counts the rows with a time."""
 
     users: pl.DataFrame
-    items: pl.DataFrame
+    items: pl.Series
+    rows: int
+    clicks: int
     timed: int
     first: datetime | None
     last: datetime | None
 
-    @property
-    def rows(self) -> int:
-        return int(self.items[ROWS].sum())
-
-    @property
-    def clicks(self) -> int:
-        return int(self.items[CLICKS].sum())
-
 
 def census_of(rows: pl.LazyFrame) -> Census:
-    counts = {ROWS: pl.len().cast(pl.Int64), CLICKS: pl.sum(Col.CLICK).cast(pl.Int64)}
-    users, items = (
-        rows.group_by(key).agg(**counts).collect(engine="streaming").sort(key) for key in (Col.USER_ID, Col.ITEM_ID)
-    )
-    times = rows.select(timed=pl.count(Col.TIME), first=pl.min(Col.TIME), last=pl.max(Col.TIME))
-    return Census(users, items, *times.collect(engine="streaming").row(0))
+    users = rows.group_by(Col.USER_ID).len(ROWS).collect(engine="streaming").sort(Col.USER_ID)
+    items = rows.select(Col.ITEM_ID).unique().collect(engine="streaming").to_series().sort()
+    whole = rows.select(pl.len(), pl.sum(Col.CLICK), pl.count(Col.TIME), first=pl.min(Col.TIME), last=pl.max(Col.TIME))
+    return Census(users, items, *whole.collect(engine="streaming").row(0))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
 from pipeline.config.study import FileSpec
 from pipeline.ingest.numbers import present, read_numbers
@@ -16,7 +17,7 @@ from pipeline.scoring.conditions import QUOTING, Condition, Use
 from pipeline.scoring.errors import RequestError
 
 
-class Outcome(NamedTuple):
+class Tested(NamedTuple):
     """Which rows meet the condition, and for each row that could not be tested, why."""
 
     met: pl.Series
@@ -31,7 +32,7 @@ class FileCondition:
             self._condition = Condition(key, text)
         self.columns, self.columns_of_words = self._condition.columns, self._condition.columns_of_words
 
-    def on(self, table: RawTable, spec: FileSpec) -> Outcome:
+    def on(self, table: RawTable, spec: FileSpec) -> Tested:
         fault = pl.repeat(None, len(table.rows), dtype=pl.String, eager=True)
 
         def read(column: str, use: Use) -> pl.Series:
@@ -45,7 +46,7 @@ class FileCondition:
         with _as_input_error():
             met = self._condition.met(len(table.rows), read, self._time_of, table.name)
         self._warn_of_letter_case(table)
-        return Outcome(met, fault)
+        return Tested(met, fault)
 
     def value(self, table: RawTable, spec: FileSpec) -> pl.Series:
         def read(column: str, use: Use) -> pl.Series:
@@ -64,10 +65,11 @@ class FileCondition:
             cells = table.text(column)
             near = cells.filter(cells.str.to_lowercase().is_in([word.lower() for word in words]) & ~cells.is_in(words))
             if len(near):
-                table.warnings.append(
+                sentence = (
                     f"{table.name}: {len(near)} cells such as '{near[0]}' differ from the text in "
                     f"{self._condition.name} only in letter case, and do not match it. LOWER({column}) ignores case."
                 )
+                table.findings.append(Finding("letter case", sentence))
 
 
 def columns_of(text: str) -> list[str]:

@@ -13,6 +13,7 @@ import polars as pl
 import pyarrow as pa
 from bs4.dammit import UnicodeDammit
 
+from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.study import FileSpec
 from pipeline.ingest.delimited import read_delimited
@@ -57,24 +58,18 @@ def read_lines(
     data: bytes, name: str, suffix: str, spec: FileSpec, wanted: Sequence[str] | None, earlier: int = 0
 ) -> RawTable:
     """Delimited text or JSON, which starts after this many `earlier` lines of its file."""
-    data, warnings = _as_utf8(data, name, spec.encoding)
+    data, findings = _as_utf8(data, name, spec.encoding)
     require_memory(f"Reading {name}", data.count(b"\n") * BYTES_PER_LOG_ROW, TOO_LARGE)
     if suffix in _JSON_SUFFIXES:
         table = read_json_rows(name, data, wanted, earlier)
     else:
         table = read_delimited(name, data, spec, wanted, earlier)
-    if (
-        spec.encoding
-        and data
-        and b"\n" not in data
-        and b"\r" not in data
-        and wanted
-        and not any(map(table.has, wanted))
-    ):
+    is_one_line = data and b"\n" not in data and b"\r" not in data
+    if spec.encoding and is_one_line and wanted and not any(map(table.has, wanted)):
         raise InputError(
             f'{name} has no lines when it is read with encoding = "{spec.encoding}". Try without that key.'
         )
-    return replace(table, warnings=warnings)
+    return replace(table, findings=findings)
 
 
 def with_partitions(table: RawTable, wanted: Sequence[str] | None) -> RawTable:
@@ -86,13 +81,13 @@ def with_partitions(table: RawTable, wanted: Sequence[str] | None) -> RawTable:
     return replace(table, header=[*table.header, *keys], rows=rows)
 
 
-def read_text(path: Path, name: str, encoding: str) -> tuple[bytes, list[str]]:
-    """A file's text as UTF-8, and a warning if its encoding was a guess."""
+def read_text(path: Path, name: str, encoding: str) -> tuple[bytes, list[Finding]]:
+    """A file's text as UTF-8, and a finding if its encoding was a guess."""
     return _as_utf8(read_bytes(path, name), name, encoding)
 
 
-def _as_utf8(data: bytes, name: str, encoding: str) -> tuple[bytes, list[str]]:
-    warnings = []
+def _as_utf8(data: bytes, name: str, encoding: str) -> tuple[bytes, list[Finding]]:
+    findings = []
     if encoding:
         try:
             text = data.decode(encoding).removeprefix("\ufeff")
@@ -104,13 +99,14 @@ def _as_utf8(data: bytes, name: str, encoding: str) -> tuple[bytes, list[str]]:
         decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"])
         text = decoded.unicode_markup or ""
         if not (decoded.original_encoding or "utf").startswith("utf"):
-            warnings.append(f"{name} is not UTF-8 and was read as Windows-1252. If that is wrong, set `encoding`.")
+            guess = f"{name} is not UTF-8 and was read as Windows-1252. If that is wrong, set `encoding`."
+            findings.append(Finding("encoding", guess))
     if "\0" in text:
         raise InputError(
             f"{name} is not plain text, and is not named like parquet, a workbook or a compressed file. "
             'If it is UTF-16 without a BOM, set encoding = "utf-16-le".'
         )
-    return text.encode(), warnings
+    return text.encode(), findings
 
 
 def _workbook(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -> RawTable:

@@ -93,9 +93,7 @@ def time_lines(columns: Columns) -> Iterator[Line]:
     if not names:
         yield Line("time", "timestamp", "no column holds times", used=False)
     elif isinstance(doubt, InputError):
-        yield Line(
-            "time", names[0] if len(names) == 1 else names, str(doubt).partition("': ")[2], used=False, doubt=True
-        )
+        yield Line("time", names[0] if len(names) == 1 else names, str(doubt), used=False, doubt=True)
         yield Line("time_format", "%d/%m/%Y", used=False)
     else:
         yield Line("time", names[0] if len(names) == 1 else names)

@@ -12,6 +12,7 @@ import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
+from pipeline.config.findings import Finding
 from pipeline.config.study import Study
 from pipeline.ingest.events import by_user
 from pipeline.ingest.freshness import in_window, newest_time
@@ -27,7 +28,7 @@ class JoinRecord(Record):
     """`window` counts back from the `newest` time."""
 
     newest: datetime | None
-    warnings: list[str]
+    findings: list[Finding]
 
 
 def join_impressions(job: Job, rows: pl.LazyFrame, inputs: object) -> Stage[JoinRecord] | None:
@@ -76,7 +77,7 @@ def _of_served(folder: Path, study: Study, log: pl.LazyFrame, served: ServedRows
             add_requests(schemas.only(schemas.REQUESTS, requests).sort(Col.USER_ID, maintain_order=True))
             add_impressions(_as_table(shown.join(requests, Col.REQUEST_ID, "semi")))
             clicks += int(shown[Col.CLICK].sum())
-    return JoinRecord(newest=newest, warnings=list(served.warnings(clicks)))
+    return JoinRecord(newest=newest, findings=list(served.findings(clicks)))
 
 
 def _of_log(folder: Path, study: Study, log: pl.LazyFrame) -> JoinRecord:
@@ -96,7 +97,7 @@ def _of_log(folder: Path, study: Study, log: pl.LazyFrame) -> JoinRecord:
             rows = rows.filter(is_recent).with_columns(position, alone=pl.when(_SLATE.is_null()).then(Col.MOMENT))
             rows = rows.with_columns(each.over(*in_slate, "alone") for each in OUTCOMES).filter(_HAS_PROPENSITY)
             add_impressions(_as_table(rows.unique([*in_slate, "alone", Col.POSITION], keep="first")))
-    return JoinRecord(newest=newest, warnings=[])
+    return JoinRecord(newest=newest, findings=[])
 
 
 def _with_lone_slates(rows: pl.DataFrame) -> pl.DataFrame:

@@ -8,6 +8,7 @@ import polars as pl
 
 from data_contracts.names import Col
 from data_contracts.schemas import Time
+from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
 from pipeline.config.study import FileSpec, Items
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
@@ -41,20 +42,15 @@ class ItemFile(NamedTuple):
 
     items: pl.DataFrame
     kept: pl.DataFrame | None
-    warnings: list[str]
+    findings: list[Finding]
 
 
 def read_items(job: Job, spec: Items) -> ItemFile:
     """Of an item with several rows, each column's first value counts, and it is available if any row is."""
     available = FileCondition("available", spec.available) if spec.available else None
-    columns = [
-        spec.title or "title",
-        spec.category,
-        spec.published,
-        *spec.keep,
-        *(available.columns if available else []),
-    ]
-    pieces, kept, warnings = [], [], []
+    tested = available.columns if available else []
+    columns = [spec.title or "title", spec.category, spec.published, *spec.keep, *tested]
+    pieces, kept, findings = [], [], []
     for table in item_tables(job, spec, spec.id, columns):
         title = spec.title or ("title" if table.has("title") else "")
         ids = table.text(spec.id).to_frame(Col.ITEM_ID)
@@ -67,11 +63,11 @@ def read_items(job: Job, spec: Items) -> ItemFile:
             )
         )
         kept += [ids.with_columns(_kept(table, column, spec)) for column in spec.keep]
-        warnings += table.warnings
+        findings += table.findings
     first_known = pl.col(Col.TITLE, Col.CATEGORY, Col.PUBLISHED).drop_nulls().first()
     items = pl.concat(pieces).group_by(Col.ITEM_ID).agg(first_known, pl.col(Col.AVAILABLE).any())
     cells = pl.concat(kept).group_by(Col.COLUMN, Col.ITEM_ID).agg(pl.all().drop_nulls().first()) if kept else None
-    return ItemFile(items, cells, warnings)
+    return ItemFile(items, cells, findings)
 
 
 def _kept(table: RawTable, column: str, spec: Items) -> list[pl.Expr]:

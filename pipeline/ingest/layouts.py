@@ -26,12 +26,10 @@ def read_table(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | No
 
 def _vectors(path: Path, name: str, spec: FileSpec) -> RawTable:
     """Line n holds the numbers of item n."""
-    data, warnings = read_text(path, name, spec.encoding)
-    rows = pl.DataFrame(
-        {"vector": [line for line in data.decode().splitlines() if line.strip()]}, {"vector": pl.String}
-    )
+    data, findings = read_text(path, name, spec.encoding)
+    rows = pl.Series("vector", [line for line in data.decode().splitlines() if line.strip()], pl.String).to_frame()
     number = pl.int_range(pl.len())
-    return RawTable(name, [], rows.with_columns((number + 1).alias(LINE), item=number), warnings=warnings)
+    return RawTable(name, [], rows.with_columns((number + 1).alias(LINE), item=number), findings=findings)
 
 
 def _matrix(path: Path, name: str, spec: FileSpec) -> RawTable:

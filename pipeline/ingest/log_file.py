@@ -10,6 +10,7 @@ import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
+from pipeline.config.findings import Finding
 from pipeline.config.study import Source
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
 from pipeline.ingest.kinds import EVENT_COLUMNS, Kind, count_kinds, merged
@@ -26,7 +27,7 @@ _QUOTED_LENGTH = 500
 _VALUE = pl.col("value")
 _RANGES: dict[str, tuple[str, pl.Expr, type[pl.DataType]]] = {
     Col.POSITION: ("a whole number from 0 to 1,000", _VALUE.is_between(0, 1000) & (_VALUE % 1 == 0), pl.Int32),
-    Col.PROPENSITY: ("a chance above 0 and up to 1", _VALUE.is_between(0, 1, "right"), pl.Float64),
+    Col.PROPENSITY: ("a probability above 0 and up to 1", _VALUE.is_between(0, 1, "right"), pl.Float64),
 }
 
 
@@ -42,7 +43,7 @@ class FileRecord(Record):
     anonymous: int
     usable: int
     kinds: list[Kind]
-    warnings: list[str]
+    findings: list[Finding]
     span: tuple[datetime, datetime] | None = None
 
     @classmethod
@@ -54,14 +55,14 @@ class FileRecord(Record):
             anonymous=sum(record.anonymous for record in records),
             kinds=merged(kind for record in records for kind in record.kinds),
             usable=sum(record.usable for record in records),
-            warnings=list(dict.fromkeys(warning for record in records for warning in record.warnings)),
+            findings=list(dict.fromkeys(finding for record in records for finding in record.findings)),
             span=(min(times), max(times)) if times else None,
         )
 
 
 def ingest_stages(workspace: Workspace, source: Source) -> FileStages[FileRecord]:
     """The stages of a source's files."""
-    return FileStages(workspace, "ingest", FileRecord, partial(_ingest, source), 5, source.but(path=(), part=None))
+    return FileStages(workspace, "ingest", FileRecord, partial(_ingest, source), 6, source.but(path=(), part=None))
 
 
 def _ingest(source: Source, path: Path, name: str, folder: Path) -> FileRecord:
@@ -81,6 +82,22 @@ def _ingest(source: Source, path: Path, name: str, folder: Path) -> FileRecord:
 def read_source(source: Source, path: Path, name: str) -> tuple[pl.DataFrame, pl.DataFrame, FileRecord]:
     """The usable rows of a whole file, the rejected ones, and counts."""
     return _parsed(source, read_table(path, name, source, _wanted(source)))
+
+
+def remedies(source: Source) -> dict[str, str]:
+    """For each reason to reject a row that a key of the study can put right, how to."""
+    return {
+        _is_empty(source.user): ' If those are guests, set anonymous = [""] to leave them out.',
+        _is_no_time(source): " Set `time_format` if the times are good.",
+    }
+
+
+def _is_empty(column: str) -> str:
+    return f"{column} is empty"
+
+
+def _is_no_time(source: Source) -> str:
+    return f"{' '.join(source.time_columns)} is not a time"
 
 
 def _conditions(source: Source) -> dict[str, FileCondition]:
@@ -121,12 +138,10 @@ def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame
     )
     is_header = (user.str.to_lowercase() == fold(source.user)) & (item.str.to_lowercase() == fold(source.item))
     faults = [
-        pl.when(pl.col(Col.USER_ID).is_null()).then(pl.lit(f"{source.user} is empty")),
+        pl.when(pl.col(Col.USER_ID).is_null()).then(pl.lit(_is_empty(source.user))),
         pl.when(pl.col(Col.USER_ID).str.contains(LIST_SEPARATOR)).then(pl.lit(f"{source.user} is a list")),
-        pl.when(pl.col(Col.ITEM_ID).is_null()).then(pl.lit(f"{source.item} is empty")),
-        pl.when(pl.col(Col.TIME).is_null() & bool(source.time)).then(
-            pl.lit(f"{' '.join(source.time_columns)} is not a time")
-        ),
+        pl.when(pl.col(Col.ITEM_ID).is_null()).then(pl.lit(_is_empty(source.item))),
+        pl.when(pl.col(Col.TIME).is_null() & bool(source.time)).then(pl.lit(_is_no_time(source))),
         *(pl.lit(outcome.fault) for outcome in outcomes.values()),
         *(fault for _, fault in numbers.values()),
     ]
@@ -155,7 +170,7 @@ def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame
         anonymous=int(rows["anonymous"].sum()),
         usable=len(usable),
         kinds=count_kinds(usable, None if kinds is None else kinds.filter(kept)),
-        warnings=table.warnings,
+        findings=table.findings,
         span=span if span[0] else None,
     )
     return schemas.only(schemas.SOURCE_ROWS, usable), rejected, record
@@ -170,9 +185,8 @@ def _in_range(table: RawTable, source: Source, key: str) -> tuple[pl.Series, pl.
         wrong |= (
             numbers.is_null() & read_numbers(table, table.column(source.propensity), source.decimal)[0].is_not_null()
         )
-    return numbers.set(wrong, None).cast(kind).alias(key), pl.when(pl.lit(wrong)).then(
-        pl.lit(f"{column} is not {what}")
-    )
+    fault = pl.when(pl.lit(wrong)).then(pl.lit(f"{column} is not {what}"))
+    return numbers.set(wrong, None).cast(kind).alias(key), fault
 
 
 def _one_item_a_row(table: RawTable, item: str) -> RawTable:

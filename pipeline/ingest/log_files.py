@@ -13,7 +13,7 @@ from data_contracts.names import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import Part, Source
 from pipeline.ingest.impressions import JoinRecord, join_impressions
-from pipeline.ingest.log_file import FileRecord, ingest_stages
+from pipeline.ingest.log_file import FileRecord, ingest_stages, remedies
 from pipeline.ingest.partitions import Partitions
 from pipeline.sources.listing import files_named
 from pipeline.sources.remote import File
@@ -51,7 +51,7 @@ class LogFiles:
         return pl.concat(tables, how="diagonal")
 
 
-class Log(NamedTuple):
+class IngestedLog(NamedTuple):
     main: LogFiles
     randomised: LogFiles
     joined: Stage[JoinRecord] | None
@@ -66,14 +66,14 @@ class Log(NamedTuple):
         return store.scan(self.joined.table("rows")) if self.joined else self.main.scan()
 
 
-def ingest_log(job: Job, executor: Executor = in_turn, before: datetime | None = None) -> Log:
+def ingest_log(job: Job, executor: Executor = in_turn, before: datetime | None = None) -> IngestedLog:
     """With a time, also the partitions that a `window` needs if it ends `before` that."""
     study, panel = job.study, job.study.randomised_source
     # Without a date of publication, an item's age runs from its first row, however old that is.
     window = "" if study.items and study.max_age and not study.items.published else study.log.window
     main = _ingest_sources(job, study.log.all_sources, executor, window, before)
     randomised = _ingest_sources(job, [panel] if panel else [], executor, "", None)
-    return Log(main, randomised, join_impressions(job, main.scan(), main.inputs))
+    return IngestedLog(main, randomised, join_impressions(job, main.scan(), main.inputs))
 
 
 def _ingest_sources(
@@ -100,9 +100,7 @@ def _check_rejections(files: LogFiles, limit: float, sources: Sequence[Source]) 
         worst = max(files.stages, key=lambda stage: stage.record.rejected)
         table = store.read(schemas.REJECTED, worst.table("rejected"))
         file, line, reason, text = table.filter(pl.col(Col.REASON) == table[Col.REASON].mode().sort()[0]).row(0)
-        hint = " Set `time_format` if the times are good." if reason.endswith("a time") else ""
-        if reason in (f"{source.user} is empty" for source in sources):
-            hint = ' If those are guests, set anonymous = [""] to leave them out.'
+        hint = next((remedies(source)[reason] for source in sources if reason in remedies(source)), "")
         raise InputError(
             f"{total.rejected:,} of {total.rows:,} rows cannot be used, which is over max_rejected_share = {limit}. "
             f"The commonest fault is that of {file}, line {line}: {reason} ({text[:120]}).{hint} "

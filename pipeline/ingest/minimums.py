@@ -14,7 +14,7 @@ def apply_minimums(rows: pl.LazyFrame, census: Census, log: Log) -> pl.LazyFrame
     minimums = {
         key: least for key, least in ((Col.USER, log.min_user_clicks), (Col.ITEM, log.min_item_clicks)) if least
     }
-    ids = {Col.USER: census.users[Col.USER_ID], Col.ITEM: census.items[Col.ITEM_ID]}
+    ids = {Col.USER: census.users[Col.USER_ID], Col.ITEM: census.items}
     pairs = numbered(rows.filter(Col.CLICK), *ids.values()).select(Col.PAIR).unique().collect(engine="streaming")
     steps = [f"{_counts(pairs)} at first"]
     before = -1

@@ -10,6 +10,12 @@ def rows_of(ids: pl.Series, known: pl.Series) -> pl.Series:
     return ids.replace_strict(known, pl.int_range(len(known), eager=True), default=None, return_dtype=pl.Int32)
 
 
+def rows_by(rows: pl.LazyFrame, key: str, size: int) -> pl.Series:
+    """How many of the rows each user or each item has, by row number."""
+    numbers, counts = rows.group_by(key).len().collect(engine="streaming")
+    return pl.zeros(size, pl.Int64, eager=True).scatter(numbers, counts)
+
+
 def numbered(rows: pl.LazyFrame, user_ids: pl.Series, item_ids: pl.Series) -> pl.LazyFrame:
     """The rows with each id's place among these in place of the id. Every id must be among them."""
     user, item = (

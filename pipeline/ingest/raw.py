@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import polars as pl
 
 from data_contracts.names import Col
+from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError, suggest
 
 LINE = "\0line"
@@ -35,7 +36,7 @@ class RawTable:
     rows: pl.DataFrame
     faults: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=FAULT_COLUMNS))
     separator: str = ""
-    warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     ends_open: bool = False
 
     def with_columns(self, *columns: pl.Series) -> "RawTable":

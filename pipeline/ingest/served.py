@@ -9,6 +9,7 @@ import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
+from pipeline.config.findings import Finding
 from pipeline.config.durations import microseconds
 from pipeline.config.errors import InputError
 from pipeline.config.paths import scheme_of
@@ -75,12 +76,14 @@ class ServedRows:
         rows = rows.with_columns((pl.col("since") <= _LATEST).fill_null(False).alias(Col.DRAWN)).drop("since")
         return rows, served.with_columns(pl.col(Col.CLICK, Col.LIKE).fill_null(False))
 
-    def warnings(self, clicks: int) -> Iterator[str]:
+    def findings(self, clicks: int) -> Iterator[Finding]:
         """`clicks` counts the impressions that were clicked."""
         if nobody := _count(self._with_item.filter(pl.col(Col.USER_ID).is_null())):
-            yield f"{nobody:,} served rows have no user_id, so no click can be joined to them. They are left out."
+            lost = f"{nobody:,} served rows have no user_id, so no click can be joined to them. They are left out."
+            yield Finding("served without a user", lost)
         if not clicks:
-            yield (
+            yield Finding(
+                "served without clicks",
                 f"No click of the log answers any of the {_count(self._with_item):,} served rows. Check that the log "
                 "covers the time of serving, has the same ids, and has times of day in UTC."
             )

@@ -1,6 +1,7 @@
 """The tables stage: all of a study's files to `events`, `users`, `items` and the tables beside them."""
 
 import shutil
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from pandera.polars import DataFrameSchema
 from data_contracts import schemas, store
 from data_contracts.names import Col
 from data_contracts.store import Sizes
+from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
 from pipeline.config.study import FileSpec, Study
 from pipeline.ingest.catalogue import LISTED, catalogue
@@ -18,11 +20,11 @@ from pipeline.ingest.events import write_events
 from pipeline.ingest.freshness import first_rows, in_window, item_ages, newest_time
 from pipeline.ingest.impressions import known_before
 from pipeline.ingest.item_file import item_tables
-from pipeline.ingest.log_files import Log, ingest_log
+from pipeline.ingest.log_files import IngestedLog, ingest_log
 from pipeline.ingest.minimums import apply_minimums
 from pipeline.ingest.numbering import known_rows
 from pipeline.ingest.numbers import read_numbers
-from pipeline.ingest.overview import Overview, absurdities, ids_of
+from pipeline.ingest.kinds import Kind
 from pipeline.ingest.served import not_explored
 from pipeline.sources.file_stages import local_files
 from pipeline.storage.digests import digest_of
@@ -60,13 +62,13 @@ class TablesRecord(Record):
     """`catalogue` is the digest of the items' ids, and `rejections` counts the commonest reasons."""
 
     data: Counts
-    overview: Overview
+    kinds: list[Kind]
     sizes: Sizes
     catalogue: str
     timed: bool
     has_categories: bool
     rejections: dict[str, int]
-    warnings: list[str]
+    findings: list[Finding]
 
 
 Tables = Stage[TablesRecord]
@@ -78,7 +80,7 @@ def build_tables(job: Job, executor: Executor = in_turn) -> Tables:
 
 
 @rereading
-def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
+def tables_of(job: Job, log: IngestedLog, before: datetime | None = None) -> Tables:
     """The tables of the whole log, or those that its rows `before` a time would have given then."""
     study, panel = job.study, job.study.randomised_source
 
@@ -107,10 +109,10 @@ def tables_of(job: Job, log: Log, before: datetime | None = None) -> Tables:
         "truth": content(study.truth, truth),
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(name, TablesRecord, build, version=7, inputs=inputs)
+    return job.workspace.stage(name, TablesRecord, build, version=8, inputs=inputs)
 
 
-def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> TablesRecord:
+def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) -> TablesRecord:
     study, log, randomised = job.study, files.main, files.randomised
     rows = not_explored(files.scan()).filter((pl.col(Col.TIME) < before).fill_null(True)) if before else files.scan()
     firsts = first_rows(rows) if study.max_age else None
@@ -118,13 +120,7 @@ def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> Table
         rows = rows.filter(in_window(study.log.window, newest_time(rows)))
     census = census_of(rows)
     if not census.clicks:
-        keys = (
-            "[split] period and periods"
-            if before
-            else "`window`, `where` and `click`"
-            if study.log.window
-            else "`where` and `click`"
-        )
+        keys = "[split] period and periods" if before else "`window`, " * bool(study.log.window) + "`where` and `click`"
         raise InputError(
             f"The log has no clicks{f' before {before}' if before else ''}: {log.total.rows:,} rows were read and "
             f"{census.rows:,} kept. Check {keys}{', and `anonymous`' * bool(log.total.anonymous)}."
@@ -136,7 +132,7 @@ def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> Table
         census = census_of(rows)
 
     users = census.users.select(pl.int_range(pl.len(), dtype=pl.Int32).alias(Col.USER), Col.USER_ID)
-    items, kept_columns, warnings = catalogue(job, census.items[Col.ITEM_ID], before)
+    items, kept_columns, findings = catalogue(job, census.items, before)
     sizes = Sizes(len(users), len(items))
     clicks, likes = write_events(folder, rows, census, items[Col.ITEM_ID])
     rejected = store.read(schemas.REJECTED, *(stage.table("rejected") for stage in (*log.stages, *randomised.stages)))
@@ -158,9 +154,8 @@ def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> Table
         known = known_rows(pairs, users, items)
         written.append((schemas.RANDOMISED, known))
         if lost := len(pairs) - len(known):
-            warnings.append(
-                f"{lost:,} of the randomised log's {len(pairs):,} pairs have an unknown user or item, and are left out."
-            )
+            of_all = f"{lost:,} of the randomised log's {len(pairs):,} pairs"
+            findings.append(Finding("unknown pairs", f"{of_all} have an unknown user or item, and are left out."))
     if study.truth:
         written.append((schemas.TRUTH, known_rows(read_truth(job, study.truth), users, items)))
     for schema, table in written:
@@ -169,15 +164,7 @@ def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> Table
         for path in filter(Path.exists, map(files.joined.table, ("showings", "requests"))):
             shutil.copyfile(path, folder / path.name)
 
-    read, notes = log.total, files.joined.record.warnings if files.joined else []
-    if study.served and not files.joined:
-        notes = ["[served] names no file yet. `recause serve --log` writes them."]
-    if read.rejected:
-        warnings.append(f"{read.rejected:,} rows were rejected, and are listed in {schemas.REJECTED.name}.parquet.")
-    if read.anonymous:
-        warnings.append(f"{read.anonymous:,} rows have no user, by the ids under `anonymous`, and are left out.")
-    overview = Overview(user=ids_of(census.users), item=ids_of(census.items), events=read.kinds)
-    warnings += absurdities(overview, rows, census, items[Col.ITEM_ID])
+    read = log.total
     return TablesRecord(
         data=Counts(
             rows=read.rows,
@@ -190,21 +177,32 @@ def _build(folder: Path, job: Job, files: Log, before: datetime | None) -> Table
             first_time=census.first and f"{census.first.isoformat()}Z",
             last_time=census.last and f"{census.last.isoformat()}Z",
         ),
-        overview=overview,
+        kinds=read.kinds,
         sizes=sizes,
         catalogue=digest_of(items[Col.ITEM_ID].to_list()),
         timed=bool(census.timed),
         has_categories=bool(items[Col.CATEGORY].count()),
         rejections=dict(rejected[Col.REASON].value_counts().sort("count", Col.REASON, descending=True).head(10).rows()),
-        warnings=[*read.warnings, *randomised.total.warnings, *notes, *warnings],
+        findings=[*_of_files(study, files), *findings],
     )
+
+
+def _of_files(study: Study, log: IngestedLog) -> Iterator[Finding]:
+    read = log.main.total
+    yield from (*read.findings, *log.randomised.total.findings, *(log.joined.record.findings if log.joined else ()))
+    if study.served and not log.joined:
+        yield Finding("nothing served", "[served] names no file yet. `recause serve --log` writes them.")
+    if read.rejected:
+        yield Finding("rejected", f"{read.rejected:,} rows were rejected, and are listed in rejected.parquet.")
+    if nobody := read.anonymous:
+        yield Finding("anonymous", f"{nobody:,} rows have no user, by the ids under `anonymous`, and are left out.")
 
 
 def _explored_signal(study: Study) -> str:
     return Col.LIKE if any(source.like for source in study.log.all_sources) else Col.CLICK
 
 
-def randomised_pairs(study: Study, log: Log, before: datetime | None) -> pl.DataFrame | None:
+def randomised_pairs(study: Study, log: IngestedLog, before: datetime | None) -> pl.DataFrame | None:
     """The pairs of the randomised log, and those that the server explored `before` a time, each once and by id."""
     ids, tables = (Col.USER_ID, Col.ITEM_ID), []
     if study.served and log.joined:
@@ -222,13 +220,18 @@ def randomised_pairs(study: Study, log: Log, before: datetime | None) -> pl.Data
     return rows.group_by(ids).agg(pl.any(Col.RELEVANT), *firsts)
 
 
-def read_table(tables: Tables, schema: DataFrameSchema) -> pl.DataFrame:
+def read_table(tables: Stage[Record], schema: DataFrameSchema) -> pl.DataFrame:
     return store.read(schema, tables.table(str(schema.name)))
 
 
 def read_optional(tables: Tables, schema: DataFrameSchema) -> pl.DataFrame | None:
     """A table that only some studies have."""
     return read_table(tables, schema) if tables.table(str(schema.name)).exists() else None
+
+
+def ids_of(tables: Tables) -> tuple[pl.Series, pl.Series]:
+    """The ids of the users and of the items, by row number."""
+    return read_table(tables, schemas.USERS)[Col.USER_ID], read_table(tables, schemas.ITEMS)[Col.ITEM_ID]
 
 
 def servable_ids(tables: Tables) -> set[str]:

@@ -23,7 +23,7 @@ _PLAIN = (
 _DAY_FIRST = tuple(f"%d{mark}%m{mark}{year}" for mark in "/-" for year in _YEARS)
 _MONTH_FIRST = tuple(f"%m{mark}%d{mark}{year}" for mark in "/-" for year in _YEARS)
 _SPREADSHEET_1970 = 25_569
-PLAUSIBLE_YEARS = 1980, 2100
+_PLAUSIBLE_YEARS = 1980, 2100
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
@@ -78,7 +78,7 @@ def read_event_times(table: RawTable, columns: Sequence[str], time_format: str) 
 
 
 def is_plausible(times: pl.Series) -> pl.Series:
-    return times.dt.year().is_between(*PLAUSIBLE_YEARS).fill_null(False)
+    return times.dt.year().is_between(*_PLAUSIBLE_YEARS).fill_null(False)
 
 
 def _utc(times: pl.Series) -> pl.Series:

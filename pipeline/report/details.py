@@ -8,6 +8,7 @@ from scipy.stats import kendalltau
 
 from data_contracts import schemas, store
 from data_contracts.names import Views
+from pipeline.config.findings import sentences
 from pipeline.evaluation.off_policy import EFFECTIVE_ROWS, NO_SUPPORT
 from pipeline.evaluation.stage import Measurement, cutoffs
 from pipeline.evaluation.untrained import CHANCE
@@ -60,7 +61,7 @@ def details(job: Job, outcome: Outcome) -> dict[str, Any]:
         "rejections": dataset.log.record.rejections,
         "split": dataset.split.record,
         Views.COLD: next((row for row in outcome.cold if row["metric"] == f"ndcg@{k}"), None),
-        "warnings": dataset.warnings,
+        "warnings": sentences(dataset.findings),
         "absent": [row for row in outcome.leaderboard.statuses if row["status"] != "ok"],
     }
 

@@ -12,13 +12,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from pipeline.config.wording import figure, per_cent
-from pipeline.health.findings import Finding
+from pipeline.config.findings import Finding
 from pipeline.report.decision import HEADINGS, Decision, Help, advise, stack_sentences, trade_sentence, what_helped
 from pipeline.report.details import details
 from pipeline.report.forecast import Forecast, forecast
 from pipeline.report.glossary import change, few
 from pipeline.report.standing import Standing
-from pipeline.report.verdict import doubts, verdict
+from pipeline.report.verdict import model_findings, verdict
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.atomic import replacing
 from pipeline.storage.job import Job
@@ -29,7 +29,7 @@ _DETAILS = "details.html"
 
 
 class ReportRecord(Record):
-    """What the report says in words. `doubts` are the sentences of the `verdict` that are also warnings."""
+    """What the report says in words. `findings` are about the models, and the `verdict` repeats them."""
 
     name: str
     decision: Decision
@@ -38,7 +38,7 @@ class ReportRecord(Record):
     helped: list[Help]
     stacks: list[str]
     verdict: list[str]
-    doubts: list[str]
+    findings: list[Finding]
 
     def held(self, reason: str) -> "ReportRecord":
         decision = Decision(advice="hold", reason=f"The best model failed a safety check: {reason}.")
@@ -55,7 +55,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         helped=list(what_helped(outcome)),
         stacks=list(stack_sentences(outcome)),
         verdict=verdict(job, outcome),
-        doubts=list(doubts(outcome)),
+        findings=list(model_findings(outcome)),
     )
 
     def build(folder: Path) -> ReportRecord:
@@ -65,16 +65,12 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         return record
 
     inputs = [
-        [record, outcome.leaderboard.statuses, dataset.warnings],
-        [
-            dataset.log.digest(),
-            dataset.log.record,
-            dataset.split.stage.digest(),
-            [each.digest() for each in dataset.features.stages.values()],
-        ],
+        [record, outcome.leaderboard.statuses, dataset.findings],
+        [dataset.log.digest(), dataset.log.record, dataset.split.stage.digest()],
+        [each.digest() for each in dataset.features.stages.values()],
         [(each.stage.folder.name, each.model.components[0].fits[0].record) for each in outcome.test.values()],
     ]
-    return job.workspace.stage("report", ReportRecord, build, version=6, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=7, inputs=inputs)
 
 
 def write_final_page(
@@ -87,17 +83,9 @@ def write_final_page(
 def _write_page(
     record: ReportRecord, stage: Path, standing: Standing | None, folder: Path, findings: Sequence[Finding]
 ) -> Path:
-    html = (
-        _templates()
-        .get_template("page.html.jinja")
-        .render(
-            **dict(record),
-            heading=HEADINGS[record.decision["advice"]],
-            standing=standing,
-            findings=findings,
-            details=Markup((stage / _DETAILS).read_text(encoding="utf-8")),
-        )
-    )
+    heading, rest = HEADINGS[record.decision["advice"]], Markup((stage / _DETAILS).read_text(encoding="utf-8"))
+    values = dict(record) | {"heading": heading, "standing": standing, "findings": findings, "details": rest}
+    html = _templates().get_template("page.html.jinja").render(values)
     with replacing(folder / FILE_NAME) as draft:
         draft.write_text(html, encoding="utf-8")
     return folder / FILE_NAME

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from data_contracts.names import Views
+from pipeline.config.findings import Finding, sentences
 from pipeline.config.wording import figure, listed
 from pipeline.evaluation.comparisons import Comparison
 from pipeline.evaluation.untrained import CHANCE
@@ -17,7 +18,7 @@ _VERBS = {"better": "is better than", "worse": "is worse than", "no clear differ
 def verdict(job: Job, outcome: Outcome) -> list[str]:
     return [
         *_champion(outcome),
-        *doubts(outcome),
+        *sentences(model_findings(outcome)),
         *_standing(outcome),
         *_methods(outcome),
         *stack_sentences(outcome),
@@ -25,10 +26,11 @@ def verdict(job: Job, outcome: Outcome) -> list[str]:
     ]
 
 
-def doubts(outcome: Outcome) -> Iterator[str]:
-    """Signs that a model has learnt little. They are warnings too."""
+def model_findings(outcome: Outcome) -> Iterator[Finding]:
+    """Signs that a model has learnt little."""
     if floors := unbeaten_floors(outcome):
-        yield f"The champion, {outcome.winner.name}, does not clearly beat {floors} on {outcome.dataset.objective}."
+        weak = f"The champion, {outcome.winner.name}, does not clearly beat {floors} on {outcome.dataset.objective}."
+        yield Finding("weak champion", weak)
     stalled = dict.fromkeys(
         component.spec.label
         for each in outcome.test.values()
@@ -37,10 +39,8 @@ def doubts(outcome: Outcome) -> Iterator[str]:
     )
     if stalled:
         kept = "kept its first epoch" if len(stalled) == 1 else "each kept its first epoch"
-        yield (
-            f"{listed(stalled)} {kept}: training brought no gain on validation after it, so such a model may be "
-            "little more than its starting point."
-        )
+        why = "training brought no gain on validation after it, so such a model may have learnt very little"
+        yield Finding("first epoch", f"{listed(stalled)} {kept}: {why}.")
 
 
 def _champion(outcome: Outcome) -> Iterator[str]:
@@ -79,14 +79,12 @@ def _standing(outcome: Outcome) -> Iterator[str]:
             f"{guard.share:.0%} of the best model's score on {guard.on.view}."
         )
     elif guard:
-        yield f"The {guard.on.view} guard barred no leader" + (
-            ", though the blend's weights were chosen under it." if winner.role == "blend" else "."
-        )
+        yield f"The best model on validation also keeps at least {guard.share:.0%} of the best score on {guard.on.view}."
     if metric := outcome.headlines.get(Views.TRUTH):
         values = {name: each.value(Views.TRUTH, metric) for name, each in outcome.test.items()}
         place = 1 + sum(other > values[winner.name] for other in values.values())
         yield (
-            f"On the simulator's truth, which played no part in the choice, it takes place {place} of {len(values)} "
+            f"On the simulator's truth, which played no part in the choice, it ranks {place} of {len(values)} "
             f"with {figure(values[winner.name], 3)}."
         )
 

@@ -17,7 +17,7 @@ from data_contracts.store import Sizes
 from pipeline.config.errors import InputError
 from pipeline.config.study import Signal, Study
 from pipeline.ingest.events import event_pieces
-from pipeline.ingest.log_files import Log, ingest_log
+from pipeline.ingest.log_files import IngestedLog, ingest_log
 from pipeline.ingest.numbering import known_rows, number_slates, numbered
 from pipeline.ingest.periods import boundaries
 from pipeline.ingest.served import not_explored
@@ -121,7 +121,7 @@ def _known(span: _Span, randomised: pl.DataFrame | None) -> pl.DataFrame:
 
 
 def _write_part(
-    folder: Path, study: Study, log: Log, tables: Tables, spans: Sequence[_Span], signal: Signal
+    folder: Path, study: Study, log: IngestedLog, tables: Tables, spans: Sequence[_Span], signal: Signal
 ) -> PartRecord:
     until = spans[-1].end if spans[-1].part == Parts.VALIDATION else None
     periods = [_write_period(folder, study, span, log, signal, until, is_last=span is spans[-1]) for span in spans]
@@ -140,7 +140,7 @@ def _begun_in(span: _Span, impressions: pl.DataFrame) -> pl.DataFrame:
 
 
 def _write_period(
-    folder: Path, study: Study, span: _Span, log: Log, signal: Signal, until: datetime | None, *, is_last: bool
+    folder: Path, study: Study, span: _Span, log: IngestedLog, signal: Signal, until: datetime | None, *, is_last: bool
 ) -> tuple[pl.DataFrame, SlateCounts | None]:
     """Write a period's tables. Returns its views' rows, by id and with popularity, and its counts of slates."""
     is_inside = pl.col(Col.TIME).is_between(span.start, span.end, "left")

@@ -10,7 +10,9 @@ from benchmarks.common import outcome_of
 from flows.serving import served_log
 from flows.serving.messages import Question
 from flows.serving.served_log import ServedLog
+from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
+from pipeline.ingest.tables import ids_of
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import prepare_data
 from pipeline.dataset.logged import REQUEST, load_logged
@@ -58,7 +60,7 @@ def test_a_click_answers_the_last_showing_of_its_item_shortly_before_it(serve, t
     found = table_of(tables, "showings").sort("time", "position").select("request_id", "item_id", "click")
     assert found.rows() == [("r0", "x", False), ("r0", "y", False), ("r1", "x", True), ("r1", "z", False)]
     assert tables.record.data.clicks == 4
-    assert "1 served rows have no user_id" in tables.record.warnings[0]
+    assert "1 served rows have no user_id" in sentences(tables.record.findings)[0]
 
 
 @pytest.mark.parametrize("split", [{}, {"holdout": "random"}, {"period": "2h", "periods": 2}], ids=str)
@@ -81,7 +83,7 @@ def test_drawn_rows_are_the_randomised_log_and_only_the_refit_learns_their_click
     assert dataset.objective.view != "randomised", "so few users do not choose by default"
     model = Recommender.load(refit_winner(job, dataset, outcome.winner).folder, FILE_NAME)
     assert [row["item_id"] for row in model.recommend(["u0"], candidates=["new-a", "new-b"])] == ["new-b"]
-    assert any("no `off_policy` view" in each for each in dataset.warnings) == (split == {"holdout": "random"})
+    assert any("no `off_policy` view" in each for each in sentences(dataset.findings)) == (split == {"holdout": "random"})
 
 
 def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):
@@ -115,7 +117,7 @@ def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):
     outcome = outcome_of(job)
     dataset, model = outcome.dataset, recommender_of(outcome.dataset, outcome.winner)
     logged = load_logged(dataset, dataset.split.periods["test"][0], "cpu")
-    lists, item_ids = logged.requests.lists(model.scorer, 3), tensors.ids(dataset.tables)[1]
+    lists, item_ids = logged.requests.lists(model.scorer, 3), ids_of(dataset.tables)[1]
     assert 180 < len(logged.rows) < 200, "strangers without a history get the fallback"
     for request_id, number in logged.rows.select("request_id", REQUEST).rows():
         question = dict(questions[int(request_id[1:])])
@@ -134,7 +136,7 @@ def test_the_model_that_served_is_estimated_to_get_what_it_got(serve, tmp_path):
     keys = {"split": {"cuts": cuts}, "evaluation": {"objective": "natural/ndcg@5"}, **SERVED}
     job = job_in(tmp_path, {"time": "time"}, **keys)
     first = outcome_of(job, ["ease"])
-    assert "names no file yet" in " ".join(first.dataset.warnings)
+    assert "names no file yet" in " ".join(sentences(first.dataset.findings))
     model, rng, answers = recommender_of(first.dataset, first.winner), random.Random(0), []
     for second in range(1500):
         user = f"u{second % 200}"

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import polars as pl
 import pytest
 
+from pipeline.config.findings import sentences
 from pipeline.config.study_file import load_study
 from pipeline.features.stage import build_features
 from pipeline.health.check import check_health
@@ -86,23 +87,23 @@ def test_new_items_are_noticed_without_an_item_file(tmp_path):
 def test_without_a_champion_a_broken_day_only_warns(tmp_path):
     nights = Nights(nightly_shop(tmp_path))
     write_day(tmp_path, 10, renamed_likes)
-    assert (nights().hold, nights().warnings) == (None, [nights.last.findings[0].sentence])
-    assert nights.last.warnings[0].startswith("The like rate is 0.0% on 2023-12-19")
+    assert (nights().hold, sentences(nights().findings)) == (None, [nights.last.findings[0].sentence])
+    assert sentences(nights.last.findings)[0].startswith("The like rate is 0.0% on 2023-12-19")
 
 
 def test_a_lost_or_thin_day_warns_and_holds_nothing(tmp_path):
     nights = started(tmp_path)
     write_day(tmp_path, 12)
-    assert (nights().warnings, nights.last.hold) == (["The log has no rows from 2023-12-19 to 2023-12-20."], None)
+    assert (sentences(nights().findings), nights.last.hold) == (["The log has no rows from 2023-12-19 to 2023-12-20."], None)
     write_day(tmp_path, 13, visitors=5)
-    assert ("2023-12-22 has 60 rows" in " ".join(nights().warnings), nights.last.hold) == (True, None)
+    assert ("2023-12-22 has 60 rows" in " ".join(sentences(nights().findings)), nights.last.hold) == (True, None)
 
 
 def test_a_feed_that_has_stopped_warns_and_an_old_data_set_does_not(tmp_path):
     live, old = Nights(nightly_shop(tmp_path)), Nights(tmp_path / "study.toml")
     morning = datetime.fromtimestamp(FEED_START + 10 * DAY, UTC)
     assert [live(now=morning).findings, old().findings, old().findings] == [()] * 3
-    assert live(now=morning + timedelta(days=4)).warnings == ["The log has had no new rows since 2023-12-18."]
+    assert sentences(live(now=morning + timedelta(days=4)).findings) == ["The log has had no new rows since 2023-12-18."]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_a_whole_log_with_other_ids_holds(tmp_path):
 def test_a_log_without_times_is_judged_by_the_rows_that_were_added(tmp_path):
     nights = started(tmp_path, log={"time": None})
     write_day(tmp_path, 10, renamed_likes)
-    assert nights().warnings[0].startswith("The like rate is 0.0% in the rows added")
+    assert sentences(nights().findings)[0].startswith("The like rate is 0.0% in the rows added")
     write_day(tmp_path, 11, rounded_ids)
     assert "rounded number" in nights().hold
 

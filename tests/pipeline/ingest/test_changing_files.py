@@ -2,6 +2,7 @@
 
 import pytest
 
+from pipeline.config.findings import sentences
 from pipeline.ingest.tables import build_tables
 from pipeline.storage import file_digests
 from tests.nights import nightly_shop, rewritten_while_read
@@ -20,4 +21,4 @@ def test_an_item_file_that_keeps_changing_is_named_and_leaves_nothing_behind(tmp
     job = job_of(nightly_shop(tmp_path, days=1))
     with rewritten_while_read(tmp_path / "items.csv"), pytest.raises(file_digests.FileChanged, match=r"items\.csv"):
         build_tables(job)
-    assert not build_tables(job).record.warnings
+    assert not sentences(build_tables(job).record.findings)

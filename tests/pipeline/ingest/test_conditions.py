@@ -1,5 +1,6 @@
 import pytest
 
+from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
 from tests.studies import events_of, ingested
 
@@ -40,7 +41,7 @@ def test_a_column_is_read_as_what_it_is_compared_with(condition, users, tmp_path
 
 
 def test_text_that_differs_only_in_case_is_pointed_out(tmp_path):
-    assert "LOWER(country)" in ingested(tmp_path, LOG, {"where": "country = 'DE'"}).record.warnings[0]
+    assert "LOWER(country)" in sentences(ingested(tmp_path, LOG, {"where": "country = 'DE'"}).record.findings)[0]
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
 from pipeline.ingest.guess import draft_study
 from pipeline.ingest.tables import build_tables
 from tests.pipeline.ingest.test_reading import workbook
-from tests.studies import ingested, job_of, table_of
+from pipeline.health.counts import count_rows
+from tests.studies import job_in, warnings_about, ingested, job_of, table_of
 
 
 def base_log():
@@ -133,11 +135,12 @@ UNTIMED_EXPORTS = {
 
 @pytest.mark.parametrize("name", [*TIMED_EXPORTS, *UNTIMED_EXPORTS])
 def test_an_export_gives_all_its_events(name, tmp_path):
-    record = drafted(tmp_path, {name: (TIMED_EXPORTS | UNTIMED_EXPORTS)[name]})[1].record
+    tables = drafted(tmp_path, {name: (TIMED_EXPORTS | UNTIMED_EXPORTS)[name]})[1]
+    record, counted = tables.record, count_rows(job_in(tmp_path), tables).record
     assert record.data.numbers | {"likes": 0} == WHOLE | {"likes": 0}
     days = [time and time[:10] for time in (record.data.first_time, record.data.last_time)]
     assert days == (["2024-03-01", "2024-03-28"] if name in TIMED_EXPORTS else [None, None])
-    assert [warning for warning in record.warnings if "UTF-8" not in warning] == []
+    assert {each.kind for each in (*record.findings, *counted.findings)} <= {"encoding"}
 
 
 @pytest.mark.parametrize("nobody", ["NA", "NULL", "", "-1", "guest"])
@@ -154,14 +157,14 @@ def test_an_empty_user_names_its_remedy_and_a_guests_id_is_a_warning(tmp_path):
     with pytest.raises(InputError, match=r'set anonymous = \[""\]'):
         ingested(tmp_path, log(None))
     assert ingested(tmp_path, log(0), {"anonymous": 0}).record.data.anonymous == 200
-    assert any("The user '0' has 50% of the clicks" in each for each in ingested(tmp_path, log(0)).record.warnings)
+    assert any("The user '0' has 50% of the clicks" in each for each in warnings_about(tmp_path, log(0)))
 
 
 def test_ids_with_a_decimal_tail_are_joined_by_init_and_else_a_warning(tmp_path):
     floats = csv(USER.cast(pl.Float64), ITEM.cast(pl.Float64), rows=LOG[1::2])
     files = {"day1.csv": csv(USER, ITEM, rows=LOG[::2]), "day2.csv": floats}
     assert drafted(tmp_path, files, "day*.csv")[1].record.data.numbers == WHOLE | {"likes": 0}
-    warnings = ingested(tmp_path, None, {"path": "day*.csv", "user": "user_id", "item": "item_id"}).record.warnings
+    warnings = warnings_about(tmp_path, None, {"path": "day*.csv", "user": "user_id", "item": "item_id"})
     assert "'1' and '1.0' both occur" in warnings[0]
     assert "SPLIT_PART" in warnings[0]
 
@@ -181,7 +184,7 @@ def test_a_last_line_cut_off_inside_its_time_is_rejected(tmp_path):
 
 
 def test_a_column_of_small_numbers_as_the_time_is_a_warning(tmp_path):
-    warnings = ingested(tmp_path, csv(user=USER, item=ITEM, time=TIME.dt.day()), {"time": "time"}).record.warnings
+    warnings = warnings_about(tmp_path, csv(user=USER, item=ITEM, time=TIME.dt.day()), {"time": "time"})
     assert "400 events are dated 1970-01-01" in warnings[0]
 
 
@@ -198,13 +201,13 @@ def test_only_kinds_that_are_clicks_count_and_all_are_listed(clicks, others, tmp
     study, tables = drafted(tmp_path, {"log.csv": csv(USER, ITEM, what=pl.lit(kinds))})
     assert tables.record.data.clicks == 200
     assert all(f"{kind.lower()} (100)" in study for kind in kinds[:4])
-    seen = {event.kind: (event.rows, event.clicks) for event in tables.record.overview.events}
+    seen = {event.kind: (event.rows, event.clicks) for event in tables.record.kinds}
     assert seen == dict.fromkeys(clicks, (100, 100)) | dict.fromkeys(others, (100, 0))
 
 
 def test_dislikes_that_count_as_clicks_are_a_warning(tmp_path):
     log = csv(user=USER, item=ITEM, event_type=pl.lit(pl.Series(["like", "dislike"] * 200)))
-    assert "kind 'dislike' count as clicks" in ingested(tmp_path, log).record.warnings[0]
+    assert "kind 'dislike' count as clicks" in warnings_about(tmp_path, log)[0]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
 from tests.studies import TIMED, events_of, ingested, table_of
 
@@ -140,7 +141,7 @@ def test_a_file_without_a_header_takes_columns(tmp_path):
 
 def test_a_guessed_encoding_is_a_warning_and_the_study_overrides_it(tmp_path):
     content = "user,item\nЮля,1\n".encode("cp1251")
-    assert "set `encoding`" in ingested(tmp_path, content).record.warnings[0]
+    assert "set `encoding`" in sentences(ingested(tmp_path, content).record.findings)[0]
     assert events_of(ingested(tmp_path, content, {"encoding": "cp1251"})) == [("Юля", "1")]
 
 

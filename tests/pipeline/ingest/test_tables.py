@@ -1,5 +1,6 @@
 import pytest
 
+from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
 from pipeline.ingest.tables import build_tables
 from pipeline.storage.job import Job
@@ -89,8 +90,8 @@ def test_the_catalogue_is_the_logs_items_and_the_item_files(tmp_path):
     (tmp_path / "items.csv").write_text("id,stock\n1,0\n2,3\nTotal,3\n")
     tables = ingested(tmp_path, "user,item\na,1\na,3\n", items=ITEMS | {"available": "stock > 0"})
     assert table_of(tables, "items").select("item_id", "available").rows() == [("1", False), ("2", True), ("3", False)]
-    assert "'Total' was taken for a sum" in tables.record.warnings[0]
-    assert "such as '3', are not in the item file" in tables.record.warnings[1]
+    assert "'Total' was taken for a sum" in sentences(tables.record.findings)[0]
+    assert "such as '3', are not in the item file" in sentences(tables.record.findings)[1]
 
 
 @pytest.mark.parametrize(

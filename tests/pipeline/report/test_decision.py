@@ -1,4 +1,4 @@
-"""The advice, and the doubts that go with it."""
+"""The advice, and the findings that go with it."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ import pytest
 from benchmarks.common import compare
 from pipeline.config.wording import figure, per_cent
 from pipeline.report.decision import advise, trade_sentence, what_helped
-from pipeline.report.verdict import doubts, verdict
+from pipeline.report.verdict import model_findings, verdict
 from tests.studies import TIMED, job_of, shop_log, write_study
 
 
@@ -27,7 +27,7 @@ def clear(tmp_path_factory):
 
 def test_a_clear_winner_ships(clear):
     assert advise(clear)["advice"] == "ship"
-    assert not [doubt for doubt in doubts(clear) if "champion" in doubt]
+    assert "weak champion" not in [each.kind for each in model_findings(clear)]
 
 
 def test_each_view_has_its_own_best_baseline_and_the_gain_is_in_per_cent(clear):
@@ -59,16 +59,16 @@ def test_on_a_log_of_noise_the_champion_is_called_no_better_than_chance(tmp_path
         {"user": rng.integers(100, size=2000), "item": rng.integers(80, size=2000), "time": 1, "rating": 1}
     )
     outcome = outcome_on(tmp_path, noise, {"ease": {}, "mf": {"epochs": 3}, "blend": {}})
-    (doubt,) = (each for each in doubts(outcome) if "champion" in each)
-    assert "does not clearly beat chance or popularity" in doubt
-    assert doubt in verdict(job_of(tmp_path / "study.toml"), outcome)
+    (warning,) = (each.sentence for each in model_findings(outcome) if each.kind == "weak champion")
+    assert "does not clearly beat chance or popularity" in warning
+    assert warning in verdict(job_of(tmp_path / "study.toml"), outcome)
     assert advise(outcome)["advice"] == "hold"
 
 
 def test_a_fit_that_kept_its_first_epoch_is_named(tmp_path):
     methods = {"stuck": {"method": "dice", "epochs": 3, "learning_rate": 1e-12}, "mf": {"epochs": 8}}
     outcome = outcome_on(tmp_path, shop_log(), methods)
-    assert [each.partition(":")[0] for each in doubts(outcome)] == ["stuck kept its first epoch"]
+    assert [each.sentence.partition(":")[0] for each in model_findings(outcome)] == ["stuck kept its first epoch"]
     assert [(row.method, row.answer) for row in what_helped(outcome)] == [("stuck", "No")]
 
 

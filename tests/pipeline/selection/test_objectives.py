@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from benchmarks.common import compare, outcome_of
+from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
+from pipeline.ingest.tables import ids_of
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import prepare_data
 from pipeline.fitting.recipe import Incumbent
@@ -92,7 +94,7 @@ def test_catalogue_recall_finds_the_randomised_likes_in_the_list_that_would_be_s
     keys = {"items": {"available": "item_id <> 'i7'"}, "evaluation": {"objective": "randomised/catalogue_recall@20"}}
     outcome, _ = compare(study(LIKES, randomised=True, **keys), ["ease"])
     dataset, scorer = outcome.dataset, outcome.test["ease"].model.scorer(outcome.dataset, "cpu")
-    (period,), gone = dataset.split.periods["test"], tensors.ids(dataset.tables)[1].index_of("i7")
+    (period,), gone = dataset.split.periods["test"], ids_of(dataset.tables)[1].index_of("i7")
     past, recalls, known = pl.read_parquet(period.past), [], tensors.known_of(dataset, "cpu")
     for (user,), rows in pl.read_parquet(period.views).filter("relevant", view="randomised").group_by("user"):
         unlisted = {gone, *past.filter(user=user)["item"]}
@@ -111,7 +113,7 @@ def test_a_study_keeps_its_champions_objective_until_it_names_another(study):
     def next_run(champions, **evaluation):
         incumbent = Incumbent(recipe=first.winner.recipe, clicks=1, objective=champions, value=0)
         dataset = outcome_of(job_of(study(LIKES, evaluation=evaluation)), ["ease"], incumbent).dataset
-        return str(dataset.objective), " ".join(dataset.warnings)
+        return str(dataset.objective), " ".join(sentences(dataset.findings))
 
     objective, warnings = next_run("balanced/ndcg@20")
     assert (objective, "the default for this data is post_click/auc" in warnings) == ("balanced/ndcg@20", True)

@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.common import compare
+from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import prepare_data
@@ -120,4 +121,4 @@ def test_a_signal_that_the_log_lacks_skips_the_method_and_hcr_takes_none(tmp_pat
 def test_where_campaigns_buy_likes_engagement_is_the_deepest_signal(dials, signal, tmp_path):
     dataset = prepare_data(job_of(write_world(World(**dials), tmp_path)))
     assert dataset.split.record.post_click == dataset.profile.deepest == signal
-    assert any("as a campaign would cause" in each for each in dataset.warnings) == (signal == "engaged")
+    assert any("as a campaign would cause" in each for each in sentences(dataset.findings)) == (signal == "engaged")

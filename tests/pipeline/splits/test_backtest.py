@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.common import compare
 from data_contracts import schemas, store
+from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
 from pipeline.dataset import held_out
 from pipeline.dataset.assembly import prepare_data
@@ -174,7 +175,7 @@ def test_on_a_feed_trending_beats_popularity_joins_the_blend_and_is_the_fallback
     ],
 )
 def test_check_warns_of_a_split_that_hides_or_misses_fresh_items(split, warnings, tmp_path):
-    found = prepared(tmp_path, ROWS, CLICKS, split=split).warnings
+    found = sentences(prepared(tmp_path, ROWS, CLICKS, split=split).findings)
     assert len(found) == len(warnings)
     assert all(part in sentence for part, sentence in zip(warnings, found, strict=True))
 

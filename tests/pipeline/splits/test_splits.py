@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from data_contracts import schemas, store
 from data_contracts.names import Parts
+from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
 from pipeline.splits.balance import draw_balanced
 from pipeline.splits.stage import split_events
@@ -176,7 +177,7 @@ def test_cold_users_and_new_items_are_counted_apart_with_a_warning(tmp_path):
     )
     assert (dataset.split.record.test.cold_users, dataset.split.record.test.new_items) == (150, 1)
     assert not view_of(dataset, "test", "natural")["user"].str.starts_with("late").any()
-    assert "have no training clicks" in dataset.warnings[0]
+    assert "have no training clicks" in sentences(dataset.findings)[0]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""A finding about the data, and the measures that the checks of a day and of the whole log share."""
+"""The measures that the checks of a day and of the whole log share."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits
 from pipeline.config.wording import per_cent
 from pipeline.health.counts import RowCounts
@@ -11,29 +12,6 @@ from pipeline.health.counts import RowCounts
 # A change must be this many standard errors, so that a few rows raise nothing.
 _STANDARD_ERRORS = 4
 _NEARLY_NONE = 0.1
-
-
-class Finding(NamedTuple):
-    """`clause` says what is wrong, without a capital or a full stop. `size` is 1 at the limit, and over it is severe.
-
-    A finding about one day has a `key`, by which it is accepted along with the version that had it.
-    """
-
-    measure: str
-    clause: str
-    size: float
-    key: str = ""
-
-    @property
-    def severe(self) -> bool:
-        return self.size > 1
-
-    @property
-    def sentence(self) -> str:
-        return f"{self.clause[0].upper()}{self.clause[1:]}."
-
-    def as_warning(self) -> "Finding":
-        return self._replace(size=min(self.size, 1))
 
 
 class Share(NamedTuple):
@@ -45,10 +23,10 @@ class Share(NamedTuple):
         return self.part / self.whole if self.whole else 0.0
 
 
-def graded(measure: str, clause: str, change: float, limit: float) -> Iterator[Finding]:
-    """A finding if the change is over half its limit."""
+def graded(kind: str, clause: str, change: float, limit: float) -> Iterator[Finding]:
+    """A warning if the change is over half its limit, and a severe finding if it is over the limit."""
     if change > limit / 2:
-        yield Finding(measure, clause, change / limit if limit else math.inf)
+        yield Finding.of(kind, clause, change > limit)
 
 
 def log_ratio(larger: float, smaller: float) -> float:

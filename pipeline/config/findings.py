@@ -1,0 +1,29 @@
+"""Something that a user should know about their data, their study or a model."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Finding(NamedTuple):
+    """Code goes by the `kind`, and the `sentence` is for people. A `severe` finding keeps a model from going live.
+
+    One that has a `key` is accepted along with the version that had it, and is only a warning from then on.
+    """
+
+    kind: str
+    sentence: str
+    severe: bool = False
+    key: str = ""
+
+    @classmethod
+    def of(cls, kind: str, clause: str, severe: bool = False, key: str = "") -> "Finding":
+        """From a clause without a capital or a full stop."""
+        return cls(kind, f"{clause[0].upper()}{clause[1:]}.", severe, key)
+
+    @property
+    def clause(self) -> str:
+        return f"{self.sentence[0].lower()}{self.sentence[1:-1]}"
+
+
+def sentences(findings: Iterable[Finding]) -> list[str]:
+    return [each.sentence for each in findings]
