@@ -22,6 +22,8 @@ from data_contracts.names import Col
 from data_contracts.schemas import ViewName
 
 FORMAT_VERSION = 1
+# The served log gained `options` in its format 2, and its files of format 1 are read without that column.
+_LATER_VERSIONS = {"served": 2}
 _FORMAT_KEY = "recause.format"
 _MOST_REMEMBERED = 10_000
 # The schemas and contents that have passed in this process. A run reads a table many times, and a check is slow.
@@ -84,7 +86,7 @@ def writing(
                 raise ContractError(f"The {schema.name} table has user {first} out of order, or in two pieces.")
             last_user = last
         if writer is None:
-            stamped = table.schema.with_metadata({_FORMAT_KEY: str(FORMAT_VERSION), "recause.table": schema.name})
+            stamped = table.schema.with_metadata({_FORMAT_KEY: str(_version(schema)), "recause.table": schema.name})
             # A dictionary of numbers takes longer to build than it saves.
             texts = [name for name, kind in piece.schema.items() if not (kind.is_numeric() or kind.is_temporal())]
             file = stack.enter_context(path.open("wb"))
@@ -120,8 +122,8 @@ def read_where(schema: pa.DataFrameSchema, path: Path, condition: pl.Expr | str)
 
 def read(schema: pa.DataFrameSchema, *paths: Path) -> pl.DataFrame:
     """The rows of these files, one after another, checked once."""
-    tables, digests = zip(*map(_read_file, paths), strict=True)
-    table, key = pl.concat(tables), (schema.name, *digests)
+    tables, digests = zip(*(_read_file(path, _version(schema)) for path in paths), strict=True)
+    table, key = pl.concat(tables, how="diagonal"), (schema.name, *digests)
     try:
         if key not in _passed:
             check(schema, table)
@@ -129,6 +131,10 @@ def read(schema: pa.DataFrameSchema, *paths: Path) -> pl.DataFrame:
         raise ContractError(f"{error} It was read from {', '.join(map(str, paths[:3]))}.") from None
     _remember(key)
     return table
+
+
+def _version(schema: pa.DataFrameSchema) -> int:
+    return _LATER_VERSIONS.get(str(schema.name), FORMAT_VERSION)
 
 
 def _digest(path: Path) -> bytes:
@@ -142,14 +148,14 @@ def _remember(key: tuple[object, ...]) -> None:
     _passed.add(key)
 
 
-def _read_file(path: Path) -> tuple[pl.DataFrame, bytes]:
+def _read_file(path: Path, newest: int) -> tuple[pl.DataFrame, bytes]:
     """The table, and the digest of the very bytes that it came from."""
     try:
         with naming(path):
             content = path.read_bytes()
             metadata = pq.read_schema(pyarrow.BufferReader(content)).metadata or {}
-        if (version := int(metadata.get(_FORMAT_KEY.encode(), 0))) != FORMAT_VERSION:
-            raise ContractError(f"{path} has table format {version}, and this recause reads format {FORMAT_VERSION}.")
+        if not 1 <= (version := int(metadata.get(_FORMAT_KEY.encode(), 0))) <= newest:
+            raise ContractError(f"{path} has table format {version}, and this recause reads format {newest}.")
         table = pl.read_parquet(content)
     except (pyarrow.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise ContractError(f"{path} is damaged: {error}") from None

@@ -92,13 +92,15 @@ class ServedRows:
 def ingest_served(job: Job, spec: Served) -> list[Stage[Record]]:
     def build(path: Path, name: str, folder: Path) -> Record:
         try:
-            store.write(schemas.SERVED, store.read(schemas.SERVED, path), folder / "served.parquet")
+            rows = store.read(schemas.SERVED, path)
         except store.ContractError as error:
             raise InputError(f"{name}, under [served], is not as `recause serve --log` writes it. {error}") from None
+        rows = pl.concat([rows, pl.DataFrame(schema={Col.OPTIONS: pl.String})], how="diagonal")
+        store.write(schemas.SERVED, schemas.only(schemas.SERVED, rows), folder / "served.parquet")
         return Record()
 
     names = {file: name for pattern in spec.path for file, name in _files(pattern, job.study.folder).items()}
-    return list(FileStages(job.workspace, "served", Record, build, 1, None).of(names).values())
+    return list(FileStages(job.workspace, "served", Record, build, 2, None).of(names).values())
 
 
 def _files(pattern: str, folder: Path) -> dict[File, str]:
