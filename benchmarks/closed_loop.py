@@ -60,15 +60,15 @@ def loop(folder: Path, seed: int, share: float, rounds: int, methods: list[str] 
     del keys["randomised_log"], keys["truth"]
     # A round is a single moment, so a cut in time would leave whole rounds out of training.
     keys |= {"log": keys["log"] | {"path": "log*.csv"}, "served": {"path": "served"}, "split": {"holdout": "random"}}
-    job, incumbent, looks, rates = (
+    job, incumbent, reads, rates = (
         Job(load_study(write_study(folder, keys)), Workspace.open(folder / "workspace")),
         None,
         None,
         [],
     )
     for version in range(1, rounds + 2):
-        outcome = outcome_of(job, methods, incumbent, looks)
-        dataset, looks = outcome.dataset, outcome.choice.looks
+        outcome = outcome_of(job, methods, incumbent, reads)
+        dataset, reads = outcome.dataset, outcome.choice.reads
         value = outcome.leaderboard.validation[outcome.winner.name].objective(dataset)
         clicks, objective = dataset.log.record.data.clicks, str(dataset.objective)
         incumbent = Incumbent(recipe=outcome.winner.recipe, clicks=clicks, objective=objective, value=value)

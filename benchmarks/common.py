@@ -14,10 +14,10 @@ from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.recipe import Incumbent
 from pipeline.fitting.tuning import tune_methods
 from pipeline.health.check import check_health
-from pipeline.health.history import History, Vitals
+from pipeline.health.history import DataHistory, Vitals
 from pipeline.selection import leaderboard
-from pipeline.selection.looks import Looks
 from pipeline.selection.outcome import Outcome, choose_champion, measure_on_test
+from pipeline.selection.reads import TestReads
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Workspace
 
@@ -33,14 +33,14 @@ def write_study(folder: Path, keys: dict, name: str = "study") -> Path:
 
 
 def outcome_of(
-    job: Job, methods: Sequence[str] | None = None, incumbent: Incumbent | None = None, looks: Looks | None = None
+    job: Job, methods: Sequence[str] | None = None, incumbent: Incumbent | None = None, reads: TestReads | None = None
 ) -> Outcome:
     """The steps of `flows.study_flow` up to the choice of champion."""
     dataset, recipe = prepare_data(job, incumbent.objective if incumbent else ""), incumbent and incumbent.recipe
     plan = plan_for(job.study, dataset, MethodChoice(methods))
     features = build_features(job, dataset.log, leaderboard.features_needed(dataset, plan, recipe))
     dataset = with_periods(job, dataset, features)
-    past = incumbent and History(recent=(Vitals(clicks=incumbent.clicks),))
+    past = incumbent and DataHistory(recent=(Vitals(clicks=incumbent.clicks),))
     dataset = dataset.with_health(check_health(job, dataset.log, features, past))
     tuning = tune_methods(job, dataset, plan.specs)
     runs = [leaderboard.train_method(job, dataset, tuning.tuned(spec)) for spec in plan.specs]
@@ -48,7 +48,7 @@ def outcome_of(
     runs += [leaderboard.combine(job, dataset, label, settings, runs) for label, settings in plan.combiners.items()]
     rival = recipe and leaderboard.train_incumbent(job, dataset, plan, recipe, runs)
     results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, rival))
-    return choose_champion(job, results, incumbent, looks or Looks())
+    return choose_champion(job, results, incumbent, reads or TestReads())
 
 
 def compare(

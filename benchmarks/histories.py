@@ -18,9 +18,8 @@ from benchmarks.posters import poster_study
 from data_contracts import schemas, store
 from data_contracts.names import Parts
 from pipeline.config.study_file import load_study
-from pipeline.ingest.tables import ids_of
-from pipeline.dataset import tensors
 from pipeline.dataset.assembly import prepare_data
+from pipeline.ingest.tables import ids_of
 from pipeline.scoring.recommender import Recommender
 from pipeline.selection.refit import recommender_of
 from pipeline.storage.job import Job

@@ -46,7 +46,7 @@ class Feed:
     def log(self, seed: int, visits: int, share: float) -> pl.DataFrame:
         rng, explore = np.random.default_rng([seed, 1]), Exploration(share, generator=random.Random(seed))
         (users, items), visit = self.appeal.shape, np.repeat(np.arange(visits), PLACES)
-        rank, chance, _ = np.array([place for _ in range(visits) for place in explore.places(PLACES, items)]).T
+        rank, chance, _ = np.array([place for _ in range(visits) for place in explore.positions(PLACES, items)]).T
         user, position = rng.integers(users, size=visits)[visit], np.tile(np.arange(PLACES), visits)
         item = self.ranking[user, rank.astype(int)]
         click = rng.random(len(user)) < self.appeal[user, item] * LOOKED_AT[position]

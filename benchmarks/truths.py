@@ -10,10 +10,10 @@ import polars as pl
 import torch
 
 from benchmarks.common import write_study
-from pipeline.ingest.tables import ids_of
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.ingest.numbering import rows_of
+from pipeline.ingest.tables import ids_of
 from pipeline.metrics.evaluator import Evaluator
 from pipeline.metrics.validator import Validator
 from pipeline.metrics.views import View

@@ -147,7 +147,7 @@ SERVED = _table(
     },
     _holds("a request stands on its first row", (pl.col(Col.POSITION) == 1) == pl.col(Col.K).is_not_null()),
 )
-SHOWINGS = _table(
+IMPRESSIONS = _table(
     "showings",
     {
         Col.USER_ID: _ID,

@@ -56,7 +56,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
     results = tasks.evaluate(job, dataset, plan, runs, rival)
-    outcome = tasks.select_champion(job, results, incumbent, records.looks(registry))
+    outcome = tasks.select_champion(job, results, incumbent, records.reads(registry))
     model = tasks.refit(job, outcome)
     report = tasks.report(job, outcome)
     return tasks.register(job, outcome, model, report, tracker)

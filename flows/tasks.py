@@ -12,6 +12,7 @@ from flows.mlflow.registry import Registry
 from flows.mlflow.tracking import Tracker
 from flows.summary import RunSummary, decision_sentence, registration_sentence, run_summary
 from flows.task_graph import FailedAlone, executor, stage_task
+from pipeline.config.findings import Finding
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.periods import with_periods
@@ -26,15 +27,14 @@ from pipeline.fitting.tuning import Tuning, tune_methods
 from pipeline.graph.stage import Graph, training_graph
 from pipeline.health import check
 from pipeline.health.check import Health
-from pipeline.config.findings import Finding
-from pipeline.health.history import History
+from pipeline.health.history import DataHistory
 from pipeline.ingest.tables import Tables, build_tables
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.page import ReportRecord, write_final_page, write_report
 from pipeline.selection import leaderboard
 from pipeline.selection.leaderboard import MethodRun
-from pipeline.selection.looks import Looks
 from pipeline.selection.outcome import Outcome, Results, choose_champion, measure_on_test
+from pipeline.selection.reads import TestReads
 from pipeline.selection.refit import ModelRecord, refit_winner
 from pipeline.splits.split import Split
 from pipeline.splits.stage import split_events
@@ -90,7 +90,7 @@ def read_clicks_and_features(job: Job, tables: Tables) -> Snapshot:
 
 
 @stage_task(after=[extract_features, read_clicks_and_features])
-def check_health(job: Job, tables: Tables, features: Features, past: History | None) -> Health:
+def check_health(job: Job, tables: Tables, features: Features, past: DataHistory | None) -> Health:
     health = check.check_health(job, tables, features, past)
     for finding in health.findings:
         log.warning(f"{'Severe' if finding.severe else 'Warning'}: {finding.clause}.")
@@ -146,8 +146,8 @@ def evaluate(job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], 
 
 
 @stage_task(after=[evaluate])
-def select_champion(job: Job, results: Results, incumbent: Incumbent | None, looks: Looks) -> Outcome:
-    outcome = choose_champion(job, results, incumbent, looks)
+def select_champion(job: Job, results: Results, incumbent: Incumbent | None, reads: TestReads) -> Outcome:
+    outcome = choose_champion(job, results, incumbent, reads)
     log.info(f"The winner is {outcome.choice.winner}: {outcome.choice.reason}.")
     return outcome
 
@@ -171,7 +171,7 @@ def register(
     job: Job, outcome: Outcome, model: Stage[ModelRecord], page: Stage[ReportRecord], tracker: Tracker
 ) -> RunSummary:
     started, registry = time.perf_counter(), Registry(tracker.client, job.study.name)
-    records.note_looks(registry, outcome.choice.looks)
+    records.note_reads(registry, outcome.choice.reads)
     tracker.log_outcome(job, outcome, page.folder / REPORT)
     candidate, previous = registration.winner_of(outcome, model, tracker), records.last_trained(registry)
     registered = registration.register(registry, tracker, job.workspace, candidate)

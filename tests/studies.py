@@ -5,9 +5,9 @@ import polars as pl
 import tomli_w
 
 from data_contracts import schemas, store
+from pipeline.config.findings import sentences
 from pipeline.config.study_file import load_study
 from pipeline.dataset.assembly import prepare_data
-from pipeline.config.findings import sentences
 from pipeline.health.counts import count_rows
 from pipeline.ingest.tables import build_tables
 from pipeline.storage.job import Job

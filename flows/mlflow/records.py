@@ -4,15 +4,15 @@ from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
 from pipeline.config.errors import InputError
 from pipeline.fitting.recipe import Incumbent
-from pipeline.health.history import History, Vitals
+from pipeline.health.history import DataHistory, Vitals
 from pipeline.report.standing import Version
-from pipeline.selection.looks import Looks
+from pipeline.selection.reads import TestReads
 
 RECIPE_TAG = "recause.recipe"
 REFRESH_TAG = "recause.refresh_of"
 BROKEN_TAG = "recause.broken"
 HISTORY_TAG = "recause.history"
-_LOOKS_TAG = "recause.looks"
+_READS_TAG = "recause.looks"
 
 
 @retried
@@ -26,16 +26,16 @@ def last_trained(registry: Registry) -> Version | None:
 
 
 @retried
-def looks(registry: Registry) -> Looks:
+def reads(registry: Registry) -> TestReads:
     """How often the test rows have been read to confirm a challenger."""
     model = registry.model()
-    return Looks.model_validate_json(model.tags[_LOOKS_TAG]) if model and _LOOKS_TAG in model.tags else Looks()
+    return TestReads.model_validate_json(model.tags[_READS_TAG]) if model and _READS_TAG in model.tags else TestReads()
 
 
 @retried
-def note_looks(registry: Registry, looks: Looks) -> None:
-    if looks.number:
-        registry.client.set_registered_model_tag(registry.name, _LOOKS_TAG, looks.model_dump_json())
+def note_reads(registry: Registry, reads: TestReads) -> None:
+    if reads.number:
+        registry.client.set_registered_model_tag(registry.name, _READS_TAG, reads.model_dump_json())
 
 
 @retried
@@ -52,9 +52,9 @@ def incumbent(registry: Registry) -> Incumbent | None:
 
 
 @retried
-def history(registry: Registry) -> History | None:
+def history(registry: Registry) -> DataHistory | None:
     """What the champion and those before it were trained on, if there is a champion."""
     champion, record = registry.champion(), incumbent(registry)
     if champion and HISTORY_TAG in champion.tags:
-        return History.model_validate_json(champion.tags[HISTORY_TAG])
-    return History(recent=(Vitals(clicks=record.clicks),)) if record else None
+        return DataHistory.model_validate_json(champion.tags[HISTORY_TAG])
+    return DataHistory(recent=(Vitals(clicks=record.clicks),)) if record else None

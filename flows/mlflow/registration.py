@@ -11,10 +11,10 @@ from flows.mlflow.registry import ALIAS, Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.tracking import Tracker, metric_key
 from flows.mlflow.version_files import MODEL, mend, sound_files, upload
+from pipeline.config.findings import Finding
 from pipeline.config.wording import figure
 from pipeline.fitting.recipe import Incumbent
-from pipeline.config.findings import Finding
-from pipeline.health.history import History
+from pipeline.health.history import DataHistory
 from pipeline.ingest.tables import Tables, servable_ids
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.standing import Standing, Version
@@ -64,7 +64,7 @@ class Candidate:
     description: str
     reason: str
     hold: str | None
-    history: History
+    history: DataHistory
     tables: Tables
 
 
@@ -91,8 +91,8 @@ def register(registry: Registry, tracker: Tracker, workspace: Workspace, candida
             client.set_model_version_tag(registry.name, version.version, BROKEN_TAG, str(error)[:500])
             raise
 
-    pinned = champion and registry.is_pinned() and f"the alias is pinned to version {champion.version}"
-    hold = "; ".join(filter(None, [pinned or "", candidate.hold, fault and f"the new model is unfit to serve: {fault}"]))
+    pinned = f"the alias is pinned to version {champion.version}" if champion and registry.is_pinned() else None
+    hold = "; ".join(filter(None, [pinned, candidate.hold, fault and f"the new model is unfit to serve: {fault}"]))
     tags = {"promoted": str(not hold).lower(), "reason": hold or candidate.reason}
     for key, value in (tags | {HISTORY_TAG: candidate.history.model_dump_json()}).items():
         client.set_model_version_tag(registry.name, version.version, key, value)

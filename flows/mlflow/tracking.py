@@ -18,10 +18,10 @@ from flows.mlflow.retries import StoreUnavailable, retried
 from flows.mlflow.store import artifact_location
 from pipeline.config.addresses import public_values
 from pipeline.config.errors import InputError
+from pipeline.config.findings import Finding
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Result
 from pipeline.fitting.tuning import Tuning
-from pipeline.config.findings import Finding
 from pipeline.selection.leaderboard import MethodRun
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job

@@ -146,7 +146,7 @@ class Log(Source):
 
 
 class Served(Settings):
-    """What `recause serve --log` wrote. A row of the log answers a showing that came at most `within` before it."""
+    """What `recause serve --log` wrote. A row of the log answers an impression that came at most `within` before it."""
 
     path: Annotated[Paths, Field(min_length=1)]
     within: Annotated[Duration, Field(min_length=1)] = "30m"
@@ -196,7 +196,7 @@ class FeatureSpec(FileSpec):
         return self
 
 
-class Split(Settings):
+class SplitSettings(Settings):
     holdout: Holdout | None = None
     shares: tuple[Share, Share, Share] = (0.7, 0.1, 0.2)
     cuts: Annotated[tuple[str | int | float | datetime | date, ...], Field(min_length=2, max_length=2)] | None = None
@@ -213,7 +213,7 @@ class Split(Settings):
         return self
 
 
-class Evaluation(Settings):
+class EvaluationSettings(Settings):
     objective: str = ""
     exclude: Literal["clicked", "liked", "none"] = "clicked"
     mask_validation: bool = True
@@ -224,7 +224,7 @@ class Evaluation(Settings):
     seeds: Annotated[int, Field(ge=1, le=100)] = 1
 
 
-class Tuning(Settings):
+class TuningSettings(Settings):
     trials: NonNegativeInt = 0
     parallel: PositiveInt = 1
 
@@ -271,9 +271,9 @@ class Study(Settings):
     truth: FileSpec | None = None
     items: Items | None = None
     features: dict[Name, FeatureSpec] = Field(default_factory=dict)
-    split: Split = Split()
-    evaluation: Evaluation = Evaluation()
-    tuning: Tuning = Tuning()
+    split: SplitSettings = SplitSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    tuning: TuningSettings = TuningSettings()
     promotion: Promotion = Promotion()
     health: HealthLimits = HealthLimits()
     alerts: Alerts = Alerts()
@@ -312,8 +312,8 @@ class Study(Settings):
             return "given"
         if self.split.model_fields_set & {"period", "periods"}:
             return "backtest"
-        has_showings = any(source.time and (source.slate or source.propensity) for source in sources)
-        return "time" if self.split.cuts or self.served or has_showings else "random"
+        has_impressions = any(source.time and (source.slate or source.propensity) for source in sources)
+        return "time" if self.split.cuts or self.served or has_impressions else "random"
 
     @property
     def has_propensities(self) -> bool:
@@ -364,7 +364,7 @@ class Study(Settings):
             if used and not any(source.time for source in sources):
                 raise ValueError(f"{key} needs `time` under [log]")
         if self.served and any(source.propensity for source in sources):
-            raise ValueError("give [served] or `propensity` under [log], not both, or each showing would count twice")
+            raise ValueError("give [served] or `propensity` under [log], not both, or impressions would count twice")
         for key in ("randomised_log", "truth"):
             if (table := getattr(self, key)) and not table.path:
                 raise ValueError(f"[{key}] needs a `path`")

@@ -6,9 +6,9 @@ from data_contracts.names import Views
 from pipeline.config.findings import Finding
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
+from pipeline.dataset.data_findings import data_findings
 from pipeline.dataset.objectives import GuardRule, choose_objective, fitting_objective, guard_of, labelled_view
 from pipeline.dataset.snapshot import KnownRecord, Snapshot
-from pipeline.dataset.data_findings import data_findings
 from pipeline.features.sources import check_features, gaps_in
 from pipeline.features.stage import Features
 from pipeline.graph.stage import Graph, training_graph, whole_graph

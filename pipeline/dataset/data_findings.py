@@ -7,7 +7,7 @@ from data_contracts.names import Views
 from pipeline.config.findings import Finding
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
-from pipeline.splits.showings import replayable
+from pipeline.splits.impressions import replayable
 from pipeline.splits.split import Split
 
 

@@ -12,8 +12,8 @@ from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.packing import PACKED_TABLES, pack
 from pipeline.dataset.periods import load_known
-from pipeline.ingest.tables import ids_of
 from pipeline.ingest.numbering import rows_of
+from pipeline.ingest.tables import ids_of
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.ragged import PADDING, Ragged
 from pipeline.scoring.ranker import queries_per_chunk, rank
@@ -39,7 +39,7 @@ def replay(dataset: Dataset, period: Period, scorer: Scorer, device: str) -> pl.
 
     Either is `PADDING` if the model does not know the item, or would have left the position empty.
     """
-    rows = store.read(schemas.SHOWINGS, period.showings)
+    rows = store.read(schemas.IMPRESSIONS, period.impressions)
     if rows.is_empty():
         return rows
     if period.requests.exists():

@@ -15,8 +15,8 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.snapshot import KnownRecord, Snapshot, snapshot_of
 from pipeline.dataset.stand_ins import stand_ins
 from pipeline.features.stage import Features, build_features
-from pipeline.ingest.tables import ids_of
 from pipeline.ingest.numbering import rows_of
+from pipeline.ingest.tables import ids_of
 from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import PADDING
 from pipeline.storage.job import Job

@@ -12,7 +12,7 @@ from pipeline.fitting.plan import WITHOUT_CAUSAL
 from pipeline.metrics.statistics import ALPHA, Estimate, joint_differences, paired_difference
 
 Kind = Literal["control", "baseline", "uncorrected", "ablation", "floor", "trade"]
-Outcome = Literal["better", "worse", "no clear difference", "cannot be judged"]
+Judgement = Literal["better", "worse", "no clear difference", "cannot be judged"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Comparison:
     low: float | None
     high: float | None
     p: float | None
-    outcome: Outcome
+    outcome: Judgement
     against_value: float
     users: int
 
@@ -93,7 +93,7 @@ def compare(results: TestResults, validation: Mapping[str, Evaluation], winner: 
     return Comparisons(methods, floors, trades, forms)
 
 
-def outcome_of(difference: float, p: float | None) -> Outcome:
+def outcome_of(difference: float, p: float | None) -> Judgement:
     if p is None:
         return "cannot be judged"
     return "no clear difference" if p >= ALPHA else "better" if difference > 0 else "worse"

@@ -7,8 +7,8 @@ import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
-from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
+from pipeline.config.findings import Finding
 from pipeline.config.study import FeatureSpec, FileSpec, Study
 from pipeline.features.media_files import files_by_cell, files_by_pattern
 from pipeline.features.tabular import read_tags, read_vectors

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from data_contracts import schemas
 from data_contracts.names import Col
+from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits, Study
 from pipeline.features.stage import Features
 from pipeline.health import whole
 from pipeline.health.counts import Day, RowCounts, count_rows
 from pipeline.health.daily import daily_findings, split_off_future
-from pipeline.config.findings import Finding
-from pipeline.health.history import History, Vitals, hashes_of, sample_of
+from pipeline.health.history import DataHistory, Vitals, hashes_of, sample_of
 from pipeline.health.overview import Overview
 from pipeline.ingest.tables import Tables, ids_of, read_table, servable_ids
 from pipeline.storage.digests import digest_of
@@ -20,10 +20,10 @@ from pipeline.storage.job import Job
 
 @dataclass(frozen=True)
 class Health:
-    """The findings have the severe ones first. Of those that compare with the past, they have the worst of each kind."""
+    """The severe findings come first. Of those that compare with the past, each kind has only its worst."""
 
     findings: tuple[Finding, ...]
-    history: History
+    history: DataHistory
     overview: Overview
 
     @property
@@ -32,7 +32,7 @@ class Health:
         return "; ".join(each.clause for each in self.findings if each.severe) or None
 
 
-def check_health(job: Job, tables: Tables, features: Features, past: History | None) -> Health:
+def check_health(job: Job, tables: Tables, features: Features, past: DataHistory | None) -> Health:
     """`past` is the champion's history. Without a champion there is nothing to fall back on, so nothing is severe."""
     study, limits, counts = job.study, job.study.health, count_rows(job, tables)
     every_day = [Day(**row) for row in read_table(counts, schemas.DAYS).to_dicts()]
@@ -58,7 +58,7 @@ def check_health(job: Job, tables: Tables, features: Features, past: History | N
         recent = ()
     kept = (*(each for each in recent if not each.is_refresh), now)[-limits.champions :]
     samples = {kind: sample_of(each) for kind, each in hashes.items()}
-    history = History(recent=kept, samples=samples, accepted=accepted, definitions=definitions, limits=thresholds)
+    history = DataHistory(recent=kept, samples=samples, accepted=accepted, definitions=definitions, limits=thresholds)
     return Health((*_worst(findings), *counts.record.findings), history, counts.record.overview)
 
 
@@ -66,7 +66,7 @@ def _definitions(study: Study) -> str:
     return digest_of(sorted({(each.where, each.click, each.engaged, each.like) for each in study.log.all_sources}))
 
 
-def _of_days(days: list[Day], past: History | None, limits: HealthLimits) -> list[Finding]:
+def _of_days(days: list[Day], past: DataHistory | None, limits: HealthLimits) -> list[Finding]:
     """The days that the champion has not seen whole, and at least the last two. Those that it has seen only warn."""
     if not days:
         return []

@@ -9,14 +9,13 @@ import polars.selectors as cs
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
-from pipeline.ingest.events import event_pieces
 from pipeline.config.findings import Finding
 from pipeline.health.overview import ROUNDED, Ids, Overview, of_days, of_ids, of_kinds
+from pipeline.ingest.events import event_pieces
 from pipeline.ingest.numbering import rows_by
 from pipeline.ingest.tables import Tables, ids_of, read_optional, read_table
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
-
 
 
 class RowCounts(Record):

@@ -30,7 +30,7 @@ class Vitals(Record):
     is_refresh: bool = False
 
 
-class History(Record):
+class DataHistory(Record):
     """`recent` ends with the version's own vitals, and `samples` has hashes of some of its users' and items' ids.
 
     `accepted` has the keys of its severe findings. `definitions` and `limits` are digests of those parts of its study.

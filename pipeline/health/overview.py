@@ -61,9 +61,10 @@ def of_ids(key: str, ids: pl.Series, clicks: pl.Series) -> Iterator[Finding]:
             yield Finding("ids", f"{len(odd):,} {key} ids, such as '{odd[0]}', {fault.format(key=key)}.")
     tailed = ids.filter(ids.str.contains(_TAILED))
     if len(twins := tailed.filter(tailed.str.replace(r"\.0+$", "").is_in(ids.implode()))):
-        both = f"The {key}s '{twins[0].partition('.')[0]}' and '{twins[0]}' both occur, one of {len(twins):,} such pairs."
+        both = f"The {key}s '{twins[0].partition('.')[0]}' and '{twins[0]}' both occur"
         remedy = f"""To join them, set {key} = "SPLIT_PART(column, '.', 1)" with your column's name"""
-        yield Finding("ids", f"{both} {remedy}{', and [items] id likewise' * (key == Col.ITEM)}.")
+        remedy += ", and [items] id likewise" * (key == Col.ITEM)
+        yield Finding("ids", f"{both}, one of {len(twins):,} such pairs. {remedy}.")
 
 
 def of_days(days: pl.DataFrame) -> Iterator[Finding]:
@@ -76,5 +77,5 @@ def of_days(days: pl.DataFrame) -> Iterator[Finding]:
 
 
 def of_kinds(kinds: Sequence[Kind]) -> Iterator[Finding]:
-    if wrong := [f"'{each.kind}'" for each in kinds if each.clicks == each.rows and meaning_of(each.kind) == "no click"]:
+    if wrong := [f"'{kind}'" for kind, rows, clicks, *_ in kinds if clicks == rows and meaning_of(kind) == "no click"]:
         yield Finding("kinds", f"Events of the kind {listed(wrong)} count as clicks. If they are none, set `click`.")

@@ -7,8 +7,8 @@ from statistics import median
 from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits, Study
 from pipeline.config.wording import per_cent
-from pipeline.health.rates import Share, fault_rises, graded, log_ratio, rate_change, rates_of
 from pipeline.health.history import Vitals
+from pipeline.health.rates import Share, fault_rises, graded, log_ratio, rate_change, rates_of
 
 _WHERE = "in the log", "for recent champions"
 _STALE = timedelta(days=3)

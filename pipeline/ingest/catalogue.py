@@ -6,8 +6,8 @@ import polars as pl
 
 from data_contracts import schemas
 from data_contracts.names import Col
-from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
+from pipeline.config.findings import Finding
 from pipeline.ingest.item_file import ItemFile, read_items
 from pipeline.ingest.numbering import rows_of
 from pipeline.storage.job import Job

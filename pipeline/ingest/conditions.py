@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
+from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec
 from pipeline.ingest.numbers import present, read_numbers
 from pipeline.ingest.raw import RawTable, as_text, fold

@@ -13,8 +13,8 @@ import polars as pl
 import pyarrow as pa
 from bs4.dammit import UnicodeDammit
 
-from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError, suggest
+from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec
 from pipeline.ingest.delimited import read_delimited
 from pipeline.ingest.header import HEAD_ROWS, find_header

@@ -33,7 +33,7 @@ _EXAMPLES = {
 }
 _POLICY_COLUMNS = {
     "position": "where each item was shown",
-    "propensity": "the chance that each item was shown there, with which a model's gain can be estimated",
+    "propensity": "each impression's propensity, with which a model's gain can be estimated",
 }
 _LOG_KEYS = """\
 # window = "90d"                  # keep only the newest rows

@@ -63,8 +63,8 @@ def _of_served(folder: Path, study: Study, log: pl.LazyFrame, served: ServedRows
     newest, clicks = newest_time(served.joinable), 0
     with (
         store.writing(schemas.JOINED_ROWS, folder / "rows.parquet") as add_rows,
-        store.writing(schemas.SHOWINGS, folder / "showings.parquet") as add_impressions,
-        store.writing(schemas.SHOWINGS, folder / "explored.parquet") as add_explored,
+        store.writing(schemas.IMPRESSIONS, folder / "showings.parquet") as add_impressions,
+        store.writing(schemas.IMPRESSIONS, folder / "explored.parquet") as add_explored,
         store.writing(schemas.REQUESTS, folder / "requests.parquet") as add_requests,
     ):
         for pieces in by_user(folder, log, served.joinable):
@@ -90,7 +90,7 @@ def _of_log(folder: Path, study: Study, log: pl.LazyFrame) -> JoinRecord:
     in_slate = [Col.USER_ID, Col.SLATE_ID, Col.ITEM_ID]
     with (
         store.writing(schemas.JOINED_ROWS, folder / "rows.parquet") as add_rows,
-        store.writing(schemas.SHOWINGS, folder / "showings.parquet") as add_impressions,
+        store.writing(schemas.IMPRESSIONS, folder / "showings.parquet") as add_impressions,
     ):
         for (piece,) in by_user(folder, log):
             add_rows(rows := _with_lone_slates(piece) if study.holdout == "random" else piece)
@@ -112,5 +112,5 @@ def _with_lone_slates(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _as_table(impressions: pl.DataFrame) -> pl.DataFrame:
     """Only the server's impressions have a request, and only the log's a slate and a part."""
-    blank = pl.DataFrame(schema=schemas.types_of(schemas.SHOWINGS))
-    return pl.concat([blank, schemas.only(schemas.SHOWINGS, impressions)], how="diagonal").sort(pl.all())
+    blank = pl.DataFrame(schema=schemas.types_of(schemas.IMPRESSIONS))
+    return pl.concat([blank, schemas.only(schemas.IMPRESSIONS, impressions)], how="diagonal").sort(pl.all())

@@ -8,8 +8,8 @@ import polars as pl
 
 from data_contracts.names import Col
 from data_contracts.schemas import Time
-from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
+from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec, Items
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
 from pipeline.ingest.layouts import read_table

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import polars as pl
 
 from data_contracts.names import Col
-from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError, suggest
+from pipeline.config.findings import Finding
 
 LINE = "\0line"
 LIST_SEPARATOR = "\x1f"

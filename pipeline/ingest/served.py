@@ -9,9 +9,9 @@ import polars as pl
 
 from data_contracts import schemas, store
 from data_contracts.names import Col
-from pipeline.config.findings import Finding
 from pipeline.config.durations import microseconds
 from pipeline.config.errors import InputError
+from pipeline.config.findings import Finding
 from pipeline.config.paths import scheme_of
 from pipeline.config.study import FileSpec, Served
 from pipeline.scoring.exploration import CATALOGUE
@@ -85,7 +85,7 @@ class ServedRows:
             yield Finding(
                 "served without clicks",
                 f"No click of the log answers any of the {_count(self._with_item):,} served rows. Check that the log "
-                "covers the time of serving, has the same ids, and has times of day in UTC."
+                "covers the time of serving, has the same ids, and has times of day in UTC.",
             )
 
 

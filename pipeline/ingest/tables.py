@@ -11,8 +11,8 @@ from pandera.polars import DataFrameSchema
 from data_contracts import schemas, store
 from data_contracts.names import Col
 from data_contracts.store import Sizes
-from pipeline.config.findings import Finding
 from pipeline.config.errors import InputError
+from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec, Study
 from pipeline.ingest.catalogue import LISTED, catalogue
 from pipeline.ingest.census import census_of
@@ -20,11 +20,11 @@ from pipeline.ingest.events import write_events
 from pipeline.ingest.freshness import first_rows, in_window, item_ages, newest_time
 from pipeline.ingest.impressions import known_before
 from pipeline.ingest.item_file import item_tables
+from pipeline.ingest.kinds import Kind
 from pipeline.ingest.log_files import IngestedLog, ingest_log
 from pipeline.ingest.minimums import apply_minimums
 from pipeline.ingest.numbering import known_rows
 from pipeline.ingest.numbers import read_numbers
-from pipeline.ingest.kinds import Kind
 from pipeline.ingest.served import not_explored
 from pipeline.sources.file_stages import local_files
 from pipeline.storage.digests import digest_of
@@ -207,7 +207,7 @@ def randomised_pairs(study: Study, log: IngestedLog, before: datetime | None) ->
     ids, tables = (Col.USER_ID, Col.ITEM_ID), []
     if study.served and log.joined:
         is_recent, signal = in_window(study.log.window, before or log.joined.record.newest), _explored_signal(study)
-        rows = known_before(store.read_where(schemas.SHOWINGS, log.joined.table("explored"), is_recent), before)
+        rows = known_before(store.read_where(schemas.IMPRESSIONS, log.joined.table("explored"), is_recent), before)
         tables.append(rows.select(*ids, Col.TIME, relevant=signal, relevant_time=Col.TIME_OF[signal]))
     if panel := study.randomised_source:
         tables.append(log.randomised.scan().select(*ids, relevant=Col.LIKE if panel.like else Col.CLICK).collect())

@@ -17,7 +17,7 @@ _NEEDS: dict[str, str] = {
     Views.POST_CLICK: "`like` or `engaged` under [log], and users who have held-out clicks both with and without it",
     Views.SLATE: "`slate` under [log], and held-out slates with both a click and a non-click",
     Views.RANDOMISED: "a [randomised_log] with relevant items for users who clicked in training",
-    Views.OFF_POLICY: "`propensity` under [log] or a [served] log, and held-out showings with and without a click",
+    Views.OFF_POLICY: "`propensity` under [log] or a [served] log, and held-out impressions with and without a click",
 }
 
 

@@ -1,7 +1,7 @@
-"""What a new model would have got per place, from a log with propensities (Li et al., KDD 2018).
+"""What a new model would have got per impression, from a log with propensities (Li et al., KDD 2018).
 
-A logged row has an item a, shown at its place with chance μ, and a reward r. With w = 1 / μ where the new model would
-have put a there, and 0 elsewhere:
+A logged row has an item a, shown at its position with propensity μ, and a reward r. With w = 1 / μ where the new
+model would have put a there, and 0 elsewhere:
 
     IPS = mean w·r        SNIPS = Σ w·r / Σ w        DR = mean [ r̂(model's own item) + w·(r − r̂(a)) ]
 
@@ -28,8 +28,8 @@ _PRIOR_REWARDS = 2.0
 class Support(NamedTuple):
     """How far a log covers a model's lists.
 
-    `effective_rows` is (Σ w)² / Σ w². `missing` is 1 − mean w, which estimates the share of the model's places that
-    the log gave no chance, with the standard `error`. Far below 0, it shows that the propensities are too small.
+    `effective_rows` is (Σ w)² / Σ w². `missing` is 1 − mean w, which estimates the share of the model's impressions
+    that the log could not have shown, with the standard `error`. Far below 0, the propensities are too small.
     """
 
     effective_rows: float
@@ -62,16 +62,16 @@ def support(users: Rows, weights: Floats) -> Support:
 
 def estimates(users: Rows, weights: Floats, rewards: Floats, guess_shown: Floats, guess_own: Floats) -> Estimates:
     """The guesses are r̂ of each row's item, and of the item that the model would have put there."""
-    places, gained = np.bincount(users), np.bincount(users, weights * rewards)
-    dr = _ratio(np.bincount(users, guess_own + weights * (rewards - guess_shown)), places)
-    logged, snips = _ratio(np.bincount(users, rewards), places), _ratio(gained, np.bincount(users, weights))
-    return Estimates(dr, _ratio(gained, places), snips, logged, _ratio(dr, logged) - 1)
+    impressions, gained = np.bincount(users), np.bincount(users, weights * rewards)
+    dr = _ratio(np.bincount(users, guess_own + weights * (rewards - guess_shown)), impressions)
+    logged, snips = _ratio(np.bincount(users, rewards), impressions), _ratio(gained, np.bincount(users, weights))
+    return Estimates(dr, _ratio(gained, impressions), snips, logged, _ratio(dr, logged) - 1)
 
 
 def guessed_rewards(users: Rows, positions: Rows, rewards: Floats, shown: Rows, own: Rows) -> tuple[Floats, Floats]:
     """r̂ of the shown items and of the model's own: a rate for the position times a factor for the item.
 
-    It is fitted on other users' rows. An item below 0 is unknown if it was shown, and an empty place if it is the
+    It is fitted on other users' rows. An item below 0 is unknown if it was shown, and an empty position if it is the
     model's own.
     """
     guess_shown, guess_own = np.zeros(len(users)), np.zeros(len(users))

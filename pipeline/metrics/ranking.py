@@ -10,7 +10,7 @@ CATALOGUE_RECALL = "catalogue_recall"
 def at_k(name: str, k: int, hits: Tensor, relevant: Tensor) -> Tensor:
     """`hits` (Q, any) marks the relevant items of each list, best first, and `relevant` (Q) counts all there are."""
     hits = hits[:, :k].double()
-    place = torch.arange(1, hits.shape[1] + 1, device=hits.device, dtype=torch.float64)
+    position = torch.arange(1, hits.shape[1] + 1, device=hits.device, dtype=torch.float64)
     match name:
         case "recall":
             return hits.sum(1) / relevant
@@ -19,10 +19,10 @@ def at_k(name: str, k: int, hits: Tensor, relevant: Tensor) -> Tensor:
         case "hit":
             return hits.amax(1)
         case "mrr":
-            return (hits / place).amax(1)
+            return (hits / position).amax(1)
         case "ndcg":
-            discount = 1 / (place + 1).log2()
-            return (hits * discount).sum(1) / discount.cumsum(0)[relevant.clamp(max=len(place)) - 1]
+            discount = 1 / (position + 1).log2()
+            return (hits * discount).sum(1) / discount.cumsum(0)[relevant.clamp(max=len(position)) - 1]
     raise ValueError(f"unknown metric '{name}'")
 
 
@@ -36,5 +36,5 @@ def auc(scores: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
 def gini(counts: Tensor) -> float:
     """0 when every item is recommended equally often, and near 1 when one item takes all."""
     ordered = counts.double().sort().values
-    place = torch.arange(1, len(counts) + 1, device=counts.device)
-    return float(((2 * place - len(counts) - 1) * ordered).sum() / (len(counts) * ordered.sum().clamp(min=1)))
+    position = torch.arange(1, len(counts) + 1, device=counts.device)
+    return float(((2 * position - len(counts) - 1) * ordered).sum() / (len(counts) * ordered.sum().clamp(min=1)))

@@ -74,7 +74,7 @@ def concentration(shares: Mapping[str, ArrayLike]) -> Markup:
 
 
 def likes_against_clicks(clicks: ArrayLike, likes: ArrayLike, suspect: ArrayLike, *, rates: bool) -> Markup:
-    axes = _axes("Clicks per showing" if rates else "Clicks", "Likes per click")
+    axes = _axes("Clicks per impression" if rates else "Clicks", "Likes per click")
     x, y, marked = np.asarray(clicks), np.asarray(likes), np.asarray(suspect)
     step = 1 + len(x) // _MOST_POINTS
     axes.scatter(x[::step], y[::step], s=9, color=_ACCENT, alpha=0.35, linewidths=0)

@@ -17,7 +17,7 @@ from pipeline.evaluation.off_policy import EFFECTIVE_ROWS, NO_SUPPORT
 from pipeline.evaluation.stage import Measurement
 from pipeline.metrics.objective import REWARDS
 from pipeline.metrics.off_policy import FEWEST_USERS, MOST_UNSUPPORTED
-from pipeline.splits.records import ShowingCounts
+from pipeline.splits.records import ImpressionCounts
 
 # The normal quantiles of a two-sided test at 5%, and of 80% power.
 _SIGNIFICANT, _POWERFUL = 1.959964, 0.841621
@@ -27,7 +27,7 @@ _USUAL_SHARE, _MOST_SHARE, _SHORT_LIST = 0.1, 0.2, 50
 
 
 class Change(TypedDict):
-    """The champion's `value` per place against the `logged` one. `change` and its interval are shares of that."""
+    """The champion's `value` per impression against the `logged` one. `change` and its interval are shares of that."""
 
     value: float
     logged: float
@@ -44,7 +44,7 @@ class Experiment(TypedDict):
 
 
 class Remedy(TypedDict):
-    """Exploring this share of the places, from a pool of this many items, needs this many held-out clicks."""
+    """Exploring this share of the positions, from a pool of this many items, needs this many held-out clicks."""
 
     share: float
     pool: int
@@ -95,7 +95,7 @@ def users_per_arm(per_user: NDArray[np.float64], change: float) -> int:
 
 
 def exploration_needed(items: int, clicks: int) -> Remedy:
-    """For a model that differs at every place, the estimate's relative variance is pool / (share · clicks).
+    """For a model that differs at every position, the estimate's relative variance is pool / (share · clicks).
 
     The whole catalogue is preferred, since it covers every model and also gives a randomised log.
     """
@@ -109,7 +109,7 @@ def exploration_needed(items: int, clicks: int) -> Remedy:
     return Remedy(share=_USUAL_SHARE, pool=pool, clicks=_rounded_up(cost(pool) / _USUAL_SHARE))
 
 
-def _estimate(counts: ShowingCounts, clicks: Change, likes: Change | None) -> Iterator[str]:
+def _estimate(counts: ImpressionCounts, clicks: Change, likes: Change | None) -> Iterator[str]:
     def said(each: Change) -> str:
         low, high = (per_cent(end, "+") for end in (each["low"], each["high"]))
         return f"{per_cent(each['change'], '+')} (95% interval {low} to {high})"
@@ -118,7 +118,7 @@ def _estimate(counts: ShowingCounts, clicks: Change, likes: Change | None) -> It
     yield f"Against the lists that were logged, it is expected to change clicks by {said(clicks)}{also}."
     if counts.answered < 0.99 * counts.places:
         share = per_cent(counts.answered / counts.places)
-        yield f"That covers {share} of the places. The rest went to new visitors, who always get the fallback."
+        yield f"That covers {share} of the impressions. The rest went to new visitors, who always get the fallback."
 
 
 def _obstacle(dataset: Dataset, champion: Measurement) -> str:
@@ -126,11 +126,11 @@ def _obstacle(dataset: Dataset, champion: Measurement) -> str:
     if counts is None and dataset.log.table("showings").exists():
         return f"{lead} that needs a hold-out by time."
     if counts is None:
-        return f"{lead} the log does not say with what chance each item was shown."
+        return f"{lead} the log has no propensities, which say how likely each item was to be shown."
     if champion.find(Views.OFF_POLICY, NO_SUPPORT) is None:
-        return f"{lead} the test part has {counts.answered:,} showings to known users, with {counts.clicks:,} clicks."
+        return f"{lead} the test part has {counts.answered:,} impressions for known users and {counts.clicks:,} clicks."
     missing, rows = (champion.value(Views.OFF_POLICY, metric) for metric in (NO_SUPPORT, EFFECTIVE_ROWS))
-    worth = f"{lead} for its lists, the {counts.answered:,} places of {counts.users:,} users are worth {rows:,.0f}"
+    worth = f"{lead} for its lists, the {counts.answered:,} impressions of {counts.users:,} users are worth {rows:,.0f}"
     if abs(missing) <= MOST_UNSUPPORTED:
         return f"{worth}, which is too few."
     if missing < 0:

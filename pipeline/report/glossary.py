@@ -48,24 +48,24 @@ _VIEWS: dict[str, ViewWords] = {
     ),
     Views.OFF_POLICY: ViewWords(
         "estimated results when served",
-        "Each logged place at which a model would have shown the same item counts for 1 over the chance that it was "
-        "shown there. That assumes that a click depends only on the item and its position.",
+        "Each logged impression at which a model would have shown the same item counts for 1 over its "
+        "propensity. That assumes that a click depends only on the item and its position.",
     ),
     Views.TRUTH: ViewWords(
         "the simulator's true likes",
-        "The simulator's own chance of a like, over the whole catalogue. No real log has it, "
+        "The simulator's own probability of a like, over the whole catalogue. No real log has it, "
         "and it takes no part in any choice.",
     ),
 }
 _METRICS = {
-    "ndcg": "NDCG@{k} is 1 when the relevant items head the first {k} places, and 0 when none is among them.",
-    "recall": "Recall@{k} is the share of the relevant items that are in the first {k} places.",
-    "precision": "Precision@{k} is the share of the first {k} places that hold a relevant item.",
-    "hit": "Hit@{k} is the share of users with a relevant item in the first {k} places.",
-    "mrr": "MRR@{k} is 1 over the place of the first relevant item, or 0 past place {k}.",
+    "ndcg": "NDCG@{k} is 1 when the relevant items head the first {k} positions, and 0 when none is among them.",
+    "recall": "Recall@{k} is the share of the relevant items that are in the first {k} positions.",
+    "precision": "Precision@{k} is the share of the first {k} positions that hold a relevant item.",
+    "hit": "Hit@{k} is the share of users with a relevant item in the first {k} positions.",
+    "mrr": "MRR@{k} is 1 over the position of the first relevant item, or 0 past position {k}.",
     "auc": "AUC is how often a relevant item is ranked above one that is not, so chance is 0.5.",
     "catalogue_recall": "Catalogue recall@{k} is the share of the relevant ones in the top {k} of all items.",
-    "true_like": "True like@{k} is the mean chance of a like over the first {k} places.",
+    "true_like": "True like@{k} is the mean probability of a like over the first {k} positions.",
 }
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from pipeline.config.wording import figure, per_cent
 from pipeline.config.findings import Finding
+from pipeline.config.wording import figure, per_cent
 from pipeline.report.decision import HEADINGS, Decision, Help, advise, stack_sentences, trade_sentence, what_helped
 from pipeline.report.details import details
 from pipeline.report.forecast import Forecast, forecast

@@ -79,7 +79,7 @@ def _standing(outcome: Outcome) -> Iterator[str]:
             f"{guard.share:.0%} of the best model's score on {guard.on.view}."
         )
     elif guard:
-        yield f"The best model on validation also keeps at least {guard.share:.0%} of the best score on {guard.on.view}."
+        yield f"The leader on validation also keeps at least {guard.share:.0%} of the best score on {guard.on.view}."
     if metric := outcome.headlines.get(Views.TRUTH):
         values = {name: each.value(Views.TRUTH, metric) for name, each in outcome.test.items()}
         place = 1 + sum(other > values[winner.name] for other in values.values())

@@ -1,4 +1,4 @@
-"""Choosing the champion: on validation, with one look at test to confirm that a challenger beats the incumbent."""
+"""Choosing the champion: on validation, with one read of test to confirm that a challenger beats the incumbent."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from pipeline.fitting.recipe import Incumbent
 from pipeline.metrics.statistics import paired_difference
 from pipeline.selection.guard import Guard
 from pipeline.selection.leaderboard import Leaderboard
-from pipeline.selection.looks import Looks, sampled_rows
+from pipeline.selection.reads import TestReads, sampled_rows
 from pipeline.storage.digests import digest_of
 
 
@@ -30,14 +30,14 @@ class Pick:
 class Choice:
     """`winner` is refitted and registered. With a `hold`, which says why, the alias does not move to it.
 
-    `looks` counts the looks at the test rows, with this run's if it took one.
+    `reads` counts the reads of the test rows, with this run's if it took one.
     """
 
     pick: Pick
     winner: str
     reason: str
     hold: str | None
-    looks: Looks
+    reads: TestReads
 
 
 def pick_on_validation(dataset: Dataset, leaderboard: Leaderboard) -> Pick:
@@ -58,12 +58,12 @@ def pick_on_validation(dataset: Dataset, leaderboard: Leaderboard) -> Pick:
 
 
 def decide(
-    study: Study, results: TestResults, leaderboard: Leaderboard, incumbent: Incumbent | None, looks: Looks
+    study: Study, results: TestResults, leaderboard: Leaderboard, incumbent: Incumbent | None, reads: TestReads
 ) -> Choice:
     """The pick on validation wins, unless it fails to beat the incumbent on test."""
     dataset, pick = results.dataset, pick_on_validation(results.dataset, leaderboard)
     if incumbent is None:
-        return Choice(pick, pick.best, "first version", None, looks)
+        return Choice(pick, pick.best, "first version", None, reads)
     winner, objective = pick.best, dataset.objective
     if leaderboard.incumbent is None:
         reason = f"the champion's recipe ({incumbent.recipe.name}) cannot be trained any more"
@@ -78,19 +78,19 @@ def decide(
         reason = f"the log cannot tell the challenger {pick.best} from the champion's recipe on {objective}"
     else:
         both = results.test[pick.best], results.test[leaderboard.incumbent]
-        looks = looks.after(digest_of([[each.stage.digest() for each in both], str(objective)]), sampled_rows(dataset))
+        reads = reads.after(digest_of([[each.stage.digest() for each in both], str(objective)]), sampled_rows(dataset))
         gap = paired_difference(
             both[0].sample(objective.view, objective.metric), both[1].sample(objective.view, objective.metric)
         )
-        clearly = gap.mean > 0 and gap.p < looks.alpha
+        clearly = gap.mean > 0 and gap.p < reads.alpha
         winner = pick.best if clearly else leaderboard.incumbent
         reason = (
             f"the challenger {pick.best} is {'' if clearly else 'not '}clearly better than the champion's recipe "
             f"({leaderboard.incumbent}) on test: {figure(gap.mean, sign='+')} in {objective}, p = {gap.p:.2g}"
         )
-        if looks.number > 1:
-            reason += f", where look {looks.number} at these test rows needs p under {looks.alpha:.2g}"
-    return Choice(pick, winner, reason, _hold(study, dataset, leaderboard, winner, incumbent), looks)
+        if reads.number > 1:
+            reason += f", where read {reads.number} of these test rows needs p under {reads.alpha:.2g}"
+    return Choice(pick, winner, reason, _hold(study, dataset, leaderboard, winner, incumbent), reads)
 
 
 def _hold(study: Study, dataset: Dataset, leaderboard: Leaderboard, winner: str, incumbent: Incumbent) -> str | None:

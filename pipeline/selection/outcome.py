@@ -9,7 +9,7 @@ from pipeline.fitting.recipe import Incumbent
 from pipeline.fitting.trained import TrainedModel
 from pipeline.selection.champion import Choice, decide
 from pipeline.selection.leaderboard import Leaderboard
-from pipeline.selection.looks import Looks
+from pipeline.selection.reads import TestReads
 from pipeline.storage.job import Executor, Job, in_turn
 
 
@@ -37,8 +37,8 @@ def measure_on_test(job: Job, dataset: Dataset, leaderboard: Leaderboard, execut
     return Results(**vars(measure_all(job, dataset, models, executor)), leaderboard=leaderboard)
 
 
-def choose_champion(job: Job, results: Results, incumbent: Incumbent | None, looks: Looks) -> Outcome:
+def choose_champion(job: Job, results: Results, incumbent: Incumbent | None, reads: TestReads) -> Outcome:
     """Pick on validation. Test only confirms that the pick beats the incumbent."""
-    choice = decide(job.study, results, results.leaderboard, incumbent, looks)
+    choice = decide(job.study, results, results.leaderboard, incumbent, reads)
     comparisons = compare(results, results.leaderboard.validation, choice.winner)
     return Outcome(**vars(results), choice=choice, comparisons=comparisons)

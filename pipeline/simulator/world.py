@@ -106,7 +106,7 @@ class Population:
         return match
 
     def exposure(self) -> Floats:
-        """The chance that a place in a slate goes to each item: a feed shows more of what is hyped."""
+        """The chance that a position in a slate goes to each item: a feed shows more of what is hyped."""
         weights = np.exp(0.8 * self.world.conformity * self.hype)
         return weights / weights.sum()
 

@@ -25,9 +25,9 @@ def files_named(spec: FileSpec, folder: Path) -> dict[File, str]:
 def _files(pattern: str, spec: FileSpec, folder: Path) -> Iterable[File]:
     if spec.query:
         # SQLAlchemy is slow to import.
-        from pipeline.sources.sql import Query, query_partitions
+        from pipeline.sources.sql import SqlQuery, query_partitions
 
-        return query_partitions(Query(pattern, folder, spec.query, spec.partition))
+        return query_partitions(SqlQuery(pattern, folder, spec.query, spec.partition))
     if scheme_of(pattern):
         store, url = Store(pattern), pattern.rstrip("/")
         return delta_partitions(url, public(url)) if store.holds(f"{url}/{DELTA_LOG}") else store.files(url)

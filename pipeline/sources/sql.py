@@ -22,7 +22,7 @@ _POSTGRES = ("postgresql", "postgres")
 
 
 @dataclass(frozen=True)
-class Query:
+class SqlQuery:
     """`database` is a URL, or `$NAME` for the variable that holds one. That is read anew each time, and never kept."""
 
     database: str
@@ -71,7 +71,7 @@ class Query:
 
 @dataclass(frozen=True)
 class QueryPartition(Remote):
-    query: Query
+    query: SqlQuery
     value: Any
 
     def download(self, path: Path) -> None:
@@ -97,7 +97,7 @@ class QueryPartition(Remote):
         return [sa.column(self.query.partition) == self.value] if self.query.partition else []
 
 
-def query_partitions(query: Query) -> list[Remote]:
+def query_partitions(query: SqlQuery) -> list[Remote]:
     def name(value: object) -> str:
         folder = f"/{query.partition}={quote(str(value), safe='')}" if query.partition else ""
         return f"{public(query.database).partition('?')[0]}{folder}/query.parquet"

@@ -24,10 +24,10 @@ from pipeline.ingest.served import not_explored
 from pipeline.ingest.tables import Tables, randomised_pairs, read_optional, read_table, tables_of
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
 from pipeline.splits.holdout import part_at
+from pipeline.splits.impressions import START, HeldOut, write_impressions
 from pipeline.splits.pairs import collapse, known_pairs, pairs_by_part, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import PartRecord, SlateCounts, SplitRecord, describe_part
-from pipeline.splits.showings import START, HeldOut, write_showings
 from pipeline.splits.slates import Slates
 from pipeline.splits.split import Period, Split
 from pipeline.splits.views import ViewBuilder
@@ -132,7 +132,7 @@ def _write_part(
         HeldOut(span.name, partial(_begun_in, span), span.known, _known(span, None), span.start, until)
         for span in spans
     )
-    return record.with_showings(write_showings(folder, study, tables, held_out))
+    return record.with_impressions(write_impressions(folder, study, tables, held_out))
 
 
 def _begun_in(span: _Span, impressions: pl.DataFrame) -> pl.DataFrame:

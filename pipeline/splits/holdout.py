@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from data_contracts.names import Col, Parts
 from data_contracts.schemas import Part, Time
 from pipeline.config.errors import InputError
-from pipeline.config.study import Holdout, Split
+from pipeline.config.study import Holdout, SplitSettings
 from pipeline.ingest.times import read_times
 from pipeline.splits.balance import draw_balanced
 from pipeline.splits.hash_sampler import HashSampler
@@ -27,7 +27,7 @@ class Splitter(NamedTuple):
     cuts: list[datetime] | None = None
 
 
-def splitter_of(events: pl.LazyFrame, holdout: Holdout, split: Split, sampler: HashSampler) -> Splitter:
+def splitter_of(events: pl.LazyFrame, holdout: Holdout, split: SplitSettings, sampler: HashSampler) -> Splitter:
     """Whatever a hold-out must know of all the events is found here, once."""
     if holdout == "given":
         return Splitter(lambda piece: piece[Col.PART])
@@ -39,7 +39,7 @@ def splitter_of(events: pl.LazyFrame, holdout: Holdout, split: Split, sampler: H
     return Splitter(lambda piece: piece.select(part_at(slate_start(Col.SLATE), cuts)).to_series(), cuts)
 
 
-def read_cuts(split: Split) -> pl.Series:
+def read_cuts(split: SplitSettings) -> pl.Series:
     cuts = read_times(pl.Series([str(cut) for cut in split.cuts or ()]), "", "[split] cuts")
     if cuts.has_nulls() or cuts[0] >= cuts[1]:
         raise InputError("[split] cuts must be two times in rising order, such as [2024-03-01, 2024-03-08].")
@@ -57,7 +57,7 @@ def part_at(time: pl.Expr, cuts: Sequence[datetime]) -> pl.Expr:
     return held_out.otherwise(pl.lit(Parts.TRAIN)).cast(Part).alias(Col.PART)
 
 
-def part_of_draw(uniform: NDArray[np.float64], split: Split) -> pl.Series:
+def part_of_draw(uniform: NDArray[np.float64], split: SplitSettings) -> pl.Series:
     return _named(pl.Series(np.searchsorted(np.cumsum(split.shares[:2]), uniform)))
 
 
@@ -65,14 +65,14 @@ def _named(numbers: pl.Series) -> pl.Series:
     return pl.Series(Col.PART, Parts.ALL, Part).gather(numbers)
 
 
-def _at_random(split: Split, sampler: HashSampler, events: pl.DataFrame) -> pl.Series:
+def _at_random(split: SplitSettings, sampler: HashSampler, events: pl.DataFrame) -> pl.Series:
     uniform = sampler.draw("part", events, *Col.PAIR)
     if events[Col.SLATE].count():
         uniform = np.where(events[Col.SLATE].is_null(), uniform, sampler.draw("part", events, Col.USER, Col.SLATE))
     return part_of_draw(uniform, split)
 
 
-def _cuts(events: pl.LazyFrame, split: Split) -> pl.Series:
+def _cuts(events: pl.LazyFrame, split: SplitSettings) -> pl.Series:
     """The times before which the shares of the rows lie, found by the hour first so that no row is held."""
     time, rows = pl.col(Col.TIME).cast(pl.Int64), pl.col("rows")
     # Rows outside slates are histories. Counting them could leave no slate to train on.
@@ -101,7 +101,7 @@ def _as_drawn(drawn: pl.DataFrame, events: pl.DataFrame) -> pl.Series:
     return _named(events.select(*Col.PAIR).join(drawn, Col.PAIR, "left", maintain_order="left")["number"].fill_null(0))
 
 
-def _intervened(events: pl.LazyFrame, split: Split, sampler: HashSampler) -> pl.DataFrame:
+def _intervened(events: pl.LazyFrame, split: SplitSettings, sampler: HashSampler) -> pl.DataFrame:
     """DICE's protocol: a balanced draw of the clicked pairs goes 1 : 1 : 2 to the parts, and all else to train."""
     pairs = events.filter(Col.CLICK).select(*Col.PAIR).unique().collect(engine="streaming")
     item = pairs[Col.ITEM].to_numpy()

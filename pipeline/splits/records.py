@@ -29,8 +29,11 @@ class SlateCounts(Record):
     of_cold_users: int
 
 
-class ShowingCounts(Record):
-    """`places` have a propensity. A model `answered` those of users with earlier clicks or a history."""
+class ImpressionCounts(Record):
+    """`places` counts the impressions that have a propensity.
+
+    A model `answered` those of users with earlier clicks or a history.
+    """
 
     places: int
     answered: int
@@ -55,10 +58,10 @@ class PartRecord(Record):
     slates: SlateCounts | None = None
     views: dict[str, int]
     candidates: dict[str, float]
-    showings: ShowingCounts | None = None
+    showings: ImpressionCounts | None = None
 
-    def with_showings(self, counts: ShowingCounts | None) -> "PartRecord":
-        """The `off_policy` view needs both places that were clicked and places that were not."""
+    def with_impressions(self, counts: ImpressionCounts | None) -> "PartRecord":
+        """The `off_policy` view needs impressions with a click and without."""
         views = {Views.OFF_POLICY: counts.users} if counts and 0 < counts.clicks < counts.answered else {}
         return self.model_copy(update={"showings": counts, "views": self.views | views})
 

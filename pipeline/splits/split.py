@@ -33,7 +33,7 @@ class Period:
         return self.split.table(f"{self.name}_past")
 
     @property
-    def showings(self) -> Path:
+    def impressions(self) -> Path:
         return self.split.table(f"{self.name}_showings")
 
     @property

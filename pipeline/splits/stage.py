@@ -17,10 +17,10 @@ from pipeline.ingest.tables import Tables, read_optional
 from pipeline.splits.backtest import split_by_periods
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
 from pipeline.splits.holdout import Splitter, splitter_of
+from pipeline.splits.impressions import HeldOut, of_part, write_impressions
 from pipeline.splits.pairs import known_pairs, pairs_by_part, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import SplitRecord, describe_part
-from pipeline.splits.showings import HeldOut, of_part, write_showings
 from pipeline.splits.slates import Slates
 from pipeline.splits.split import Period, Split
 from pipeline.splits.views import ViewBuilder
@@ -74,7 +74,7 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
         views, slates = builder.build(part, pairs.filter(part_of == part), shown.pop(part), past, drawn)
         period = HeldOut(part, partial(of_part, study, cuts, part), tables, clicks, cuts[0] if cuts else None, until)
         record = describe_part(builder.with_popularity(views), slates, unbalanced)
-        records.append(record.with_showings(write_showings(folder, study, tables, [period])))
+        records.append(record.with_impressions(write_impressions(folder, study, tables, [period])))
         store.write(schemas.VIEW_ROWS, views, folder / f"{part}.parquet", sizes)
         store.write(schemas.PAST, past, folder / f"{part}_past.parquet", sizes)
     return SplitRecord(

@@ -2,7 +2,7 @@ import pytest
 
 from pipeline.config.errors import InputError
 from pipeline.config.profile import FeatureType, Profile
-from pipeline.config.study import Evaluation
+from pipeline.config.study import EvaluationSettings
 from pipeline.config.study_file import DEFAULT_METHODS, load_study
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from tests.studies import write_study
@@ -85,4 +85,4 @@ def test_ease_on_200_000_items_is_skipped_with_the_memory_it_would_need(tmp_path
 
 
 def test_a_list_from_a_stored_record_becomes_the_tuple_that_it_was():
-    assert Evaluation().but(k=[3]) == Evaluation(k=(3,))
+    assert EvaluationSettings().but(k=[3]) == EvaluationSettings(k=(3,))

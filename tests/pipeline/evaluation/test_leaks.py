@@ -53,7 +53,7 @@ def randomised_view(split, part):
 
 def impressions(split, part):
     (period,) = split.periods[part]
-    return set(store.read(schemas.SHOWINGS, period.showings).select("item_id", "click").rows())
+    return set(store.read(schemas.IMPRESSIONS, period.impressions).select("item_id", "click").rows())
 
 
 @pytest.mark.parametrize("holdout", SPLITS)

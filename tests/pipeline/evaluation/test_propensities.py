@@ -43,7 +43,7 @@ def test_the_forecast_holds_the_true_change(log, split, tmp_path):
     assert 0 < clicks["low"] < truth < clicks["high"] < truth + 0.5
     page = (report.folder / FILE_NAME).read_text(encoding="utf-8")
     assert f"expected to change clicks by +{clicks['change']:.0%} (95% interval" in page
-    assert "Clicks per place" in page
+    assert "Clicks per impression" in page
 
 
 def test_a_log_that_never_explored_gives_no_figure_and_says_why(tmp_path):

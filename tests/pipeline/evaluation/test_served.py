@@ -10,12 +10,11 @@ from benchmarks.common import outcome_of
 from flows.serving import served_log
 from flows.serving.messages import Question
 from flows.serving.served_log import ServedLog
-from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
-from pipeline.ingest.tables import ids_of
-from pipeline.dataset import tensors
+from pipeline.config.findings import sentences
 from pipeline.dataset.assembly import prepare_data
 from pipeline.dataset.logged import REQUEST, load_logged
+from pipeline.ingest.tables import ids_of
 from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.selection.refit import recommender_of, refit_winner
@@ -48,7 +47,7 @@ def clicks(*rows):
     return "user,item,time\n" + "".join(f"{u},{i},{START + timedelta(seconds=s):%F %T}\n" for u, i, s in rows)
 
 
-def test_a_click_answers_the_last_showing_of_its_item_shortly_before_it(serve, tmp_path):
+def test_a_click_answers_the_last_impression_of_its_item_shortly_before_it(serve, tmp_path):
     for seconds, items in ((10, "xy"), (20.4, "xz"), (9999, "x")):
         serve(seconds, shown(items), user_id="a")
     serve(30, shown("x"), history=["y"])
@@ -83,7 +82,7 @@ def test_drawn_rows_are_the_randomised_log_and_only_the_refit_learns_their_click
     assert dataset.objective.view != "randomised", "so few users do not choose by default"
     model = Recommender.load(refit_winner(job, dataset, outcome.winner).folder, FILE_NAME)
     assert [row["item_id"] for row in model.recommend(["u0"], candidates=["new-a", "new-b"])] == ["new-b"]
-    assert any("no `off_policy` view" in each for each in sentences(dataset.findings)) == (split == {"holdout": "random"})
+    assert any("no `off_policy` view" in each.sentence for each in dataset.findings) == (split == {"holdout": "random"})
 
 
 def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):

@@ -10,7 +10,7 @@ from pipeline.config.findings import sentences
 from pipeline.config.study_file import load_study
 from pipeline.features.stage import build_features
 from pipeline.health.check import check_health
-from pipeline.health.history import History, Vitals
+from pipeline.health.history import DataHistory, Vitals
 from pipeline.ingest.tables import build_tables
 from tests.nights import nightly_shop, one_user, renamed_likes, rounded_ids, write_day, write_items
 from tests.studies import DAY, FEED_START, feed_log, job_of, write_study
@@ -31,7 +31,7 @@ class Nights:
         return self.last
 
     def accept(self):
-        self.past = History.model_validate_json(self.last.history.model_dump_json())
+        self.past = DataHistory.model_validate_json(self.last.history.model_dump_json())
 
 
 def started(folder, **keys):
@@ -94,7 +94,10 @@ def test_without_a_champion_a_broken_day_only_warns(tmp_path):
 def test_a_lost_or_thin_day_warns_and_holds_nothing(tmp_path):
     nights = started(tmp_path)
     write_day(tmp_path, 12)
-    assert (sentences(nights().findings), nights.last.hold) == (["The log has no rows from 2023-12-19 to 2023-12-20."], None)
+    assert (sentences(nights().findings), nights.last.hold) == (
+        ["The log has no rows from 2023-12-19 to 2023-12-20."],
+        None,
+    )
     write_day(tmp_path, 13, visitors=5)
     assert ("2023-12-22 has 60 rows" in " ".join(sentences(nights().findings)), nights.last.hold) == (True, None)
 
@@ -103,7 +106,8 @@ def test_a_feed_that_has_stopped_warns_and_an_old_data_set_does_not(tmp_path):
     live, old = Nights(nightly_shop(tmp_path)), Nights(tmp_path / "study.toml")
     morning = datetime.fromtimestamp(FEED_START + 10 * DAY, UTC)
     assert [live(now=morning).findings, old().findings, old().findings] == [()] * 3
-    assert sentences(live(now=morning + timedelta(days=4)).findings) == ["The log has had no new rows since 2023-12-18."]
+    stale = live(now=morning + timedelta(days=4))
+    assert sentences(stale.findings) == ["The log has had no new rows since 2023-12-18."]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +168,7 @@ def test_a_version_of_an_earlier_release_knows_only_its_clicks(tmp_path):
     nights = started(tmp_path)
     clicks = nights.past.recent[-1].clicks
     for factor, held in ((1, False), (2, True)):
-        nights.past = History(recent=(Vitals(clicks=factor * clicks),))
+        nights.past = DataHistory(recent=(Vitals(clicks=factor * clicks),))
         assert bool(nights().hold) == held
 
 

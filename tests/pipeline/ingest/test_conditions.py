@@ -1,7 +1,7 @@
 import pytest
 
-from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
+from pipeline.config.findings import sentences
 from tests.studies import events_of, ingested
 
 LOG = """user,item,Watch Time,country,paid,day,code

@@ -16,13 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
+from pipeline.health.counts import count_rows
 from pipeline.ingest.guess import draft_study
 from pipeline.ingest.tables import build_tables
 from tests.pipeline.ingest.test_reading import workbook
-from pipeline.health.counts import count_rows
-from tests.studies import job_in, warnings_about, ingested, job_of, table_of
+from tests.studies import ingested, job_in, job_of, table_of, warnings_about
 
 
 def base_log():

@@ -13,8 +13,8 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
+from pipeline.config.findings import sentences
 from tests.studies import TIMED, events_of, ingested, table_of
 
 CLEAN = "user,item,rating,time\nAmélie,007,4.5,1700000001\nbo,7,3.5,1700000002\nbo,NA,5,1700000003\n"

@@ -1,7 +1,7 @@
 import pytest
 
-from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
+from pipeline.config.findings import sentences
 from pipeline.ingest.tables import build_tables
 from pipeline.storage.job import Job
 from tests.pipeline.ingest.test_reading import workbook

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from benchmarks.common import compare, outcome_of
-from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
-from pipeline.ingest.tables import ids_of
+from pipeline.config.findings import sentences
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import prepare_data
 from pipeline.fitting.recipe import Incumbent
+from pipeline.ingest.tables import ids_of
 from pipeline.metrics.objective import Objective
 from pipeline.report.verdict import verdict
 from pipeline.simulator.files import write_world

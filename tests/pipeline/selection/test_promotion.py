@@ -16,7 +16,7 @@ def night(tmp_path_factory):
     job = job_in(folder, TIMED, methods=METHODS, evaluation={"objective": "natural/ndcg@10"})
     shop_log().write_csv(folder / "log.csv")
 
-    def run(methods, champion=None, looks=None, **record):
+    def run(methods, champion=None, reads=None, **record):
         incumbent = None
         if champion:
             first = run(champion)
@@ -24,7 +24,7 @@ def night(tmp_path_factory):
             record = {"clicks": len(shop_log()), "objective": "natural/ndcg@10", "value": value} | record
             stored = Incumbent(recipe=first.test[champion[-1]].model.recipe, **record).model_dump_json()
             incumbent = Incumbent.model_validate_json(stored)
-        return outcome_of(job, methods, incumbent, looks)
+        return outcome_of(job, methods, incumbent, reads)
 
     return run
 
@@ -60,11 +60,11 @@ def test_a_sharp_fall_holds_the_alias(night, record, why):
 
 def test_a_lead_that_would_pass_a_first_look_fails_a_late_one(night):
     first = night(["ease"], champion=["popularity"]).choice
-    assert (first.winner, first.looks.number) == ("ease", 1)
-    worn = first.looks.but(last="another", reads=dict.fromkeys(first.looks.reads, 10**60))
-    late = night(["ease"], champion=["popularity"], looks=worn).choice
+    assert (first.winner, first.reads.number) == ("ease", 1)
+    worn = first.reads.but(last="another", reads=dict.fromkeys(first.reads.reads, 10**60))
+    late = night(["ease"], champion=["popularity"], reads=worn).choice
     assert (late.winner, "at these test rows needs p under" in late.reason) == ("popularity", True)
-    assert night(["ease"], champion=["ease"], looks=worn).choice.looks == worn
+    assert night(["ease"], champion=["ease"], reads=worn).choice.reads == worn
 
 
 def test_a_fall_in_auc_counts_from_chance_and_must_be_more_than_noise(tmp_path):

@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.common import compare
-from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
+from pipeline.config.findings import sentences
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import prepare_data
 from pipeline.dataset.snapshot import snapshot_of

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.common import compare
 from data_contracts import schemas, store
-from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
+from pipeline.config.findings import sentences
 from pipeline.dataset import held_out
 from pipeline.dataset.assembly import prepare_data
 from pipeline.dataset.snapshot import snapshot_of

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from data_contracts import schemas, store
 from data_contracts.names import Parts
-from pipeline.config.findings import sentences
 from pipeline.config.errors import InputError
+from pipeline.config.findings import sentences
 from pipeline.splits.balance import draw_balanced
 from pipeline.splits.stage import split_events
 from tests.studies import TIMED, ingested, job_in, prepared, shop_log, table_of, with_ids

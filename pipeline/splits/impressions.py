@@ -15,7 +15,7 @@ from pipeline.ingest.impressions import known_before
 from pipeline.ingest.tables import Tables, read_table
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
 from pipeline.splits.holdout import part_at, part_of_draw, slate_start
-from pipeline.splits.records import ShowingCounts
+from pipeline.splits.records import ImpressionCounts
 
 START = slate_start(Col.USER_ID, Col.SLATE_ID)
 
@@ -52,7 +52,7 @@ def of_part(study: Study, cuts: list[datetime] | None, part: str, rows: pl.DataF
     return rows.filter(pl.col(Col.PART) == part)
 
 
-def write_showings(folder: Path, study: Study, log: Tables, periods: Iterable[HeldOut]) -> ShowingCounts | None:
+def write_impressions(folder: Path, study: Study, log: Tables, periods: Iterable[HeldOut]) -> ImpressionCounts | None:
     """Write the impressions that a model would have answered. The others get the same fallback under every model."""
     if not (replayable(study) and log.table("showings").exists()):
         return None
@@ -65,18 +65,18 @@ def write_showings(folder: Path, study: Study, log: Tables, periods: Iterable[He
             store.write(schemas.REQUESTS, requests, folder / f"{period.name}_requests.parquet")
             is_answered = pl.col(Col.REQUEST_ID).is_in(requests[Col.REQUEST_ID].implode())
         paths.append(folder / f"{period.name}_showings.parquet")
-        with store.writing(schemas.SHOWINGS, paths[-1]) as add:
+        with store.writing(schemas.IMPRESSIONS, paths[-1]) as add:
             for rows in _impressions(log, period):
-                add(rows.filter(is_answered).select(list(schemas.types_of(schemas.SHOWINGS))))
+                add(rows.filter(is_answered).select(list(schemas.types_of(schemas.IMPRESSIONS))))
                 total += len(rows)
     counts = store.scan(*paths).select(
         answered=pl.len(), clicks=pl.sum(Col.CLICK), likes=pl.sum(Col.LIKE), users=pl.n_unique(Col.USER_ID)
     )
-    return ShowingCounts(places=total, **counts.collect(engine="streaming").row(0, named=True))
+    return ImpressionCounts(places=total, **counts.collect(engine="streaming").row(0, named=True))
 
 
 def _impressions(log: Tables, period: HeldOut) -> Iterator[pl.DataFrame]:
-    for piece in store.pieces(schemas.SHOWINGS, log.table("showings")):
+    for piece in store.pieces(schemas.IMPRESSIONS, log.table("showings")):
         yield known_before(period.select(piece), period.until)
 
 

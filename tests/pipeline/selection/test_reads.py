@@ -1,10 +1,10 @@
-"""Repeated looks at the same test rows."""
+"""Repeated reads of the same test rows."""
 
 import numpy as np
 import pytest
 from scipy.stats import norm
 
-from pipeline.selection.looks import Looks, sampled_rows
+from pipeline.selection.reads import TestReads, sampled_rows
 from tests.studies import prepared, shop_log
 
 HASHES = np.random.default_rng(0).integers(2**40, size=100_000)
@@ -15,24 +15,24 @@ def sample(rows):
 
 
 def series(nights):
-    looks, found = Looks(), []
+    reads, found = TestReads(), []
     for night, rows in enumerate(nights):
-        looks = Looks.model_validate_json(looks.after(str(night), sample(rows)).model_dump_json())
-        found.append(looks)
+        reads = TestReads.model_validate_json(reads.after(str(night), sample(rows)).model_dump_json())
+        found.append(reads)
     return found
 
 
 def test_a_year_of_challengers_that_are_no_better_seldom_lets_one_in():
-    looks = series([slice(5000)] * 365)
+    reads = series([slice(5000)] * 365)
     p = 2 * norm.sf(np.random.default_rng(0).normal(size=(2000, 365)))
-    assert looks[0].alpha == pytest.approx(0.05)
+    assert reads[0].alpha == pytest.approx(0.05)
     assert (p < 0.05).any(1).mean() > 0.99
-    assert (p < [each.alpha for each in looks]).any(1).mean() < 0.06
-    assert len(looks[-1].model_dump_json()) < 5000, "MLflow's limit on a tag"
+    assert (p < [each.alpha for each in reads]).any(1).mean() < 0.06
+    assert len(reads[-1].model_dump_json()) < 5000, "MLflow's limit on a tag"
 
 
 def test_the_same_look_again_is_not_counted():
-    once = Looks().after("a", sample(slice(500)))
+    once = TestReads().after("a", sample(slice(500)))
     assert once.after("a", sample(slice(500))) == once
 
 
