@@ -9,6 +9,7 @@ import tomli_w
 from pipeline.config.study_file import load_study
 from pipeline.dataset.assembly import prepare_data
 from pipeline.dataset.periods import with_periods
+from pipeline.evaluation.results import measure_all
 from pipeline.features.stage import build_features
 from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.recipe import Incumbent
@@ -16,7 +17,7 @@ from pipeline.fitting.tuning import tune_methods
 from pipeline.health.check import check_health
 from pipeline.health.history import DataHistory, Vitals
 from pipeline.selection import leaderboard
-from pipeline.selection.outcome import Outcome, choose_champion, measure_on_test
+from pipeline.selection.outcome import Outcome, choose_champion
 from pipeline.selection.reads import TestReads
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Workspace
@@ -47,8 +48,9 @@ def outcome_of(
     leaderboard.require_a_model(runs)
     runs += [leaderboard.combine(job, dataset, label, settings, runs) for label, settings in plan.combiners.items()]
     rival = recipe and leaderboard.train_incumbent(job, dataset, plan, recipe, runs)
-    results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, rival))
-    return choose_champion(job, results, incumbent, reads or TestReads())
+    board = leaderboard.leaderboard_of(plan, runs, rival)
+    results = measure_all(job, dataset, [each.model for each in board.validation.values()])
+    return choose_champion(job, results, board, incumbent, reads or TestReads())
 
 
 def compare(

@@ -25,6 +25,7 @@ _IDS = pa.Column(pl.List(pl.String), nullable=True)
 _ASKED = {Col.HISTORY: _IDS, Col.CANDIDATES: _IDS, Col.EXCLUDE: _IDS, Col.WHERE: _TEXT}
 _ASKED |= {Col.OPTIONS: pa.Column(pl.String, nullable=True, required=False)}
 _ANY_PROPENSITY = pa.Column(pl.Float64, _PROPENSITY.checks, nullable=True, required=False)
+_ANY_POSITION = pa.Column(pl.Int32, pa.Check.ge(0), nullable=True, required=False)
 _PART = pa.Column(Part, nullable=True)
 _DRAWN = pa.Column(pl.Boolean, required=False)
 _ANY_TIME = pa.Column(Time, nullable=True, required=False)
@@ -71,19 +72,9 @@ _VECTOR_CHECKS = (
     _holds("vectors are finite", pl.col(Col.VECTOR).arr.sum().is_finite()),
 )
 
-SOURCE_ROWS = _table(
-    "source_rows",
-    {
-        Col.USER_ID: _ID,
-        Col.ITEM_ID: _ID,
-        Col.TIME: _TIME,
-        Col.SLATE_ID: _TEXT,
-        **_FLAGS,
-        Col.POSITION: pa.Column(pl.Int32, pa.Check.ge(0), nullable=True, required=False),
-        Col.PROPENSITY: _ANY_PROPENSITY,
-    },
-    _IMPLIED_CLICK,
-)
+_LOGGED = {Col.USER_ID: _ID, Col.ITEM_ID: _ID, Col.TIME: _TIME, Col.SLATE_ID: _TEXT}
+_OF_POLICY = {Col.POSITION: _ANY_POSITION, Col.PROPENSITY: _ANY_PROPENSITY}
+SOURCE_ROWS = _table("source_rows", {**_LOGGED, **_FLAGS, **_OF_POLICY}, _IMPLIED_CLICK)
 JOINED_ROWS = _table(
     "joined_rows", {**SOURCE_ROWS.columns, Col.MOMENT: pa.Column(pl.UInt32), Col.PART: _PART, Col.DRAWN: _DRAWN}
 )
@@ -91,45 +82,20 @@ REJECTED = _table(
     "rejected", {Col.FILE: _ID, Col.LINE: pa.Column(pl.Int64, pa.Check.ge(1)), Col.REASON: _ID, Col.TEXT: _TEXT}
 )
 USERS = _table("users", {Col.USER: _NUMBER, Col.USER_ID: _ID}, _numbered(Col.USER), _unique(Col.USER_ID))
-ITEMS = _table(
-    "items",
-    {Col.ITEM: _NUMBER, Col.ITEM_ID: _ID, Col.TITLE: _TEXT, Col.AVAILABLE: _FLAG},
-    _numbered(Col.ITEM),
-    _unique(Col.ITEM_ID),
-)
+_ITEM = {Col.ITEM: _NUMBER, Col.ITEM_ID: _ID, Col.TITLE: _TEXT, Col.AVAILABLE: _FLAG}
+ITEMS = _table("items", _ITEM, _numbered(Col.ITEM), _unique(Col.ITEM_ID))
 ITEM_TRAITS = _table("item_traits", {Col.ITEM: _NUMBER, Col.CATEGORY: _TEXT, Col.PUBLISHED: _TIME}, _numbered(Col.ITEM))
 ITEM_AGES = _table("item_ages", {Col.ITEM: _NUMBER, Col.TIME: _TIME, Col.TOO_OLD: _FLAG}, _numbered(Col.ITEM))
 UNLISTED_ITEMS = _table("unlisted_items", {Col.ITEM: _NUMBER}, _unique(Col.ITEM))
-ITEM_COLUMNS = _table(
-    "item_columns",
-    {
-        Col.COLUMN: _ID,
-        Col.ITEM: _NUMBER,
-        Col.TEXT: _TEXT,
-        Col.NUMBER: pa.Column(pl.Float64, nullable=True),
-        Col.TIME: _TIME,
-    },
-    _unique(Col.COLUMN, Col.ITEM),
-)
+_CELL = {Col.TEXT: _TEXT, Col.NUMBER: pa.Column(pl.Float64, nullable=True), Col.TIME: _TIME}
+ITEM_COLUMNS = _table("item_columns", {Col.COLUMN: _ID, Col.ITEM: _NUMBER, **_CELL}, _unique(Col.COLUMN, Col.ITEM))
 SLATES = _table(
     "slates",
     {Col.SLATE: _NUMBER, Col.USER: _NUMBER, Col.SLATE_ID: _ID},
     _holds("slate counts the rows", pl.col(Col.SLATE).diff() == 1),
 )
-EVENTS = _table(
-    "events",
-    {
-        **_PAIR,
-        Col.TIME: _TIME,
-        Col.MOMENT: pa.Column(pl.Int64),
-        Col.SLATE: _SLATE,
-        **_FLAGS,
-        Col.PART: _PART,
-        Col.PROPENSITY: _ANY_PROPENSITY,
-        Col.DRAWN: _DRAWN,
-    },
-    _IMPLIED_CLICK,
-)
+_EVENT = {**_PAIR, Col.TIME: _TIME, Col.MOMENT: pa.Column(pl.Int64), Col.SLATE: _SLATE, **_FLAGS, Col.PART: _PART}
+EVENTS = _table("events", {**_EVENT, Col.PROPENSITY: _ANY_PROPENSITY, Col.DRAWN: _DRAWN}, _IMPLIED_CLICK)
 SERVED = _table(
     "served",
     {
@@ -150,10 +116,7 @@ SERVED = _table(
 IMPRESSIONS = _table(
     "showings",
     {
-        Col.USER_ID: _ID,
-        Col.ITEM_ID: _ID,
-        Col.TIME: _TIME,
-        Col.SLATE_ID: _TEXT,
+        **_LOGGED,
         Col.REQUEST_ID: _TEXT,
         Col.POSITION: pa.Column(pl.Int32, pa.Check.ge(1)),
         Col.PROPENSITY: _PROPENSITY,
@@ -168,20 +131,10 @@ REQUESTS = _table(
     {Col.REQUEST_ID: _ID, Col.USER_ID: _ID, Col.KNOWN_UNTIL: pa.Column(Time), **_ASKED},
     _unique(Col.REQUEST_ID),
 )
-_DAY_COUNTS = (
-    *("rows", "rows_by_then", "users", "clicks", "engaged", "likes"),
-    *("of_known_users", "of_known_items", "of_busiest_user", "unlisted", "rounded"),
-)
-DAYS = _table(
-    "days",
-    {
-        Col.DAY: pa.Column(pl.Date),
-        "first": _TIME,
-        "last": _TIME,
-        **{name: pa.Column(pl.Int64, pa.Check.ge(0)) for name in _DAY_COUNTS},
-    },
-    _unique(Col.DAY),
-)
+_DAY_COUNTS = ("rows", "rows_by_then", "users", "clicks", "engaged", "likes", "of_known_users", "of_known_items")
+_ODD_ROWS = ("of_busiest_user", "unlisted", "rounded")
+_COUNTS = {name: pa.Column(pl.Int64, pa.Check.ge(0)) for name in (*_DAY_COUNTS, *_ODD_ROWS)}
+DAYS = _table("days", {Col.DAY: pa.Column(pl.Date), "first": _TIME, "last": _TIME, **_COUNTS}, _unique(Col.DAY))
 RANDOMISED = _table(
     "randomised",
     {**_PAIR, Col.RELEVANT: _FLAG, Col.TIME: _ANY_TIME, Col.TIME_OF[Col.RELEVANT]: _ANY_TIME},
@@ -200,12 +153,7 @@ VIEW_ROWS = _table(
     _unique(Col.VIEW, Col.SLATE, Col.USER, Col.ITEM),
 )
 PAST = _table("past", _PAIR, _unique(Col.USER, Col.ITEM))
-EDGES = _table(
-    "edges",
-    {**_PAIR, **_FLAGS, Col.PROPENSITY: _ANY_PROPENSITY},
-    _IMPLIED_CLICK,
-    _ASCENDING_PAIRS,
-)
+EDGES = _table("edges", {**_PAIR, **_FLAGS, Col.PROPENSITY: _ANY_PROPENSITY}, _IMPLIED_CLICK, _ASCENDING_PAIRS)
 CLICK_TIMES = _table(
     "click_times",
     {**_PAIR, Col.FIRST_CLICK: pa.Column(pl.Int64), Col.LAST_CLICK: pa.Column(pl.Int64)},

@@ -94,9 +94,8 @@ def trigger(
         raise InputError(f"A refresh trains nothing, and takes no --{min(odd)}.")
     with _api_serving(workspace, name):
         try:
-            run: Any = run_deployment(
-                f"{flow.name}/{name}", parameters=dict(parameters), timeout=None if wait else 0, poll_interval=1
-            )
+            served, timeout = f"{flow.name}/{name}", None if wait else 0
+            run: Any = run_deployment(served, parameters=dict(parameters), timeout=timeout, poll_interval=1)
         except ObjectNotFound:
             raise InputError(f"There is no deployment '{name}'. Start one with `recause schedule STUDY`.") from None
         started = {"id": str(run.id), "name": run.name, "state": run.state.name}
@@ -104,9 +103,8 @@ def trigger(
             return started
         if not run.state.is_completed():
             raise ChildProcessError(_outcome(run))
-        wanted = ArtifactFilter.model_validate(
-            {"flow_run_id": {"any_": [run.id]}, "type": {"any_": [SUMMARY_ARTIFACT]}}
-        )
+        of_the_run = {"flow_run_id": {"any_": [run.id]}, "type": {"any_": [SUMMARY_ARTIFACT]}}
+        wanted = ArtifactFilter.model_validate(of_the_run)
         with get_client(sync_client=True) as client:
             return started | {"summary": json.loads(str(client.read_artifacts(artifact_filter=wanted)[0].data))}
 

@@ -19,7 +19,7 @@ from flows.task_graph import task_graph
 from pipeline.dataset.assembly import assemble
 from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.tuning import Tuning
-from pipeline.selection.leaderboard import features_needed, require_a_model
+from pipeline.selection.leaderboard import features_needed, leaderboard_of, require_a_model
 from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY
 from pipeline.storage.job import Job
@@ -48,15 +48,14 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     by_label = {run.label: tracker.logged(dataset, run) for run in trained}
     runs = [by_label[spec.label] for spec in plan.specs]
     require_a_model(runs)
-    combined = [
-        tracker.logged(dataset, tasks.combine.named(label)(job, dataset, label, settings, runs))
-        for label, settings in plan.combiners.items()
-    ]
-    runs += combined
+    trained_runs = list(runs)
+    for label, settings in plan.combiners.items():
+        runs.append(tracker.logged(dataset, tasks.combine.named(label)(job, dataset, label, settings, trained_runs)))
     rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
-    results = tasks.evaluate(job, dataset, plan, runs, rival)
-    outcome = tasks.select_champion(job, results, incumbent, records.reads(registry))
+    board = leaderboard_of(plan, runs, rival)
+    results = tasks.evaluate(job, dataset, board)
+    outcome = tasks.select_champion(job, results, board, incumbent, records.reads(registry))
     model = tasks.refit(job, outcome)
     report = tasks.report(job, outcome)
     return tasks.register(job, outcome, model, report, tracker)

@@ -155,14 +155,7 @@ def decision_sentence(decision: Decision) -> str:
 def as_markdown(summary: RunSummary) -> str:
     header, rows = leaderboard(summary)
     table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-    return "\n\n".join(
-        [
-            f"**{decision_sentence(summary['decision'])}**",
-            " ".join(summary["forecast"]["sentences"]),
-            *summary["verdict"],
-            table,
-            *(f"Warning: `{warning.replace('`', '')}`" for warning in summary["warnings"]),
-            registration_sentence(summary["name"], summary["champion"]),
-            f"Report: `{summary['report']}`",
-        ]
-    )
+    advice = f"**{decision_sentence(summary['decision'])}**", " ".join(summary["forecast"]["sentences"])
+    warnings = (f"Warning: `{warning.replace('`', '')}`" for warning in summary["warnings"])
+    stored = registration_sentence(summary["name"], summary["champion"]), f"Report: `{summary['report']}`"
+    return "\n\n".join([*advice, *summary["verdict"], table, *warnings, *stored])

@@ -17,6 +17,7 @@ from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.periods import with_periods
 from pipeline.dataset.snapshot import Snapshot, snapshot_of
+from pipeline.evaluation.results import TestResults, measure_all
 from pipeline.evaluation.stage import Evaluation
 from pipeline.features.stage import Features, build_features
 from pipeline.fitting.criterion import criterion_of
@@ -32,8 +33,8 @@ from pipeline.ingest.tables import Tables, build_tables
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.page import ReportRecord, write_final_page, write_report
 from pipeline.selection import leaderboard
-from pipeline.selection.leaderboard import MethodRun
-from pipeline.selection.outcome import Outcome, Results, choose_champion, measure_on_test
+from pipeline.selection.leaderboard import Leaderboard, MethodRun
+from pipeline.selection.outcome import Outcome, choose_champion
 from pipeline.selection.reads import TestReads
 from pipeline.selection.refit import ModelRecord, refit_winner
 from pipeline.splits.split import Split
@@ -48,10 +49,8 @@ log = logging.getLogger("recause")
 def ingest(job: Job) -> Tables:
     tables = build_tables(job, executor)
     data = tables.record.data
-    log.info(
-        f"Read {data.rows:,} rows and rejected {data.rejected:,}. They hold {data.users:,} users, {data.items:,} "
-        f"items, {data.clicks:,} clicks and {data.likes:,} likes."
-    )
+    held = f"{data.users:,} users, {data.items:,} items, {data.clicks:,} clicks and {data.likes:,} likes"
+    log.info(f"Read {data.rows:,} rows and rejected {data.rejected:,}. They hold {held}.")
     return tables
 
 
@@ -67,9 +66,7 @@ def split_log(job: Job, tables: Tables) -> Split:
 def build_graph(job: Job, split: Split) -> Graph:
     graph = training_graph(job, split)
     pairs = graph.stage.record
-    log.info(
-        f"The training graph has {pairs.clicks:,} clicked pairs: {pairs.engaged:,} engaged, {pairs.likes:,} liked."
-    )
+    log.info(f"Training has {pairs.clicks:,} clicked pairs: {pairs.engaged:,} engaged, {pairs.likes:,} liked.")
     return graph
 
 
@@ -137,8 +134,8 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
 
 
 @stage_task(after=[train_incumbent])
-def evaluate(job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None) -> Results:
-    results = measure_on_test(job, dataset, leaderboard.leaderboard_of(plan, runs, incumbent), executor)
+def evaluate(job: Job, dataset: Dataset, board: Leaderboard) -> TestResults:
+    results = measure_all(job, dataset, [each.model for each in board.validation.values()], executor)
     ordered = sorted(results.test.values(), key=lambda each: -each.objective(dataset))
     scores = ", ".join(f"{each.model.name} {_objective(dataset, each)}" for each in ordered)
     log.info(f"On test, by {dataset.objective}: {scores}.")
@@ -146,8 +143,10 @@ def evaluate(job: Job, dataset: Dataset, plan: Plan, runs: Sequence[MethodRun], 
 
 
 @stage_task(after=[evaluate])
-def select_champion(job: Job, results: Results, incumbent: Incumbent | None, reads: TestReads) -> Outcome:
-    outcome = choose_champion(job, results, incumbent, reads)
+def select_champion(
+    job: Job, results: TestResults, board: Leaderboard, incumbent: Incumbent | None, reads: TestReads
+) -> Outcome:
+    outcome = choose_champion(job, results, board, incumbent, reads)
     log.info(f"The winner is {outcome.choice.winner}: {outcome.choice.reason}.")
     return outcome
 

@@ -4,31 +4,20 @@ from pipeline.methods.method import LogRange, Method, Need
 from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.request import Request
 from pipeline.scoring.rules.linear import Dot, ItemScores, ItemToItem
-from pipeline.training.batch import Batch, bpr
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.loop import train
-from pipeline.training.model import PairModel, table
-from pipeline.training.settings import MethodSettings, TrainingSettings
+from pipeline.training import (
+    MAIN,
+    Batch,
+    Fit,
+    FitContext,
+    MethodSettings,
+    PairModel,
+    TrainingData,
+    TrainingSettings,
+    bpr,
+    table,
+    train,
+)
 
-__all__ = [
-    "MAIN",
-    "Batch",
-    "Dot",
-    "Exploration",
-    "Fit",
-    "FitContext",
-    "ItemScores",
-    "ItemToItem",
-    "LogRange",
-    "Method",
-    "MethodSettings",
-    "Need",
-    "PairModel",
-    "Request",
-    "TrainingData",
-    "TrainingSettings",
-    "bpr",
-    "table",
-    "train",
-]
+__all__ = ["MAIN", "Fit", "FitContext", "LogRange", "Method", "MethodSettings", "Need", "TrainingData"]
+__all__ += ["Batch", "PairModel", "TrainingSettings", "bpr", "table", "train"]
+__all__ += ["Dot", "Exploration", "ItemScores", "ItemToItem", "Request"]

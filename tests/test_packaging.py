@@ -1,6 +1,8 @@
 """What the package declares. `make test-lowest` runs the tests on the lowest versions."""
 
+import re
 import tomllib
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,3 +18,11 @@ def test_every_dependency_has_a_floor_and_is_tested_within_its_bounds():
 
 def test_a_sqlglot_without_the_classes_of_our_conditions_is_not_allowed():
     assert "29.99" not in DECLARED["sqlglot"]
+
+
+def test_no_two_classes_share_a_name():
+    packages = (Path(__file__).parents[1] / name for name in ("data_contracts", "flows", "pipeline", "recause"))
+    source = "".join(path.read_text(encoding="utf-8") for package in packages for path in package.rglob("*.py"))
+    counts = Counter(re.findall(r"(?m)^class (\w+)", source))
+    assert len(counts) > 100
+    assert [name for name, count in counts.items() if count > 1] == []

@@ -91,11 +91,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, does: str, *, takes: str = "", as_json: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.", allow_abbrev=False)
         if takes:
-            subjects = {
-                "study": "the study file",
-                "name": "the study's name",
-                "log": "a log file, a folder or a quoted glob",
-            }
+            subjects = {"study": "the study file", "name": "the study's name", "log": "a file, folder or quoted glob"}
             sub.add_argument(takes, metavar=takes.upper(), help=subjects[takes])
         sub.add_argument("--workspace", default="workspace", metavar="DIR", help="where results are kept" + _DEFAULT)
         if as_json:
@@ -109,41 +105,30 @@ def build_parser() -> argparse.ArgumentParser:
             "--device": {"type": _device, "help": "where to train and encode: auto (default), cpu, cuda or cuda:N"},
             "--dask": {"metavar": "ADDRESS", "help": "run the work on a Dask cluster, or on a `local` one"},
         }
-        sub.add_argument(
-            "--set",
-            dest="overrides",
-            action="append",
-            default=[],
-            metavar="KEY=VALUE",
-            help="change a key of the study",
-        )
+        about = "change a key of the study"
+        sub.add_argument("--set", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help=about)
         for option in wanted or options:
             sub.add_argument(option, **options[option])
         return sub
 
     with_study_options(command("demo", "simulate a log with media, and run a whole study on it", as_json=True))
     command("init", "print a study file for a log, with guesses at its columns", takes="log")
-    with_study_options(
-        command("check", "read the data, and say which methods can run", takes="study", as_json=True), "--methods"
-    )
+    sub = command("check", "read the data, and say which methods can run", takes="study", as_json=True)
+    with_study_options(sub, "--methods")
     with_study_options(command("run", "compare the methods and register the winner", takes="study", as_json=True))
-    with_study_options(
-        command("refresh", "bring the champion up to date, without training", takes="study", as_json=True), "--device"
-    )
+    sub = command("refresh", "bring the champion up to date, without training", takes="study", as_json=True)
+    with_study_options(sub, "--device")
 
     sub = command("recommend", "list items for users, from the champion", takes="name", as_json=True)
     who = sub.add_mutually_exclusive_group()
     who.add_argument("--user", action="append", metavar="ID", help="a user; may be repeated")
     who.add_argument("--all", action="store_true", help="every user in the log")
     for field in fields(request.Request):
-        flag, options = (
-            field.metadata.get("flag") or f"--{field.name.replace('_', '-')}",
-            _AS_FLAG.get(field.type, _AS_JSON),
-        )
+        flag = field.metadata.get("flag") or f"--{field.name.replace('_', '-')}"
+        options = _AS_FLAG.get(field.type, _AS_JSON)
         about = field.metadata["about"] + "; may be repeated" * (options.get("action") == "append")
-        sub.add_argument(
-            flag, dest=field.name, default=field.default, help=about + _DEFAULT * bool(field.default), **options
-        )
+        about += _DEFAULT * bool(field.default)
+        sub.add_argument(flag, dest=field.name, default=field.default, help=about, **options)
     sub.add_argument("--version", type=_whole_number(1), metavar="N", help="use this version in place of the champion")
     sub.add_argument("--out", type=Path, metavar="FILE", help="write to a .parquet or .csv file")
 
@@ -151,14 +136,10 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--host", default="127.0.0.1", help="any but loopback needs RECAUSE_TOKEN" + _DEFAULT)
     sub.add_argument("--port", type=port, default=8000, help="0 takes any free one" + _DEFAULT)
     sub.add_argument("--explore", type=_share, metavar="SHARE", help="give this share of the positions to random items")
-    sub.add_argument(
-        "--short-list", type=_whole_number(1, 1000), metavar="N", help="draw them from the model's N best, not from all"
-    )
+    sub.add_argument("--short-list", type=_whole_number(1, 1000), metavar="N", help="draw only from the model's N best")
     sub.add_argument("--log", type=Path, metavar="DIR", help="write each request and what it showed to this folder")
 
-    sub = with_study_options(
-        command("schedule", "serve the study's run and refresh as Prefect deployments", takes="study")
-    )
+    sub = with_study_options(command("schedule", "serve the run and the refresh as Prefect deployments", takes="study"))
     sub.add_argument("--cron", help="when to run, such as '0 3 * * *'; without it, only when triggered")
     sub.add_argument("--refresh-cron", metavar="CRON", help="when to refresh, such as '5 * * * *'")
     sub.add_argument("--timezone", default="UTC", help="the zone of both crons" + _DEFAULT)
@@ -168,9 +149,8 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--refresh", action="store_true", help="start a refresh in place of a run")
     sub.add_argument("--wait", action="store_true", help="wait for the run, and fail if it does")
 
-    what = command("promote", "move the champion by hand, and pin it there", takes="name").add_mutually_exclusive_group(
-        required=True
-    )
+    sub = command("promote", "move the champion by hand, and pin it there", takes="name")
+    what = sub.add_mutually_exclusive_group(required=True)
     what.add_argument("--version", type=_whole_number(1), metavar="N", help="the version to make champion")
     what.add_argument("--unpin", action="store_true", help="let runs move the champion again")
 
@@ -179,15 +159,9 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--port", type=port, default=4200, help="Prefect's port, if it is free" + _DEFAULT)
 
     sub = command("clean", "free the stage folders that no recent run uses, and if asked old models")
-    sub.add_argument(
-        "--keep", type=_whole_number(0), default=3, metavar="N", help="runs of each study to spare" + _DEFAULT
-    )
-    sub.add_argument(
-        "--models",
-        type=_whole_number(1),
-        metavar="N",
-        help="also delete each study's registered versions, but for the newest N trained and any with an alias",
-    )
+    sub.add_argument("--keep", type=_whole_number(0), default=3, metavar="N", help="runs kept per study" + _DEFAULT)
+    about = "also delete each study's registered versions, but for the newest N trained and any with an alias"
+    sub.add_argument("--models", type=_whole_number(1), metavar="N", help=about)
     return parser
 
 

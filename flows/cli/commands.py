@@ -93,11 +93,8 @@ def recommend(arguments: Namespace) -> None:
         from flows.cli.export import write_recommendations
 
         rows = write_recommendations(chunks, arguments.out, explained=arguments.explain)
-        print(
-            json.dumps({"out": str(arguments.out), "rows": rows})
-            if arguments.json
-            else f"Wrote {rows:,} rows to {arguments.out}."
-        )
+        written = {"out": str(arguments.out), "rows": rows}
+        print(json.dumps(written) if arguments.json else f"Wrote {rows:,} rows to {arguments.out}.")
     elif arguments.json:
         sys.stdout.write("[")
         for number, row in enumerate(row for chunk in chunks for row in chunk):
@@ -144,13 +141,8 @@ def schedule(arguments: Namespace) -> None:
 
     check_dask(arguments.dask)
     parameters = {"study": study.origin, **_flow_parameters(arguments)}
-    serve_study(
-        study.name,
-        parameters,
-        workspace,
-        Crons(arguments.cron, arguments.refresh_cron, arguments.timezone),
-        arguments.port,
-    )
+    crons = Crons(arguments.cron, arguments.refresh_cron, arguments.timezone)
+    serve_study(study.name, parameters, workspace, crons, arguments.port)
 
 
 def trigger(arguments: Namespace) -> None:
@@ -167,9 +159,8 @@ def trigger(arguments: Namespace) -> None:
 
     from flows import deployments
 
-    started = deployments.trigger(
-        arguments.name, _flow_parameters(arguments), workspace, wait=arguments.wait, refresh=arguments.refresh
-    )
+    parameters = _flow_parameters(arguments)
+    started = deployments.trigger(arguments.name, parameters, workspace, wait=arguments.wait, refresh=arguments.refresh)
     print(json.dumps(started) if arguments.json else f"The run {started['name']} is {started['state'].lower()}.")
 
 

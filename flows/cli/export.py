@@ -6,8 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.errors import InputError
 from pipeline.scoring.recommender import EXPLANATIONS, Row
 from pipeline.storage.atomic import replacing
@@ -37,9 +36,8 @@ def write_recommendations(chunks: Iterable[list[Row]], path: Path, *, explained:
             with draft.open("wb") as file:
                 for number, piece in enumerate(pieces()):
                     checked = store.check(schemas.RECOMMENDATIONS, piece)
-                    checked.with_columns(_inert(Col.USER_ID), _inert(Col.ITEM_ID)).write_csv(
-                        file, include_header=not number
-                    )
+                    inert = checked.with_columns(_inert(Col.USER_ID), _inert(Col.ITEM_ID))
+                    inert.write_csv(file, include_header=not number)
     return count
 
 

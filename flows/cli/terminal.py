@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from data_contracts.names import Col
+from data_contracts import Col
 from flows.summary import (
     CheckSummary,
     RefreshSummary,
@@ -56,15 +56,12 @@ def _warnings(summary: CheckSummary | RefreshSummary) -> list[str]:
 
 def _show_overview(summary: CheckSummary) -> None:
     data, overview = summary["data"], summary["overview"]
-    _say(
-        f"Times run from {data['first_time']} to {data['last_time']}." if data["first_time"] else "There are no times."
-    )
+    first, last = data["first_time"], data["last_time"]
+    _say(f"Times run from {first} to {last}." if first else "There are no times.")
     for kind in ("user", "item"):
         ids = overview[kind]
-        _say(
-            f"{kind.capitalize()}s include {', '.join(map(repr, ids['examples']))}. "
-            f"The busiest, {ids['busiest']!r}, has {per_cent(ids['share'])} of the clicks."
-        )
+        busiest = f"The busiest, {ids['busiest']!r}, has {per_cent(ids['share'])} of the clicks."
+        _say(f"{kind.capitalize()}s include {', '.join(map(repr, ids['examples']))}. {busiest}")
     counts = ("rows", "clicks", "engaged", "likes")
     _table(["event", *counts], ([row["kind"], *(f"{row[key]:,}" for key in counts)] for row in overview["events"]))
 
@@ -73,14 +70,10 @@ def show_check(summary: CheckSummary) -> None:
     data, views = summary["data"], summary["split"]["test"]["views"]
     _say(*_counts(summary))
     _show_overview(summary)
-    _say(
-        f"Hold-out: {summary['split']['holdout']}. Objective: {summary['objective']}.",
-        f"Test users in each view: {', '.join(f'{view} {users:,}' for view, users in views.items())}.",
-    )
-    _table(
-        ["method", "status", "reason"],
-        ([row["method"], row["status"], row["reason"] or ""] for row in summary["methods"]),
-    )
+    _say(f"Hold-out: {summary['split']['holdout']}. Objective: {summary['objective']}.")
+    _say(f"Test users in each view: {', '.join(f'{view} {users:,}' for view, users in views.items())}.")
+    statuses = ([row["method"], row["status"], row["reason"] or ""] for row in summary["methods"])
+    _table(["method", "status", "reason"], statuses)
     _say(*_warnings(summary))
     if data["rejected"]:
         _say(f"Rejected rows: {summary['tables']['rejected']}")
@@ -89,14 +82,8 @@ def show_check(summary: CheckSummary) -> None:
 def show_run(summary: RunSummary) -> None:
     show_check(summary)
     _table(*leaderboard(summary))
-    _say(
-        *summary["verdict"],
-        "",
-        registration_sentence(summary["name"], summary["champion"]),
-        decision_sentence(summary["decision"]),
-        *summary["forecast"]["sentences"],
-        f"Report: {summary['report']}",
-    )
+    _say(*summary["verdict"], "", registration_sentence(summary["name"], summary["champion"]))
+    _say(decision_sentence(summary["decision"]), *summary["forecast"]["sentences"], f"Report: {summary['report']}")
 
 
 def show_refresh(summary: RefreshSummary) -> None:

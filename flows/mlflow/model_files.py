@@ -13,7 +13,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType, Array, Map
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline import scoring
 from pipeline.config.errors import InputError
 from pipeline.scoring import request
@@ -34,23 +34,14 @@ _COLUMN_TYPES: dict[Any, Any] = {
 _PARAM_TYPES: dict[Any, DataType] = {int: DataType.long, float: DataType.double, bool: DataType.boolean}
 # A request's field that has a default is a parameter of the whole call, and any other is a column.
 _PARAMS = [each for each in fields(request.Request) if each.default is not None]
-_COLUMNS = {Col.USER_ID: str | None} | {
-    each.name: each.type for each in fields(request.Request) if each.default is None
-}
+_COLUMNS = {Col.USER_ID: str | None, **{f.name: f.type for f in fields(request.Request) if f.default is None}}
 
+_INPUTS = [ColSpec(_COLUMN_TYPES.get(kind, AnyType()), name, required=False) for name, kind in _COLUMNS.items()]
+_ALWAYS: dict[str, Any] = {Col.ITEM_ID: "string", Col.RANK: "long", Col.SCORE: "double", Col.SOURCE: "string"}
+_ANSWER = {Col.USER_ID: "string", **_ALWAYS, Col.PARTS: Map(DataType.double), Col.BECAUSE: _IDS}
 SIGNATURE = ModelSignature(
-    Schema([ColSpec(_COLUMN_TYPES.get(kind, AnyType()), name, False) for name, kind in _COLUMNS.items()]),
-    Schema(
-        [
-            ColSpec("string", Col.USER_ID, required=False),
-            ColSpec("string", Col.ITEM_ID),
-            ColSpec("long", Col.RANK),
-            ColSpec("double", Col.SCORE),
-            ColSpec("string", Col.SOURCE),
-            ColSpec(Map(DataType.double), Col.PARTS, required=False),
-            ColSpec(_IDS, Col.BECAUSE, required=False),
-        ]
-    ),
+    Schema([*_INPUTS]),
+    Schema([ColSpec(kind, name, required=name in _ALWAYS) for name, kind in _ANSWER.items()]),
     ParamSchema([ParamSpec(each.name, _PARAM_TYPES[each.type], each.default) for each in _PARAMS]),
 )
 

@@ -18,9 +18,8 @@ _READS_TAG = "recause.looks"
 @retried
 def last_trained(registry: Registry) -> Version | None:
     """The newest sound version that a run made, whether or not it became the champion."""
-    made = (
-        each for each in registry.versions() if each.tags.keys() & {RECIPE_TAG, REFRESH_TAG, BROKEN_TAG} == {RECIPE_TAG}
-    )
+    kinds = {RECIPE_TAG, REFRESH_TAG, BROKEN_TAG}
+    made = (each for each in registry.versions() if each.tags.keys() & kinds == {RECIPE_TAG})
     last = next(made, None)
     return Version(int(last.version), Incumbent.model_validate_json(last.tags[RECIPE_TAG])) if last else None
 

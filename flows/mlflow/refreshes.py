@@ -48,21 +48,12 @@ def lineage_of(registry: Registry) -> Lineage:
 
 def refreshed_candidate(lineage: Lineage, today: Snapshot, health: Health, model: Stage[RefreshRecord]) -> Candidate:
     trained, data = lineage.trained, today.tables.record.data
-    inherited = {
-        key: value for key, value in trained.tags.items() if key == "report" or key.startswith("before_refit/")
-    }
+    inherited = {key: tag for key, tag in trained.tags.items() if key == "report" or key.startswith("before_refit/")}
     description = (
         f"Version {trained.version}, refreshed to {data.clicks:,} clicks of {data.users:,} users. "
         f"It was not trained on {model.record.new_users:,} of its users and {model.record.new_items:,} of its items."
     )
-    return Candidate(
-        model,
-        digest_of([trained.tags[FINGERPRINT_TAG], model.digest()]),
-        lineage.record.but(clicks=data.clicks),
-        inherited | {REFRESH_TAG: str(trained.version)},
-        description,
-        f"a refresh of version {trained.version}",
-        health.hold,
-        health.history,
-        today.tables,
-    )
+    fingerprint = digest_of([trained.tags[FINGERPRINT_TAG], model.digest()])
+    record, tags = lineage.record.but(clicks=data.clicks), inherited | {REFRESH_TAG: str(trained.version)}
+    reason = f"a refresh of version {trained.version}"
+    return Candidate(model, fingerprint, record, tags, description, reason, health.hold, health.history, today.tables)

@@ -72,11 +72,8 @@ class Candidate:
 def register(registry: Registry, tracker: Tracker, workspace: Workspace, candidate: Candidate) -> Registration:
     """Safe to call again at any point: a version is found by its fingerprint before one is made."""
     client, champion, method = registry.client, registry.champion(), candidate.record.recipe.name
-    same = [
-        each
-        for each in registry.versions()
-        if each.tags.get(FINGERPRINT_TAG) == candidate.fingerprint and BROKEN_TAG not in each.tags
-    ]
+    usable = (each for each in registry.versions() if BROKEN_TAG not in each.tags)
+    same = [each for each in usable if each.tags.get(FINGERPRINT_TAG) == candidate.fingerprint]
     sound = next((each for each in same if not mend(client, each, workspace, candidate.model.folder)), None)
     if champion and sound and sound.version == champion.version:
         return Registration.unchanged(method, champion)
@@ -126,11 +123,8 @@ def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> 
         f"Measured on test before the refit: {metrics}. "
         f"[Read the report](#/experiments/{tracker.experiment}/runs/{tracker.run}/artifacts/{REPORT})."
     )
-    tags = {
-        "data_fingerprint": dataset.fingerprint,
-        "report": f"{tracker.artifacts}/{REPORT}",
-        **{metric_key("before_refit", row): f"{row['value']:.6f}" for row in results},
-    }
+    tags = {"data_fingerprint": dataset.fingerprint, "report": f"{tracker.artifacts}/{REPORT}"}
+    tags |= {metric_key("before_refit", row): f"{row['value']:.6f}" for row in results}
     assert dataset.health is not None
     reason, hold = outcome.choice.reason, outcome.choice.hold
     return Candidate(model, fingerprint, record, tags, description, reason, hold, dataset.health.history, dataset.log)
@@ -149,12 +143,7 @@ def _create_version(registry: Registry, tracker: Tracker, candidate: Candidate) 
     files = upload(client, tracker.run, candidate.model.folder)
     if registry.model() is None:
         client.create_registered_model(name, description=f"Recommenders from the recause study '{name}'.")
-    tags = candidate.tags | {
-        **files,
-        "method": candidate.record.recipe.name,
-        FINGERPRINT_TAG: candidate.fingerprint,
-        DATA_TAG: candidate.model.record.data,
-        RECIPE_TAG: candidate.record.model_dump_json(),
-    }
+    tags = candidate.tags | files | {"method": candidate.record.recipe.name, FINGERPRINT_TAG: candidate.fingerprint}
+    tags |= {DATA_TAG: candidate.model.record.data, RECIPE_TAG: candidate.record.model_dump_json()}
     source = f"{tracker.artifacts}/{MODEL}"
     return client.create_model_version(name, source, tracker.run, tags=tags, description=candidate.description)

@@ -27,9 +27,8 @@ class ServedRecommender(PythonModel):
         self.module, request = (importlib.import_module(f"{package}.{name}") for name in ("recommender", "request"))
         self.recommender = self.module.Recommender.load(Path(context.artifacts["recommender"]), self.module.FILE_NAME)
         self.nulls = _NULLS.difference(self.recommender.item_ids)
-        columns = {"user_id": request.Id | None} | {
-            each.name: each.type for each in fields(request.Request) if each.default is None
-        }
+        columns = {each.name: each.type for each in fields(request.Request) if each.default is None}
+        columns["user_id"] = request.Id | None
         self.texts = {name for name, kind in columns.items() if kind in (request.Id | None, str | None)}
         self.lists = {name for name, kind in columns.items() if kind in (request.Ids | None, request.Entries | None)}
         _let_the_server_read_csv(set(columns), self.lists)

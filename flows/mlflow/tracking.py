@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 
-from data_contracts.names import Parts
+from data_contracts import Parts
 from flows.mlflow.location import UI_PORT, runs_page, server_address
 from flows.mlflow.retries import StoreUnavailable, retried
 from flows.mlflow.store import artifact_location
@@ -67,14 +67,12 @@ class Tracker:
         found = client.get_experiment_by_name(name)
         if found and found.lifecycle_stage != "active":
             raise InputError(f"The MLflow experiment '{name}' is deleted. Restore it, or give the study another name.")
-        experiment = (
-            found.experiment_id if found else client.create_experiment(name, artifact_location(client, job.workspace))
-        )
+        experiment = found and found.experiment_id
+        experiment = experiment or client.create_experiment(name, artifact_location(client, job.workspace))
         ours = {_WORKSPACE: job.workspace.identity}
         # Runs of one study queue, so any that this workspace has left open was killed.
-        for run in client.search_runs(
-            [experiment], f"attributes.status = 'RUNNING' and tags.`{_WORKSPACE}` = '{ours[_WORKSPACE]}'"
-        ):
+        left_open = f"attributes.status = 'RUNNING' and tags.`{_WORKSPACE}` = '{ours[_WORKSPACE]}'"
+        for run in client.search_runs([experiment], left_open):
             client.set_terminated(run.info.run_id, "FAILED")
         run = client.create_run(experiment, tags={**tags, **ours}, run_name=job.run_name)
         return cls(client, experiment, run.info.run_id, run.info.artifact_uri, ours)
@@ -119,13 +117,8 @@ class Tracker:
     def log_outcome(self, job: Job, outcome: Outcome, report: Path) -> None:
         """Add every child's test metrics, and give the parent the champion's, the study and the report."""
         dataset, winner, now = outcome.dataset, outcome.choice.winner, time.time()
-        params = {
-            "objective": dataset.objective,
-            "holdout": job.study.holdout,
-            "seed": job.study.seed,
-            "champion": winner,
-            "data_fingerprint": dataset.fingerprint,
-        }
+        params: dict[str, Any] = {"objective": dataset.objective, "holdout": job.study.holdout, "seed": job.study.seed}
+        params |= {"champion": winner, "data_fingerprint": dataset.fingerprint}
         counts = {f"data/{key}": value for key, value in dataset.log.record.data.numbers.items()}
         counts |= {f"balanced/{key}": value for key, value in dataset.split.record.test.balance}
         metrics = counts | _metrics(Parts.TEST, [*outcome.test[winner].results, *outcome.cold])
@@ -166,11 +159,8 @@ class Tracker:
     def _log(self, run: str, values: _Values, when: float) -> None:
         stamp = int(when * 1000)
         points = [Metric(key, value, stamp, 0) for key, value in values.metrics.items()]
-        points += [
-            Metric(f"epoch/{key}", value, stamp, step)
-            for key, curve in values.curves.items()
-            for step, value in enumerate(curve, 1)
-        ]
+        for key, curve in values.curves.items():
+            points += [Metric(f"epoch/{key}", value, stamp, step) for step, value in enumerate(curve, 1)]
         self.client.log_batch(run, points, [Param(key, str(value)[:500]) for key, value in values.params.items()])
 
 

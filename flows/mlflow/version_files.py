@@ -60,9 +60,8 @@ def sound_files(client: MlflowClient, version: ModelVersion) -> Iterator[Path]:
     uri = client.get_model_version_download_uri(version.name, version.version)
     with ExitStack() as stack:
         # Files that are already local are used where they lie.
-        scratch = (
-            None if uri.startswith("file:") else stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
-        )
+        is_local = uri.startswith("file:")
+        scratch = None if is_local else stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
         try:
             folder = Path(download_artifacts(uri, dst_path=scratch, tracking_uri=client.tracking_uri))
         except (MlflowException, OSError):

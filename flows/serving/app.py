@@ -40,7 +40,8 @@ def build_app(follower: Follower, explore: Exploration | None, served: ServedLog
     def answer(user_id: str | None, **fields: Any) -> Response:
         version, model = follower.live
         users = [] if user_id is None else [user_id]
-        items = model.recommend(users, explore=explore, **fields | {"history": fields["history"] or []})
+        asked: dict[str, Any] = fields | {"history": fields["history"] or []}
+        items = model.recommend(users, explore=explore, **asked)
         request_id = uuid.uuid4().hex
         if served:
             served.add(request_id, version, user_id, Request(**fields), items)

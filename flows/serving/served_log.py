@@ -9,8 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.errors import InputError
 from pipeline.scoring.recommender import Row
 from pipeline.scoring.request import Request
@@ -48,9 +47,7 @@ class ServedLog:
     def add(self, request_id: str, version: int, user_id: str | None, request: Request, items: list[Row]) -> None:
         """A request that got no items has one row without an item."""
         shared = {Col.REQUEST_ID: request_id, Col.TIME: _now(), Col.VERSION: version, Col.USER_ID: user_id}
-        rows = [
-            {Col.PROPENSITY: 1.0, Col.POSITION: rank, **item, **shared} for rank, item in enumerate(items or [{}], 1)
-        ]
+        rows = [{Col.PROPENSITY: 1.0, Col.POSITION: n, **item, **shared} for n, item in enumerate(items or [{}], 1)]
         rows[0] |= request.logged()
         self._waiting.append(rows)
 

@@ -41,6 +41,5 @@ class Settings(BaseModel):
     def but(self, **changes: Any) -> Self:
         """A copy with these values, which are not checked. A tuple that JSON has made a list becomes a tuple again."""
         tuples = {key: tuple(each) for key, each in changes.items() if isinstance(each, list)}
-        return self.model_copy(
-            update=changes | {key: tuples[key] for key in tuples if not isinstance(getattr(self, key), list)}
-        )
+        changes |= {key: each for key, each in tuples.items() if not isinstance(getattr(self, key), list)}
+        return self.model_copy(update=changes)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
-from data_contracts.names import Parts
+from data_contracts import Parts
 from pipeline.config.durations import Duration
 from pipeline.config.profile import FeatureType, Kind, Role
 from pipeline.config.settings import Settings

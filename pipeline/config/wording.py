@@ -14,9 +14,8 @@ def figure(value: float, places: int = 4, sign: str = "") -> str:
 
 def per_cent(share: float, sign: str = "") -> str:
     """Whole per cents, with a decimal for small ones and thousands apart for large ones."""
-    return f"{share:{sign},.{0 if abs(share) >= 0.0995 else 1 if abs(share) >= 0.001 or not share else 2}%}".replace(
-        "-", "−"
-    )
+    decimals = 0 if abs(share) >= 0.0995 else 1 if abs(share) >= 0.001 or not share else 2
+    return f"{share:{sign},.{decimals}%}".replace("-", "−")
 
 
 def listed(words: Iterable[str]) -> str:

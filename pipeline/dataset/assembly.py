@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from data_contracts.names import Views
+from data_contracts import Views
 from pipeline.config.findings import Finding
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
@@ -101,15 +101,6 @@ def with_whole_log(job: Job, dataset: Dataset) -> Dataset:
 
 def _profile(study: Study, split: Split, tables: Tables, graph: Graph) -> Profile:
     pairs, read = graph.stage.record, tables.record
-    return Profile(
-        *read.sizes,
-        pairs.clicks,
-        pairs.engaged,
-        pairs.likes,
-        read.has_categories,
-        study.feature_types,
-        read.timed,
-        pairs.non_clicks,
-        split.record.post_click,
-        bool(pairs.with_propensity),
-    )
+    counts = (*read.sizes, pairs.clicks, pairs.engaged, pairs.likes)
+    offers = read.has_categories, study.feature_types, read.timed, pairs.non_clicks
+    return Profile(*counts, *offers, deepest=split.record.post_click, has_propensities=bool(pairs.with_propensity))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain, starmap
 
-from data_contracts.names import Views
+from data_contracts import Views
 from pipeline.config.findings import Finding
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study

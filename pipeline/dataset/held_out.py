@@ -6,8 +6,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from data_contracts import schemas, store
-from data_contracts.names import Col, Parts, Views
+from data_contracts import Col, Parts, Views, schemas, store
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.periods import load_known
@@ -58,9 +57,8 @@ def load_views(dataset: Dataset, period: Period, device: str) -> dict[str, View]
             unlisted = _unavailable(period, device) if hidden is None else hidden | _unavailable(period, device)
             servable = rows.filter(pl.col(Col.RELEVANT) & ~pl.Series(unlisted.cpu().numpy()).gather(rows[Col.ITEM]))
             relevant = lists(servable.join(past_pairs, Col.PAIR, "anti", maintain_order="left"), users, device)
-            view = replace(
-                view, catalogue=replace(view, relevant=relevant, candidates=None, seen=past, hidden=unlisted)
-            )
+            catalogue = replace(view, relevant=relevant, candidates=None, seen=past, hidden=unlisted)
+            view = replace(view, catalogue=catalogue)
         views[str(name)] = replace(view, seen=past, hidden=hidden) if as_served else view
     return views
 

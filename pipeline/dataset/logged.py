@@ -6,8 +6,7 @@ from itertools import groupby
 import polars as pl
 from torch import Tensor
 
-from data_contracts import schemas, store
-from data_contracts.names import Col, Views
+from data_contracts import Col, Views, schemas, store
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.packing import PACKED_TABLES, pack

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from data_contracts.names import Col, Views
+from data_contracts import Col, Views
 from pipeline.config.findings import Finding
 from pipeline.config.study import Study
 from pipeline.metrics.objective import Objective, parse_objective

@@ -1,7 +1,6 @@
 """A scorer with all that serving needs beside it: ids, the period's record, availability and the items' columns."""
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.dataset import tensors
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.ingest.tables import Tables

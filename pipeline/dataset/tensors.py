@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.features.stage import FeatureRecord

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from data_contracts.names import Views
+from data_contracts import Views
 from pipeline.evaluation.results import TestResults
 from pipeline.evaluation.stage import Evaluation, Measurement
 from pipeline.evaluation.untrained import POPULARITY
@@ -108,9 +108,8 @@ def _comparison(results: TestResults, pair: _Pair, gap: Estimate) -> Comparison:
     metric, p = results.headlines[pair.view], gap.p if pair.fair else None
     rival = _rival(results, pair).find(pair.view, metric)
     assert rival is not None
-    return Comparison(
-        *pair[:4], metric, gap.mean, gap.low, gap.high, p, outcome_of(gap.mean, p), rival["value"], rival["users"]
-    )
+    found = outcome_of(gap.mean, p)
+    return Comparison(*pair[:4], metric, gap.mean, gap.low, gap.high, p, found, rival["value"], rival["users"])
 
 
 def _fair_view(results: TestResults, fair_views: Sequence[str]) -> str | None:
@@ -153,11 +152,7 @@ def _of_methods(
         fair_views = tuple(spec.method.fair_views)
         if model.role == "causal" or name in forms.values():
             for control in spec.method.controls(spec.settings):
-                found = [
-                    other
-                    for other, each in singles.items()
-                    if (each.components[0].spec.method.name, each.components[0].variant) == (control, "")
-                ]
+                found = [other for other, each in singles.items() if each.components[0].is_plain_form_of(control)]
                 if found:
                     yield pair(name, control if control in found else found[0], "control", fair_views or (objective,))
             if name != winner:

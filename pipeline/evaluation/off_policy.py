@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.logged import OWN_ITEM, replay
 from pipeline.metrics.objective import REWARDS
@@ -27,17 +27,10 @@ def replayed(
     covered = support(users, weights)
     columns: dict[str, Floats] = {}
     for name, flag in REWARDS.items():
-        rewards, shown, own = (
-            rows[each].cast(pl.Float64).to_numpy() for each in (flag, f"{name} shown", f"{name} own")
-        )
+        rewards, shown, own = rows.select(flag, f"{name} shown", f"{name} own").cast(pl.Float64).to_numpy().T
         if rewards.any():
             found = estimates(users, weights, rewards, shown, own)
-            told = {
-                name: found.dr,
-                f"{name}_ips": found.ips,
-                f"{name}_snips": found.snips,
-                f"{name}_change": found.change,
-            }
+            told = {name: found.dr} | {f"{name}_{each}": getattr(found, each) for each in ("ips", "snips", "change")}
             unknown = 0.0 if covered.can_tell(rewards.mean()) else np.nan
             columns |= {key: values + unknown for key, values in told.items()} | {f"logged_{name}": found.logged}
     table = pl.DataFrame({Col.USER_ID: rows[Col.USER_ID].unique().sort(), **columns}, nan_to_null=True)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from data_contracts import schemas, store
-from data_contracts.names import Parts, Views
+from data_contracts import Parts, Views, schemas, store
 from pipeline.config.errors import InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.objectives import usual_objective
@@ -43,11 +42,8 @@ def measure_all(job: Job, dataset: Dataset, models: list[TrainedModel], executor
     joined = job.workspace.stage("per_user", Record, join_tables, version=1, inputs=inputs)
     floors = measure_floors(job, dataset, test.values())
     # Past, old and unavailable items are left out of a view, which can leave no user with a value.
-    headlines = {
-        view: metric
-        for view, metric in _headlines(job, dataset).items()
-        if view == Views.OFF_POLICY or floors[CHANCE].find(view, metric)
-    }
+    every = _headlines(job, dataset).items()
+    headlines = {view: each for view, each in every if view == Views.OFF_POLICY or floors[CHANCE].find(view, each)}
     if dataset.objective.view not in headlines:
         raise InputError(
             f"No test user has a value for {dataset.objective}. Set another `objective` under [evaluation]."
@@ -68,6 +64,5 @@ def _headlines(job: Job, dataset: Dataset) -> dict[str, str]:
         return f"ndcg@{max(job.study.evaluation.k)}" if objective.view in Views.WITH_CANDIDATES else objective.metric
 
     chosen = {each.view: each.metric for each in (dataset.objective, objective)}
-    return chosen | {
-        view: metric(view) for view in dataset.views(Parts.TEST) if view not in (*chosen, Views.OFF_POLICY)
-    }
+    others = (view for view in dataset.views(Parts.TEST) if view not in (*chosen, Views.OFF_POLICY))
+    return chosen | {view: metric(view) for view in others}

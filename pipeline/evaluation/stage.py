@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,7 @@ import polars as pl
 from torch.nn.functional import pad
 from typing_extensions import TypedDict
 
-from data_contracts import schemas, store
-from data_contracts.names import Col, Parts, Views
+from data_contracts import Col, Parts, Views, schemas, store
 from pipeline.dataset import held_out
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.logged import logged_inputs
@@ -140,16 +140,15 @@ def _metrics(
             columns = {key: pl.Series(each.cpu().numpy(), nan_to_null=True) for key, each in metrics.per_user.items()}
             rows = pl.DataFrame({Col.USER_ID: user_ids.gather(metrics.users.cpu().numpy()), **columns})
             found[name].append(_ViewTable(rows, metrics.overall))
-    tables = {
-        name: _ViewTable(
-            pl.concat(each.per_user for each in periods).group_by(Col.USER_ID, maintain_order=True).mean(),
-            _mean_overall(periods),
-        )
-        for name, periods in found.items()
-    }
+    tables = {name: _over_periods(periods) for name, periods in found.items()}
     if Views.OFF_POLICY in names:
         tables[Views.OFF_POLICY] = _ViewTable(*replayed(dataset, part, scorers, job.device))
     return tables
+
+
+def _over_periods(periods: Sequence[_ViewTable]) -> _ViewTable:
+    per_user = pl.concat(each.per_user for each in periods).group_by(Col.USER_ID, maintain_order=True).mean()
+    return _ViewTable(per_user, _mean_overall(periods))
 
 
 def _mean_overall(tables: Sequence[_ViewTable]) -> dict[str, float]:
@@ -167,7 +166,7 @@ def _store(folder: Path, name: str, by_seed: Sequence[dict[str, _ViewTable]]) ->
     results: list[Result] = []
     seeds, tables = {}, []
     for view, first in by_seed[0].items():
-        columns = {}
+        columns, result = {}, partial(Result, method=name, view=view)
         for metric in first.per_user.drop(Col.USER_ID).columns:
             values = np.stack([each[view].per_user[metric].to_numpy() for each in by_seed])
             columns[metric] = pl.Series(values.mean(0), nan_to_null=True)
@@ -176,15 +175,9 @@ def _store(folder: Path, name: str, by_seed: Sequence[dict[str, _ViewTable]]) ->
                 mean, low, high, _ = estimate(Sample(values.mean(0), values.mean(1)))
                 least, most = _range_of(metric)
                 low, high = (None, None) if low is None or high is None else (max(low, least), min(high, most))
-                results.append(
-                    Result(method=name, view=view, metric=metric, users=values.shape[1], value=mean, low=low, high=high)
-                )
+                results.append(result(metric=metric, users=values.shape[1], value=mean, low=low, high=high))
         for metric, mean in _mean_overall([each[view] for each in by_seed]).items():
-            results.append(
-                Result(
-                    method=name, view=view, metric=metric, users=len(first.per_user), value=mean, low=None, high=None
-                )
-            )
+            results.append(result(metric=metric, users=len(first.per_user), value=mean, low=None, high=None))
         labels = pl.lit(name).alias(Col.METHOD), pl.lit(view, schemas.ViewName).alias(Col.VIEW)
         tables.append(first.per_user.select(*labels, Col.USER_ID, **columns))
     store.write(schemas.PER_USER, pl.concat(tables, how="diagonal"), folder / "per_user.parquet")

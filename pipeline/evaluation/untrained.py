@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from data_contracts.names import Parts, Views
+from data_contracts import Parts, Views
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Measurement, Result, measure_untrained
@@ -18,19 +18,12 @@ FALLBACK = "fallback"
 
 def measure_floors(job: Job, dataset: Dataset, tested: Iterable[Evaluation]) -> dict[str, Measurement]:
     """Test metrics of chance and of popularity, which a champion should beat, whether or not the study lists them."""
-    listed = {
-        each.model.name: each
-        for each in tested
-        if each.model.formula() == each.model.name == each.model.components[0].spec.method.name
-    }
-    scorers = {
-        CHANCE: chance_scorer(dataset.profile.items, job.device),
-        POPULARITY: Popularity.of(tensors.click_counts(dataset, job.device)[1]),
-    }
-    return {
-        name: listed.get(name) or measure_untrained(job, dataset, name, scorer, dataset.views(Parts.TEST))
-        for name, scorer in scorers.items()
-    }
+    plain = (each for each in tested if each.model.components[0].is_plain_form_of(each.model.name))
+    listed = {each.model.name: each for each in plain if each.model.formula() == each.model.name}
+    popularity = Popularity.of(tensors.click_counts(dataset, job.device)[1])
+    scorers = {CHANCE: chance_scorer(dataset.profile.items, job.device), POPULARITY: popularity}
+    views = dataset.views(Parts.TEST)
+    return {name: listed.get(name) or measure_untrained(job, dataset, name, scorers[name], views) for name in scorers}
 
 
 def measure_fallback(job: Job, dataset: Dataset) -> list[Result]:

@@ -13,8 +13,7 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.errors import InputError
 from pipeline.features.encoders import Encoder
 from pipeline.features.media import raise_unless_the_files_fault

@@ -61,13 +61,8 @@ class TextTower(TextEncoder):
     def encode(self, batch: list[str]) -> Tensor:
         config = self.model.config.get_text_config()
         # SigLIP pools the last place, so it was trained, and must be used, with every text padded to the full length.
-        tokens = self.prepare(
-            batch,
-            padding="max_length",
-            truncation=True,
-            max_length=min(config.max_position_embeddings, self.prepare.model_max_length),
-            return_tensors="pt",
-        )
+        length = min(config.max_position_embeddings, self.prepare.model_max_length)
+        tokens = self.prepare(batch, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
         return self.model.get_text_features(**tokens.to(self.model.device)).pooler_output
 
 
@@ -81,9 +76,8 @@ class ImageEncoder(Encoder):
         inputs = self.prepare(images=batch, return_tensors="pt").to(self.model.device)
         output = getattr(self.model, "get_image_features", self.model)(**inputs)
         # ViT's pooler is a dense layer that its classifier does not use, and that most checkpoints leave untrained.
-        if getattr(output, "pooler_output", None) is not None and not hasattr(
-            getattr(self.model, "pooler", None), "dense"
-        ):
+        is_dense = hasattr(getattr(self.model, "pooler", None), "dense")
+        if getattr(output, "pooler_output", None) is not None and not is_dense:
             return output.pooler_output.flatten(1)
         hidden = output.last_hidden_state
         if hidden.dim() == 4:
@@ -124,9 +118,8 @@ class AudioEncoder(Encoder):
         if window is None:
             # Padding would change what such a network makes of a clip, so each goes alone.
             outputs = (self._output([clip]) for clip in batch)
-            return torch.cat(
-                [each.pooler_output if "pooler_output" in each else each.last_hidden_state.mean(1) for each in outputs]
-            )
+            pooled = [out.pooler_output if "pooler_output" in out else out.last_hidden_state.mean(1) for out in outputs]
+            return torch.cat(pooled)
         hidden = self._output(batch).last_hidden_state
         steps = [max(1, round(hidden.shape[1] * len(clip) / window)) for clip in batch]
         return torch.stack([clip[:count].mean(0) for clip, count in zip(hidden, steps, strict=True)])

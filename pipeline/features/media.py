@@ -76,9 +76,7 @@ def _at_even_times(container: InputContainer, stream: av.VideoStream) -> list[av
         target = (stream.start_time or 0) + length * (2 * step + 1) // (2 * FRAMES)
         with suppress(av.FFmpegError):
             container.seek(target, stream=stream)
-            later = (
-                frame for frame in _decoded(container, stream) if (frame.pts or 0) + (frame.duration or 0) >= target
-            )
+            later = (each for each in _decoded(container, stream) if (each.pts or 0) + (each.duration or 0) >= target)
             frames += islice(later, 1)
     return frames if len(frames) > FRAMES / 2 else []
 
@@ -107,9 +105,8 @@ def load_sound(path: Path, rate: int) -> NDArray[np.float32]:
         if not container.streams.audio:
             raise ValueError("it has no sound")
         pieces = _resampled(_decoded(container, container.streams.audio[0]), rate)
-        samples = np.fromiter(
-            islice((sample for piece in pieces for sample in piece.tolist()), rate * AUDIO_SECONDS), np.float32
-        )
+        every = (sample for piece in pieces for sample in piece.tolist())
+        samples = np.fromiter(islice(every, rate * AUDIO_SECONDS), np.float32)
     if not len(samples):
         raise ValueError("its sound is empty")
     # Encoders need a window or two of samples.

@@ -9,15 +9,8 @@ from typing import Any
 import torch
 
 from pipeline.config.errors import InputError
-from pipeline.features.encoders import (
-    MOST_TOKENS,
-    AudioEncoder,
-    Encoder,
-    ImageEncoder,
-    TextEncoder,
-    TextTower,
-    VideoEncoder,
-)
+from pipeline.features import encoders
+from pipeline.features.encoders import MOST_TOKENS, Encoder
 
 _WEIGHTS = {"use_safetensors": True, "dtype": torch.float32}
 # Heads and tokens that only training uses, which many checkpoints leave out.
@@ -54,7 +47,7 @@ def _text_encoder(name: str, device: str, place: dict[str, Any]) -> Encoder:
     from transformers import MODEL_MAPPING, AutoConfig, AutoTokenizer
 
     if hasattr(MODEL_MAPPING[type(AutoConfig.from_pretrained(name, **place))], "get_text_features"):
-        return TextTower(_model(name, device, place), AutoTokenizer.from_pretrained(name, **place))
+        return encoders.TextTower(_model(name, device, place), AutoTokenizer.from_pretrained(name, **place))
 
     from sentence_transformers import SentenceTransformer
 
@@ -62,7 +55,7 @@ def _text_encoder(name: str, device: str, place: dict[str, Any]) -> Encoder:
     model.max_seq_length = min(model.max_seq_length or MOST_TOKENS, MOST_TOKENS)
     if model.tokenizer.pad_token is None:
         model.tokenizer.pad_token = model.tokenizer.eos_token
-    return TextEncoder(model.eval(), model.tokenizer)
+    return encoders.TextEncoder(model.eval(), model.tokenizer)
 
 
 def _media_encoder(kind: str, name: str, device: str, place: dict[str, Any]) -> Encoder:
@@ -71,8 +64,9 @@ def _media_encoder(kind: str, name: str, device: str, place: dict[str, Any]) -> 
 
     model = _model(name, device, place)
     if kind == "audio":
-        return AudioEncoder(model, AutoFeatureExtractor.from_pretrained(name, **place))
-    return (ImageEncoder if kind == "image" else VideoEncoder)(model, AutoImageProcessor.from_pretrained(name, **place))
+        return encoders.AudioEncoder(model, AutoFeatureExtractor.from_pretrained(name, **place))
+    encoder = encoders.ImageEncoder if kind == "image" else encoders.VideoEncoder
+    return encoder(model, AutoImageProcessor.from_pretrained(name, **place))
 
 
 def _model(name: str, device: str, place: dict[str, Any]) -> Any:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.config.study import FeatureSpec, FileSpec, Study
@@ -113,9 +112,7 @@ def _read_cells(material: Material, job: Job, spec: FeatureSpec) -> None:
     merged = {"tags": value, "text": value.str.join("\n")}.get(spec.kind, pl.first("value"))
     cells = rows.group_by(Col.ITEM_ID, maintain_order=True).agg(merged, pl.first("table"))
     filled = set(cells[Col.ITEM_ID])
-    material.gaps = {
-        item: f"it has nothing in column '{spec.column[0]}'" for item in material.ids if item not in filled
-    }
+    material.gaps = dict.fromkeys(set(material.ids) - filled, f"it has nothing in column '{spec.column[0]}'")
     if spec.kind in ("text", "tags", "vector"):
         material.cells = cells.drop("table")
         if spec.kind == "vector" and len(widths := cells["value"].list.len().unique().sort()) > 1:

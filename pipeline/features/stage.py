@@ -9,8 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.findings import Finding
 from pipeline.features.cache import VectorCache
 from pipeline.features.media import load_vector, raise_unless_the_files_fault
@@ -135,11 +134,8 @@ def _given(material: Material, kind: str) -> Vectors:
                 raise_unless_the_files_fault(error)
                 material.gaps[item] = f"{file} is not a .npy vector ({error})"
     usual = np.bincount([len(vector) for vector in vectors.values()] or [0]).argmax()
-    material.gaps |= {
-        item: f"its vector has {len(vector)} numbers, not {usual}"
-        for item, vector in vectors.items()
-        if len(vector) != usual
-    }
+    odd = {item: len(vector) for item, vector in vectors.items() if len(vector) != usual}
+    material.gaps |= {item: f"its vector has {length} numbers, not {usual}" for item, length in odd.items()}
     return {item: vector for item, vector in vectors.items() if len(vector) == usual}
 
 
@@ -149,16 +145,8 @@ def _table(material: Material, vectors: Vectors, kind: str) -> pl.DataFrame:
     found = np.stack([vectors[item] for item in material.ids if item in vectors]).astype(np.float64)
     matrix = np.zeros((len(present), found.shape[1]), np.float32)
     matrix[present] = found / np.linalg.norm(found, axis=1, keepdims=True)
-    first_tags = (
-        {item: tags[0] for item, tags in material.cells.iter_rows()}
-        if material.cells is not None and kind == "tags"
-        else {}
-    )
-    return pl.DataFrame(
-        {
-            Col.ITEM: np.arange(len(present), dtype=np.int32),
-            Col.PRESENT: present,
-            Col.FIRST_TAG: pl.Series([first_tags.get(item) for item in material.ids], dtype=pl.String),
-            Col.VECTOR: matrix,
-        }
-    )
+    tagged = material.cells.iter_rows() if material.cells is not None and kind == "tags" else ()
+    first_tags = {item: tags[0] for item, tags in tagged}
+    firsts = pl.Series([first_tags.get(item) for item in material.ids], dtype=pl.String)
+    numbers = np.arange(len(present), dtype=np.int32)
+    return pl.DataFrame({Col.ITEM: numbers, Col.PRESENT: present, Col.FIRST_TAG: firsts, Col.VECTOR: matrix})

@@ -35,9 +35,8 @@ def read_vectors(table: RawTable, columns: Sequence[str], decimal: str) -> pl.Se
     if len(columns) > 1:
         numbers, wrong = zip(*(read_numbers(table, table.column(column), decimal) for column in columns), strict=True)
         cells = pl.DataFrame({str(place): column for place, column in enumerate(numbers)})
-        vectors = cells.select(
-            pl.when(pl.any_horizontal(pl.all().is_not_null())).then(pl.concat_list(pl.all()))
-        ).to_series()
+        is_filled = pl.any_horizontal(pl.all().is_not_null())
+        vectors = cells.select(pl.when(is_filled).then(pl.concat_list(pl.all()))).to_series()
         broken = pl.select(pl.any_horizontal(*wrong)).to_series()
     else:
         vectors = table.column(columns[0])

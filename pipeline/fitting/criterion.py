@@ -4,19 +4,21 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from data_contracts.names import Views
-from pipeline.dataset import held_out
+from data_contracts import Views
+from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.objectives import can_choose, usual_objective
 from pipeline.fitting.spec import MethodSpec
 from pipeline.metrics.objective import Objective
-from pipeline.metrics.validator import Validator
+from pipeline.metrics.validator import Validator, means
+from pipeline.scoring.rules.blend import log_popularity
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.context import MAIN
+from pipeline.training import MAIN
 
 # So a tenth less on the guard's view costs as much as 0.01 of AUC.
 GUARD_WEIGHT = 0.1
 _LEAST = 1e-4
+PENALTIES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0)
 
 
 @dataclass(frozen=True)
@@ -65,3 +67,13 @@ def criterion_of(dataset: Dataset, spec: MethodSpec) -> Criterion:
     # Logged clicks can still say how well the model of those clicks fits.
     uncorrected = (each.suffix for each in spec.variants(dataset.profile) if each.role == "uncorrected")
     return Criterion(objective, next(uncorrected, MAIN))
+
+
+def best_penalty(dataset: Dataset, scorer: Scorer, spec: MethodSpec, device: str) -> tuple[float, float]:
+    """The popularity penalty that the settings give or validation prefers, and the method's criterion under it."""
+    options = PENALTIES if spec.settings.popularity_penalty == "auto" else (spec.settings.popularity_penalty,)
+    components = [scorer, log_popularity(tensors.click_counts(dataset, device)[1])]
+    weights = [(1.0, -penalty) for penalty in options]
+    validators = criterion_of(dataset, spec).validators(dataset, device)
+    values = list(map(combined, zip(*(means(each.blends(components, weights)) for each in validators), strict=True)))
+    return options[values.index(max(values))], max(values)

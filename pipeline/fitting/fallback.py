@@ -43,9 +43,8 @@ def fallback_half_life(job: Job, dataset: Dataset) -> str | None:
             clicks = item[(time >= start) & (time < end)].bincount(minlength=dataset.profile.items)
             items, ages = item[earlier], (start - time[earlier]).float()
             for half_life in held:
-                counts = torch.zeros(len(clicks)).index_add_(
-                    0, items, (-ages / microseconds(half_life)).clamp(min=-60).exp2()
-                )
+                weights = (-ages / microseconds(half_life)).clamp(min=-60).exp2()
+                counts = torch.zeros(len(clicks)).index_add_(0, items, weights)
                 held[half_life] += int(clicks[counts.topk(min(_LIST, len(counts) // 4 + 1)).indices].sum())
         return FallbackRecord(half_life=max(held, key=lambda half_life: held[half_life]))
 

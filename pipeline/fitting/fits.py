@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from data_contracts.names import Views
+from data_contracts import Views
 from pipeline.config.errors import FitError
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
@@ -16,11 +16,11 @@ from pipeline.scoring.scorer import Scorer
 from pipeline.scoring.variants import Variants
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import CHECKPOINTS, Record, Stage
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
+from pipeline.training import MAIN, Fit, FitContext, TrainingData
 from pipeline.training.fold_in import with_fold_in
 
 _FILE_NAME = "variants"
+Prune = Callable[[int, float], bool] | None
 
 
 class FitRecord(Record):
@@ -35,13 +35,10 @@ def fit_inputs(dataset: Dataset, spec: MethodSpec, seed: int) -> object:
     """All that a fit depends on. The label and the penalty are not in it, so `mf` and `mf-penalised` share one."""
     method = spec.method
     validation = None if dataset.whole else [criterion_of(dataset, spec).inputs(dataset), dataset.split.record.holdout]
-    return [
-        [method.fit.__module__, method.fit.__qualname__, method.version],
-        spec.settings.model_dump(exclude={"popularity_penalty"}),
-        seed if method.seeded else None,
-        tensors.training_inputs(dataset, spec.features(dataset.profile)),
-        validation,
-    ]
+    code = [method.fit.__module__, method.fit.__qualname__, method.version]
+    data = tensors.training_inputs(dataset, spec.features(dataset.profile))
+    settings = spec.settings.model_dump(exclude={"popularity_penalty"})
+    return [code, settings, seed if method.seeded else None, data, validation]
 
 
 def data_for(job: Job, dataset: Dataset, spec: MethodSpec) -> TrainingData:
@@ -51,13 +48,7 @@ def data_for(job: Job, dataset: Dataset, spec: MethodSpec) -> TrainingData:
 
 
 def run_fit(
-    job: Job,
-    dataset: Dataset,
-    data: TrainingData,
-    spec: MethodSpec,
-    seed: int,
-    folder: Path,
-    prune: Callable[[int, float], bool] | None = None,
+    job: Job, dataset: Dataset, data: TrainingData, spec: MethodSpec, seed: int, folder: Path, prune: Prune = None
 ) -> Fit:
     """Fit a method, with its checkpoints in `folder`, and check what it returns."""
     criterion, mark = criterion_of(dataset, spec), spec.settings.signal_in(dataset.profile)

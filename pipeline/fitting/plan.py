@@ -90,10 +90,8 @@ def plan_methods(study: Study, profile: Profile, choice: MethodChoice, *, labell
         why = "; ".join(f"{label} {reason}" for label, reason in reasons.items())
         raise InputError(f"No method can run: {why or 'name at least one besides the blend and the stack'}.")
     reasons |= {label: _NO_LABELS for label, each in asked.items() if isinstance(each, StackSettings) and not labelled}
-    statuses = (
-        Status(method=label, status="skipped" if reasons.get(label) else "ok", reason=reasons.get(label))
-        for label in asked
-    )
+    given = {label: reasons.get(label) for label in asked}
+    statuses = (Status(method=label, status="skipped" if why else "ok", reason=why) for label, why in given.items())
     combiners = {label: each for label, each in asked.items() if isinstance(each, Combiner) and label not in reasons}
     biases = {spec.label: spec.method.bias for spec in candidates if spec.method.role == "causal"}
     return Plan(specs, combiners, tuple(statuses), choice.known, biases)

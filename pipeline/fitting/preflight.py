@@ -7,8 +7,7 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col, Views
+from data_contracts import Col, Views, schemas, store
 from pipeline.config.errors import InputError
 from pipeline.config.profile import Profile
 from pipeline.config.study import Source

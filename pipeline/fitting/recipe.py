@@ -44,9 +44,8 @@ class Recipe(Settings):
     def _from_format_1(cls, stored: Any) -> Any:
         if not isinstance(stored, dict) or stored.get("format") != 1:
             return stored
-        ingredients = [
-            each | {"settings": _FORMAT_1.get(each["method"], {}) | each["settings"]} for each in stored["ingredients"]
-        ]
+        old = stored["ingredients"]
+        ingredients = [each | {"settings": _FORMAT_1.get(each["method"], {}) | each["settings"]} for each in old]
         return stored | {"format": 2, "ingredients": ingredients}
 
     @property
@@ -71,9 +70,8 @@ class Recipe(Settings):
             defaults = {}
             with suppress(InputError):
                 method = known.find(each.method)
-                defaults = method.settings.parse({**method.preset, **each.settings}, "").model_dump(
-                    mode="json", exclude={"popularity_penalty"}
-                )
+                settings = method.settings.parse({**method.preset, **each.settings}, "")
+                defaults = settings.model_dump(mode="json", exclude={"popularity_penalty"})
             ingredients.append(each.but(settings=defaults | each.settings))
         return self.but(ingredients=tuple(ingredients))
 

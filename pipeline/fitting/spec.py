@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.config.profile import Profile
 from pipeline.methods.method import SIGNAL_NEEDS, Method, Variant
 from pipeline.storage.limits import shortfall
-from pipeline.training.settings import MethodSettings
+from pipeline.training import MethodSettings
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from data_contracts.names import Parts
+from data_contracts import Parts
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
-from pipeline.fitting.criterion import criterion_of
+from pipeline.fitting.criterion import best_penalty, criterion_of
 from pipeline.fitting.fits import FitRecord, load_variant, train_stage
-from pipeline.fitting.penalty import best_penalty
 from pipeline.fitting.recipe import Ingredient, Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.metrics.folds import ByFold
@@ -19,7 +18,7 @@ from pipeline.scoring.rules.blend import PENALTY, Blend, log_popularity
 from pipeline.scoring.scorer import Scorer
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
-from pipeline.training.context import MAIN
+from pipeline.training import MAIN
 
 Role = Literal[
     "baseline", "causal", "other", "chance", "ablation", "uncorrected", "corrected", "variant", "blend", "stack"
@@ -43,6 +42,14 @@ class Component:
     @property
     def kept_first_epoch(self) -> bool:
         return any(fit.record.chosen.get("epochs") == 1 for fit in self.fits)
+
+    def is_plain_form_of(self, method: str) -> bool:
+        return (self.spec.method.name, self.variant) == (method, MAIN)
+
+    def ingredient(self, *, with_penalty: bool) -> Ingredient:
+        label, method = self.spec.label, self.spec.method.name
+        settings = self.spec.settings.model_dump(mode="json", exclude=None if with_penalty else {"popularity_penalty"})
+        return Ingredient(label=label, method=method, settings=settings, reading=self.variant, weight=self.weight)
 
     def scorer(self, seed_number: int, device: str) -> Scorer:
         return load_variant(self.fits[seed_number], self.variant, device)
@@ -110,18 +117,7 @@ class TrainedModel:
     @property
     def recipe(self) -> Recipe:
         blended = self.is_combined
-        ingredients = tuple(
-            Ingredient(
-                label=each.spec.label,
-                method=each.spec.method.name,
-                settings=each.spec.settings.model_dump(
-                    mode="json", exclude={"popularity_penalty"} if blended else None
-                ),
-                reading=each.variant,
-                weight=each.weight,
-            )
-            for each in self.components
-        )
+        ingredients = tuple(each.ingredient(with_penalty=not blended) for each in self.components)
         penalty = self.penalty if blended else None
         return Recipe(name=self.name, ingredients=ingredients, blend_penalty=penalty, stacked=bool(self.cross_fit))
 
@@ -179,9 +175,8 @@ def single_model(job: Job, dataset: Dataset, component: Component) -> TrainedMod
     watched = replace(component, variant=component.variant or criterion.variant)
 
     def build(_: Path) -> PenaltyRecord:
-        return PenaltyRecord(
-            penalty=best_penalty(dataset, watched.scorer(0, job.device), component.spec, job.device)[0]
-        )
+        penalty, _value = best_penalty(dataset, watched.scorer(0, job.device), component.spec, job.device)
+        return PenaltyRecord(penalty=penalty)
 
     inputs = [plain.inputs(dataset), watched.variant, criterion.inputs(dataset)]
     stage = job.workspace.stage(f"penalty:{component.name}", PenaltyRecord, build, version=1, inputs=inputs)

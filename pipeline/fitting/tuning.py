@@ -18,10 +18,9 @@ from optuna.trial import TrialState
 from pydantic import Field
 
 from pipeline.dataset.assembly import Dataset
-from pipeline.fitting.criterion import criterion_of
+from pipeline.fitting.criterion import best_penalty, criterion_of
 from pipeline.fitting.failures import EXPECTED, Failure, isolate_failure
 from pipeline.fitting.fits import data_for, fit_inputs, run_fit
-from pipeline.fitting.penalty import best_penalty
 from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.method import LogRange
 from pipeline.storage.job import Executor, Job, in_turn
@@ -70,12 +69,11 @@ def tune_methods(job: Job, dataset: Dataset, specs: Sequence[MethodSpec], execut
             for label, spec in searched.items()
             for number in range(first, min(budget, first + parallel))
         }
-        results = executor(
-            {
-                name: partial(_trial, job, dataset, spec, ask.params if ask else {}, list(trials[spec.label]))
-                for name, (spec, ask) in asked.items()
-            }
-        )
+        work = {
+            name: partial(_trial, job, dataset, spec, ask.params if ask else {}, list(trials[spec.label]))
+            for name, (spec, ask) in asked.items()
+        }
+        results = executor(work)
         for name, (spec, ask) in asked.items():
             if ask:
                 _tell(searches[spec.label], ask, results[name])
@@ -111,9 +109,8 @@ def _trial(job: Job, dataset: Dataset, spec: MethodSpec, params: dict[str, Any],
 
     def build(folder: Path) -> Trial:
         # A worker cannot reach the search itself, so its pruner is shown the earlier trials.
-        rivals = optuna.create_study(
-            direction="maximize", pruner=optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=6)
-        )
+        pruner = optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=6)
+        rivals = optuna.create_study(direction="maximize", pruner=pruner)
         for trial in earlier:
             _tell(rivals, rivals.ask(), trial)
         watched = rivals.ask()

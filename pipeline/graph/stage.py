@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.ingest.events import event_pieces
 from pipeline.ingest.tables import Tables
 from pipeline.splits.pairs import collapse, past_items
@@ -66,9 +65,8 @@ def _graph(job: Job, name: str, tables: Tables, source: Stage[Any], table: str) 
                 add_past(past_items(edges, exclude))
                 clicked, engaged, liked = edges.select(pl.sum(*Col.FLAGS)).row(0)
                 known = edges[Col.PROPENSITY].count() if Col.PROPENSITY in edges.columns else 0
-                counts.update(
-                    clicks=clicked, engaged=engaged, likes=liked, non_clicks=len(edges) - clicked, with_propensity=known
-                )
+                counts.update(clicks=clicked, engaged=engaged, likes=liked)
+                counts.update(non_clicks=len(edges) - clicked, with_propensity=known)
         return GraphRecord(**counts, exclude=exclude)
 
     stage = job.workspace.stage(name, GraphRecord, build, version=5, inputs=[source.digest(table), sizes, exclude])

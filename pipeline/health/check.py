@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from data_contracts import schemas
-from data_contracts.names import Col
+from data_contracts import Col, schemas
 from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits, Study
 from pipeline.features.stage import Features
@@ -47,7 +46,7 @@ def check_health(job: Job, tables: Tables, features: Features, past: DataHistory
     if past:
         recent = past.recent if same_rules else past.recent[-1:]
         findings += [*whole.size_findings(study, now, recent), *whole.time_findings(now, recent[-1])]
-        findings += whole.id_findings(hashes, past.samples, now, recent[-1], limits)
+        findings += whole.id_findings(hashes, past, now, limits)
         if past.definitions == definitions:
             findings += whole.row_findings(now, recent, limits)
 

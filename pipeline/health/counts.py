@@ -7,8 +7,7 @@ from pathlib import Path
 import polars as pl
 import polars.selectors as cs
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.findings import Finding
 from pipeline.health.overview import ROUNDED, Ids, Overview, of_days, of_ids, of_kinds
 from pipeline.ingest.events import event_pieces
@@ -74,15 +73,9 @@ def count_rows(job: Job, tables: Tables) -> Stage[Tally]:
 
 def _counts(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Those of each day, and those of all the rows."""
-    whole = {
-        "rows": pl.len(),
-        "clicks": pl.sum(Col.CLICK),
-        "engaged": pl.sum(Col.ENGAGED),
-        "likes": pl.sum(Col.LIKE),
-        "of_busiest_user": pl.col(Col.USER).unique_counts().max(),
-        "unlisted": pl.sum("unlisted"),
-        "rounded": pl.sum("rounded"),
-    }
+    whole = {"rows": pl.len(), "clicks": pl.sum(Col.CLICK), "likes": pl.sum(Col.LIKE)}
+    whole |= {name: pl.sum(name) for name in (Col.ENGAGED, "unlisted", "rounded")}
+    whole["of_busiest_user"] = pl.col(Col.USER).unique_counts().max()
     daily = pl.sum("rows_by_then", "of_known_users", "of_known_items"), pl.n_unique(Col.USER).alias("users")
     days = rows.drop_nulls(Col.DAY).group_by(Col.DAY)
     return days.agg(*daily, **whole, first=pl.min(Col.TIME), last=pl.max(Col.TIME)), rows.select(**whole)

@@ -56,9 +56,8 @@ def _rates(day: Day, earlier: list[Day], first: Day, where: tuple[str, str], lim
         )
     for kind in ("users", "items"):
         # Nobody is known on a log's first day, and a rise in those known is no fault.
-        now, *before = (
-            Share(getattr(each, f"of_known_{kind}"), each.rows) for each in (day, *earlier) if each is not first
-        )
+        later = (each for each in (day, *earlier) if each is not first)
+        now, *before = (Share(getattr(each, f"of_known_{kind}"), each.rows) for each in later)
         if before and now.value < min(each.value for each in before):
             yield from rate_change(f"the share of rows with known {kind}", now, before, where, limits, rows_per_user)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline.config.findings import Finding
 from pipeline.config.wording import listed, per_cent
 from pipeline.ingest.kinds import Kind, meaning_of

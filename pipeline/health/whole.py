@@ -7,7 +7,7 @@ from statistics import median
 from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits, Study
 from pipeline.config.wording import per_cent
-from pipeline.health.history import Vitals
+from pipeline.health.history import DataHistory, Vitals
 from pipeline.health.rates import Share, fault_rises, graded, log_ratio, rate_change, rates_of
 
 _WHERE = "in the log", "for recent champions"
@@ -71,17 +71,13 @@ def time_findings(now: Vitals, champion: Vitals) -> Iterator[Finding]:
 
 
 def id_findings(
-    hashes: Mapping[str, set[int]],
-    samples: Mapping[str, list[int]],
-    now: Vitals,
-    champion: Vitals,
-    limits: HealthLimits,
+    hashes: Mapping[str, set[int]], past: DataHistory, now: Vitals, limits: HealthLimits
 ) -> Iterator[Finding]:
     """Whether the champion's users and items are still there, as they are not when ids come to be spelled anew."""
-    for kind, sample in samples.items():
+    for kind, sample in past.samples.items():
         kept = len(hashes[kind].intersection(sample)) / len(sample)
         clause = f"about {per_cent(1 - kept)} of the champion's {kind} are no longer in the data"
-        expected = _still_covered(champion, now)
+        expected = _still_covered(past.recent[-1], now)
         if expected * len(sample) >= limits.min_users:
             yield from _fall(f"ids of {kind}", clause, expected, kept, limits)
 

@@ -4,8 +4,7 @@ from datetime import datetime
 
 import polars as pl
 
-from data_contracts import schemas
-from data_contracts.names import Col
+from data_contracts import Col, schemas
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.ingest.item_file import ItemFile, read_items
@@ -34,14 +33,12 @@ def catalogue(job: Job, clicked_or_shown: pl.Series, before: datetime | None = N
         findings.append(Finding("sum row", f"The item file's row '{name}' was taken for a sum, and left out."))
     described = described.join(sums, Col.ITEM_ID, "anti")
     if before:
-        described = described.filter(
-            pl.col(Col.ITEM_ID).is_in(clicked_or_shown.implode()) | (pl.col(Col.PUBLISHED) < before)
-        )
+        is_in_log = pl.col(Col.ITEM_ID).is_in(clicked_or_shown.implode())
+        described = described.filter(is_in_log | (pl.col(Col.PUBLISHED) < before))
     elif len(unknown := items.join(described, Col.ITEM_ID, "anti").sort(Col.ITEM_ID)):
         example = f"'{described[Col.ITEM_ID].min()!s}'" if len(described) else "none"
-        message = (
-            f"{len(unknown):,} of the log's {len(items):,} items, such as '{unknown[0, 0]}', are not in the item file"
-        )
+        some = f"{len(unknown):,} of the log's {len(items):,} items"
+        message = f"{some}, such as '{unknown[0, 0]}', are not in the item file"
         if len(unknown) == len(items):
             raise InputError(f"{message}, whose ids are like {example}. Check [items] id.")
         findings.append(Finding("unlisted items", f"{message}{', and count as unavailable' * bool(spec.available)}."))

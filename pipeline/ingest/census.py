@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 
 ROWS = "rows"
 

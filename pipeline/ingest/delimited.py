@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import FileSpec
 from pipeline.ingest.header import HEAD_ROWS, find_header
@@ -56,9 +56,8 @@ def read_delimited(name: str, data: bytes, spec: FileSpec, wanted: Sequence[str]
         elif broken and len(faults) and separator not in ("\t", "::"):
             raise InputError(f'{name}, line {broken + skipped}: a quote (") opens a cell and is not closed at its end.')
     if delimiter != separator:
-        body = body.with_columns(
-            pl.col(pl.String).str.replace_all(_STAND_IN, " " if separator == SPACES else separator)
-        )
+        written = " " if separator == SPACES else separator
+        body = body.with_columns(pl.col(pl.String).str.replace_all(_STAND_IN, written))
     body, faults = body.with_columns(pl.col(LINE) + skipped), faults.with_columns(pl.col(Col.LINE) + skipped)
     return RawTable(name, names, body, faults, separator, ends_open=not data.endswith((b"\n", b"\r", b'"')))
 
@@ -139,9 +138,8 @@ def _parse(
         .select(LINE, **kept)
         for start in range(0, max(1, len(table)), 10**6)
     )
-    faults = faults.filter(pl.col(Col.TEXT).str.strip_chars(f" \t{delimiter}\x1a") != "").with_columns(
-        pl.format(f"has {{}} cells where {len(names)} are expected", "cells").alias(Col.REASON)
-    )
+    reason = pl.format(f"has {{}} cells where {len(names)} are expected", "cells").alias(Col.REASON)
+    faults = faults.filter(pl.col(Col.TEXT).str.strip_chars(f" \t{delimiter}\x1a") != "").with_columns(reason)
     return body, faults.select(FAULT_COLUMNS.names())
 
 

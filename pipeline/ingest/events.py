@@ -11,8 +11,7 @@ import polars as pl
 import polars.selectors as cs
 from tqdm import tqdm
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from data_contracts.store import Sizes
 from pipeline.ingest.census import ROWS, Census
 from pipeline.ingest.numbering import number_slates, numbered

@@ -121,9 +121,8 @@ def _workbook(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | Non
         sheet: book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes="string").to_polars().fill_null("")
         for sheet in ([spec.sheet] if spec.sheet else book.sheet_names)
     }
-    headers = {
-        sheet: find_header(cells.head(HEAD_ROWS).rows(), wanted or ()) for sheet, cells in sheets.items() if len(cells)
-    }
+    heads = {sheet: cells.head(HEAD_ROWS).rows() for sheet, cells in sheets.items() if len(cells)}
+    headers = {sheet: find_header(rows, wanted or ()) for sheet, rows in heads.items()}
     if not headers:
         raise InputError(f"{name} is empty.")
     most = max(header.matches for header in headers.values())

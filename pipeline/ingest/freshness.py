@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline.config.durations import microseconds
 
 

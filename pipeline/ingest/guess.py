@@ -9,7 +9,7 @@ from pathlib import Path
 
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline.config.errors import InputError
 from pipeline.config.paths import scheme_of
 from pipeline.config.study import UNKNOWN, FileSpec, Log, Source
@@ -97,11 +97,8 @@ def _draft(name: str, given: str, paths: list[Path]) -> str:
     lines += rejections
     for line in (line for line in lines if line.doubt):
         log.warning(f"`{line.key}`: {line.comment.rstrip('.')}.")
-    lines += [
-        Line(role, column, f"seems to hold {what}", used=False)
-        for role, what in _POLICY_COLUMNS.items()
-        for column in columns.named(role)[:1]
-    ]
+    for role, what in _POLICY_COLUMNS.items():
+        lines += [Line(role, column, f"seems to hold {what}", used=False) for column in columns.named(role)[:1]]
     return "\n".join([f"name = {_toml(name)}", "", "[log]", *map(_written, lines), _LOG_KEYS, split, _OTHER_TABLES])
 
 
@@ -124,9 +121,8 @@ def _log_lines(paths: list[Path], spec: FileSpec, table: RawTable, columns: Colu
     wanted = [name for name in (*(str(line.value) for line in ids.values()), columns.event) if name and name != UNKNOWN]
     # Another day's file may have other kinds of event, or spell its ids in another way.
     tables = [table, *(read_table(path, path.as_posix(), spec, wanted) for path in paths[1:])]
-    values = {
-        name: pl.concat(each.text(name) for each in tables).str.split(LIST_SEPARATOR).explode() for name in wanted
-    }
+    texts = {name: pl.concat(each.text(name) for each in tables) for name in wanted}
+    values = {name: text.str.split(LIST_SEPARATOR).explode() for name, text in texts.items()}
     for line in ids.values():
         yield keys.tidied(line, values[str(line.value)]) if line.value in values else line
     if (user := str(ids["user"].value)) in values:
@@ -136,9 +132,8 @@ def _log_lines(paths: list[Path], spec: FileSpec, table: RawTable, columns: Colu
     yield from keys.time_lines(columns)
 
     # MovieLens' order is the one that files without a header keep to.
-    is_rated = (
-        len(spec.columns) == 4 and columns.time_columns()[0] == [spec.columns[3]] and spec.columns[2] not in wanted
-    )
+    ends_in_time = len(spec.columns) == 4 and columns.time_columns()[0] == [spec.columns[3]]
+    is_rated = ends_in_time and spec.columns[2] not in wanted
     rating = spec.columns[2] if is_rated else next(iter(columns.named("rating")), None)
     feedback = keys.event_lines(columns.event, values[columns.event]) if columns.event else {}
     yield from (_EXAMPLES | keys.joined(feedback, keys.flag_lines(table, columns, rating))).values()

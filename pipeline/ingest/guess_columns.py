@@ -64,9 +64,8 @@ class Columns:
     def named(self, role: str) -> list[str]:
         """The columns whose names suit a role and that hold something, the likeliest first."""
         ranks = {name: rank for name in self.names if (rank := _rank(name, role)) is not None and self.filled(name)}
-        return sorted(
-            ranks, key=lambda name: (ranks[name], not _bare(name).endswith("id"), -self.cells[name].n_unique())
-        )
+        distinct = {name: self.cells[name].n_unique() for name in ranks}
+        return sorted(ranks, key=lambda name: (ranks[name], not _bare(name).endswith("id"), -distinct[name]))
 
     def filled(self, name: str) -> float:
         cells = self.cells[name].str.to_lowercase()
@@ -90,9 +89,7 @@ class Columns:
         few = [name for name in self.names if self.cells[name].n_unique() <= MOST_KINDS and self.filled(name)]
         kinds = {name: self.cells[name].drop_nulls().unique() for name in few}
         known = {name: sum(map(bool, map(meaning_of, each))) / len(each) for name, each in kinds.items()}
-        likely = [
-            name for name in few if known[name] >= 0.5 and _rank(name, "item") is None and _rank(name, "user") is None
-        ]
+        likely = [name for name in few if known[name] >= 0.5 and _rank(name, "item") is _rank(name, "user") is None]
         named = [name for name in self.named("event") if name in few]
         return next((name for name in (*named, *sorted(likely, key=lambda name: -len(kinds[name])))), None)
 
@@ -104,19 +101,15 @@ class Columns:
         for name in self.names:
             cells, is_named = self.cells[name].drop_nulls(), _rank(name, "time") is not None
             is_number = cells.head(200).str.contains(r"^[1-9]\d{7,18}(\.\d*)?$").sum() > 0.5 * min(len(cells), 200)
-            if (
-                self._is_written_time(name)
-                or (is_number and name not in ids and not _bare(name).endswith("id"))
-                or is_named
-            ):
+            is_id = name in ids or _bare(name).endswith("id")
+            if self._is_written_time(name) or (is_number and not is_id) or is_named:
                 try:
                     times = read_event_times(RawTable("the log", [name], cells.to_frame(name)), [name], "")
                 except InputError as doubt:
                     found[name] = doubt
                     continue
-                past = is_plausible(times) & (
-                    is_named | (times < datetime.now(UTC).replace(tzinfo=None) + timedelta(days=2))
-                )
+                soon = datetime.now(UTC).replace(tzinfo=None) + timedelta(days=2)
+                past = is_plausible(times) & (is_named | (times < soon))
                 if past.sum() > 0.5 * len(cells) and not re.search(_NOT_AN_EVENTS_TIME, _bare(name)):
                     found[name] = times.n_unique()
 
@@ -129,9 +122,8 @@ class Columns:
     def time_columns(self) -> tuple[list[str], str]:
         """The columns of the time and their format: one, a date and a clock, or a year, a month and a day."""
         for name in self.times:
-            clocks = (
-                each for each in self.names if self.filled(each) > 0.9 and self.cells[each].str.contains(_CLOCK).all()
-            )
+            full = (each for each in self.names if self.filled(each) > 0.9)
+            clocks = (each for each in full if self.cells[each].str.contains(_CLOCK).all())
             is_date = not self.cells[name].str.contains(r"[1-9]\d?:\d\d|:0?[1-9]|^\d{9}").any()
             return [name, *list(clocks)[: int(is_date)]], ""
         by_name = {_bare(name): name for name in self.names}
@@ -168,21 +160,15 @@ def has_header(table: RawTable) -> bool:
     has_lines = table.rows[LINE].min() != 1
     if names == [str(place) for place in range(len(names))] or not has_lines:
         return True
-    if any(
-        _rank(name, role) is not None and not re.search(r"\d", name) and not _recurs(table, name)
-        for name in names
-        for role in _NAMES
-    ):
+    known = (name for name in names if any(_rank(name, role) is not None for role in _NAMES))
+    if any(not re.search(r"\d", name) and not _recurs(table, name) for name in known):
         return True
 
     def shape(cells: pl.Series) -> pl.Series:
         return cells.str.replace_all(r"\d+", "0")
 
-    alike = [
-        bool(re.search(r"\d", name)) and shape(pl.Series([name]))[0] in shape(as_text(table.rows[name]).head(1000))
-        for name in names
-        if name
-    ]
+    shapes = {name: shape(as_text(table.rows[name]).head(1000)) for name in names if name}
+    alike = [bool(re.search(r"\d", name)) and shape(pl.Series([name]))[0] in each for name, each in shapes.items()]
     return not (any(re.fullmatch(r"[\d.,:/ -]+", name) or _recurs(table, name) for name in names if name) or all(alike))
 
 

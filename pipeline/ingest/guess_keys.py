@@ -54,9 +54,7 @@ def tidied(line: Line, ids: pl.Series) -> Line:
     ids = ids.drop_nulls().unique()
     ids, column = ids.filter(~ids.is_in(NO_USER)), sql(str(line.value))
     if ids.str.contains(r"^-?\d+\.0+$").any() and not ids.str.contains(r"\.\d*[^0]").any():
-        return line._replace(
-            value=f"SPLIT_PART({column}, '.', 1)", comment="some ids are spelled as floats, such as 5.0"
-        )
+        return line._replace(value=f"SPLIT_PART({column}, '.', 1)", comment="some ids are floats, such as 5.0")
     if line.key == "item" and ids.str.contains(r"^\[.*\]$").all():
         for mark in "[]'\"":
             column = f"REPLACE({column}, {_quoted(mark)}, '')"
@@ -66,9 +64,7 @@ def tidied(line: Line, ids: pl.Series) -> Line:
         parts = lists.explode().str.strip_chars()
         # Ids that only have a mark in them, as titles do, have parts without digits or always as many.
         if lists.list.len().max() != 1 and parts.str.contains(r"^[\w-]*\d[\w-]*$").all():
-            return line._replace(
-                value=f"STRING_TO_ARRAY({column}, '{mark}')", comment="each cell lists several items", doubt=True
-            )
+            return Line(line.key, f"STRING_TO_ARRAY({column}, '{mark}')", "each cell lists several items", doubt=True)
     return line
 
 
@@ -77,11 +73,8 @@ def anonymous_line(users: pl.Series) -> Iterator[Line]:
     counts = dict(users.fill_null("").value_counts().rows())
     words = {each.lower() for each in ("", *NO_USER)}
     busiest = max((count for user, count in counts.items() if user.lower() not in {*words, *_GUESTS}), default=0)
-    nobody = [
-        user
-        for user, count in counts.items()
-        if user.lower() in words or (user.lower() in _GUESTS and count > 3 * busiest > 0)
-    ]
+    guests = {user for user, count in counts.items() if user.lower() in _GUESTS and count > 3 * busiest > 0}
+    nobody = [user for user in counts if user.lower() in words or user in guests]
     if nobody:
         rows = sum(counts[user] for user in nobody)
         yield Line("anonymous", sorted(nobody), f"{rows:,} rows have no user, and are left out")
@@ -102,9 +95,8 @@ def time_lines(columns: Columns) -> Iterator[Line]:
 
 def event_lines(column: str, events: pl.Series) -> dict[str, Line]:
     """Only the kinds that are known to be clicks count, so a new or unknown kind never does."""
-    counts = dict(
-        events.drop_nulls().str.to_lowercase().value_counts().sort("count", events.name, descending=True).rows()
-    )
+    kinds = events.drop_nulls().str.to_lowercase()
+    counts = dict(kinds.value_counts().sort("count", events.name, descending=True).rows())
     meanings = {kind.lower(): meaning_of(kind) for kind in events.drop_nulls().unique().sort()}
     seen = f"{column} has " + ", ".join(f"{kind} ({count:,})" for kind, count in counts.items())
     clicks = [kind for kind in counts if meanings[kind] in ("click", "like")]
@@ -116,9 +108,8 @@ def event_lines(column: str, events: pl.Series) -> dict[str, Line]:
     if len(counts) == 1 and "no click" not in meanings.values():
         return {"click": Line("click", among(list(counts)), f"{seen}, and by default every row is a click", used=False)}
     # Beside clicks, and with nothing else that means "shown", a view may be an impression.
-    is_view_unclear = {"view", "click"} <= {kind.removesuffix("s").removesuffix("ed") for kind in counts} and len(
-        clicks
-    ) == len(counts)
+    stems = {kind.removesuffix("s").removesuffix("ed") for kind in counts}
+    is_view_unclear = {"view", "click"} <= stems and len(clicks) == len(counts)
     if not clicks or is_view_unclear:
         comment = f"{seen}. Which are clicks cannot be told: write them as in {among(list(counts)[-1:])}"
         return {"click": Line("click", UNKNOWN, comment, doubt=True)}

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.findings import Finding
 from pipeline.config.study import Study
 from pipeline.ingest.events import by_user

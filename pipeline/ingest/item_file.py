@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 from data_contracts.schemas import Time
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
@@ -54,14 +54,12 @@ def read_items(job: Job, spec: Items) -> ItemFile:
     for table in item_tables(job, spec, spec.id, columns):
         title = spec.title or ("title" if table.has("title") else "")
         ids = table.text(spec.id).to_frame(Col.ITEM_ID)
-        pieces.append(
-            ids.with_columns(
-                pl.lit(table.text(title) if title else None, pl.String).alias(Col.TITLE),
-                pl.lit(table.text(spec.category) if spec.category else None, pl.String).alias(Col.CATEGORY),
-                pl.lit(_published(table, spec) if spec.published else None, Time).alias(Col.PUBLISHED),
-                pl.lit(_available(table, spec, available) if available else True).alias(Col.AVAILABLE),
-            )
+        described = ids.with_columns(
+            pl.lit(table.text(title) if title else None, pl.String).alias(Col.TITLE),
+            pl.lit(table.text(spec.category) if spec.category else None, pl.String).alias(Col.CATEGORY),
+            pl.lit(_published(table, spec) if spec.published else None, Time).alias(Col.PUBLISHED),
         )
+        pieces.append(described.with_columns(available=_available(table, spec, available) if available else True))
         kept += [ids.with_columns(_kept(table, column, spec)) for column in spec.keep]
         findings += table.findings
     first_known = pl.col(Col.TITLE, Col.CATEGORY, Col.PUBLISHED).drop_nulls().first()
@@ -80,12 +78,8 @@ def _kept(table: RawTable, column: str, spec: Items) -> list[pl.Expr]:
     if present(cells).drop_nulls().head(_TRIED_CELLS).str.contains(_LIKE_A_TIME).any():
         with suppress(InputError):
             times = read_times(cells, spec.time_format, "")
-    return [
-        pl.lit(column).alias(Col.COLUMN),
-        pl.lit(table.text(column)).alias(Col.TEXT),
-        pl.lit(numbers, pl.Float64).alias(Col.NUMBER),
-        pl.lit(times, Time).alias(Col.TIME),
-    ]
+    readable = pl.lit(numbers, pl.Float64).alias(Col.NUMBER), pl.lit(times, Time).alias(Col.TIME)
+    return [pl.lit(column).alias(Col.COLUMN), pl.lit(table.text(column)).alias(Col.TEXT), *readable]
 
 
 def _published(table: RawTable, spec: Items) -> pl.Series:

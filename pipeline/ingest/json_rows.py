@@ -31,14 +31,12 @@ def read_json_rows(name: str, data: bytes, wanted: Sequence[str] | None, earlier
                 if text := json.dumps(line) if is_array else line.decode().strip():
                     faults.append((number, "is not a JSON object" + " on one line" * (not is_array), text))
         columns = {key: [_cell(record.get(key)) for record in records.values()] for key in keep_wanted(header, wanted)}
-        pieces.append(
-            pl.DataFrame({LINE: list(records), **columns}, {LINE: pl.Int64, **dict.fromkeys(columns, pl.String)})
-        )
+        types = {LINE: pl.Int64, **dict.fromkeys(columns, pl.String)}
+        pieces.append(pl.DataFrame({LINE: list(records), **columns}, types))
     if not header:
         raise InputError(f"{name} is neither JSON Lines, which has one object on each line, nor an array of objects.")
-    return RawTable(
-        name, list(header), pl.concat(pieces, how="diagonal"), pl.DataFrame(faults, FAULT_COLUMNS, orient="row")
-    )
+    rows = pl.concat(pieces, how="diagonal")
+    return RawTable(name, list(header), rows, pl.DataFrame(faults, FAULT_COLUMNS, orient="row"))
 
 
 def _elements(name: str, data: bytes) -> Iterator[Any]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 
 Meaning = Literal["no click", "like", "click"]
 

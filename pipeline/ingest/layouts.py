@@ -62,9 +62,8 @@ def _mind(path: Path, name: str, spec: FileSpec) -> RawTable:
 def _mind_slates(path: Path, name: str, spec: FileSpec) -> RawTable:
     """`impressions` lists what was shown, as `N1-0 N2-1`."""
     table = _mind(path, name, spec)
-    shown = (
-        table.rows.drop("history").with_columns(pl.col("impressions").str.extract_all(r"\S+")).explode("impressions")
-    )
+    listed = pl.col("impressions").str.extract_all(r"\S+")
+    shown = table.rows.drop("history").with_columns(listed).explode("impressions")
     if not shown["impressions"].str.contains("-[01]$").any():
         raise InputError(f"{name} has no click labels, as in MIND's test set. Name the train and dev folders only.")
     rows = shown.select(
@@ -91,14 +90,8 @@ def _mind_history(path: Path, name: str, spec: FileSpec) -> RawTable:
 
 def _ebnerd_slates(path: Path, name: str, spec: FileSpec) -> RawTable:
     """`next_read_time` is the time spent on the article clicked; `read_time` belongs to the page it was shown on."""
-    columns = [
-        "impression_id",
-        "user_id",
-        "impression_time",
-        "article_ids_inview",
-        "article_ids_clicked",
-        "next_read_time",
-    ]
+    lists = "article_ids_inview", "article_ids_clicked"
+    columns = ["impression_id", "user_id", "impression_time", *lists, "next_read_time"]
     table = read_file(path, name, spec, columns)
     shown = table.rows.rename({"impression_time": "time", "article_ids_inview": "article_id"}).explode("article_id")
     click = pl.col("article_ids_clicked").list.contains(pl.col("article_id"))

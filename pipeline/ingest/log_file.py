@@ -8,8 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.findings import Finding
 from pipeline.config.study import Source
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
@@ -126,9 +125,7 @@ def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame
     numbers = {key: _in_range(table, source, key) for key in _RANGES if getattr(source, key)}
     slate = [pl.lit(table.text(column)) for column in source.slate]
 
-    rows = pl.DataFrame(
-        {Col.USER_ID: user, Col.ITEM_ID: item, **{key: outcome.met for key, outcome in outcomes.items()}}
-    )
+    rows = pl.DataFrame({Col.USER_ID: user, Col.ITEM_ID: item} | {key: each.met for key, each in outcomes.items()})
     unset = {"where": True, Col.CLICK: True, Col.ENGAGED: False, Col.LIKE: False}
     rows = rows.with_columns(
         *(pl.lit(value).alias(key) for key, value in unset.items() if key not in outcomes),
@@ -148,9 +145,8 @@ def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame
     # A row that `where` leaves out is not looked at, unless `where` itself could not be tested on it.
     untested = pl.lit(outcomes["where"].fault if "where" in outcomes else None, pl.String)
     nobody = [each.strip().lower() for each in source.anonymous]
-    rows = rows.with_columns(
-        anonymous=pl.col(Col.USER_ID).fill_null("").str.to_lowercase().is_in(nobody) & pl.col("where")
-    )
+    is_nobody = pl.col(Col.USER_ID).fill_null("").str.to_lowercase().is_in(nobody)
+    rows = rows.with_columns(anonymous=is_nobody & pl.col("where"))
     rows = rows.with_columns(
         pl.coalesce(untested, pl.when("where", ~pl.col("anonymous")).then(pl.coalesce(faults))).alias(Col.REASON),
         # Files joined end to end repeat their header, which is no data row.
@@ -158,9 +154,7 @@ def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame
     )
 
     rejected = _rejected(table, rows.select(pl.when("data").then(Col.REASON)).to_series())
-    kept = rows.select(
-        pl.all_horizontal("where", "data", ~pl.col("anonymous"), pl.col(Col.REASON).is_null())
-    ).to_series()
+    kept = rows["where"] & rows["data"] & ~rows["anonymous"] & rows[Col.REASON].is_null()
     usable = rows.filter(kept).with_columns(pl.any_horizontal(Col.FLAGS).alias(Col.CLICK))
     kinds = _kinds_column(table, [conditions[key] for key in Col.FLAGS if key in conditions])
     span = usable.select(first=pl.min(Col.TIME), last=pl.max(Col.TIME)).row(0)
@@ -182,9 +176,8 @@ def _in_range(table: RawTable, source: Source, key: str) -> tuple[pl.Series, pl.
     numbers, wrong = read_numbers(table, table.column(column), source.decimal)
     wrong |= ~numbers.to_frame("value").select(is_valid).to_series().fill_null(True)
     if key == Col.POSITION and source.propensity:
-        wrong |= (
-            numbers.is_null() & read_numbers(table, table.column(source.propensity), source.decimal)[0].is_not_null()
-        )
+        propensities = read_numbers(table, table.column(source.propensity), source.decimal)[0]
+        wrong |= numbers.is_null() & propensities.is_not_null()
     fault = pl.when(pl.lit(wrong)).then(pl.lit(f"{column} is not {what}"))
     return numbers.set(wrong, None).cast(kind).alias(key), fault
 
@@ -218,12 +211,8 @@ def _kinds_column(table: RawTable, conditions: Sequence[FileCondition]) -> pl.Se
 def _rejected(table: RawTable, reasons: pl.Series) -> pl.DataFrame:
     cells = table.rows.filter(reasons.is_not_null())
     shown = [pl.lit(f"{column.name}=") + pl.lit(as_text(column)).fill_null("") for column in cells.drop(LINE)]
-    unusable = cells.select(
-        pl.col(LINE).alias(Col.LINE),
-        reasons.drop_nulls().alias(Col.REASON),
-        pl.concat_str(shown, separator=", ").alias(Col.TEXT),
-    )
+    text = pl.concat_str(shown, separator=", ").alias(Col.TEXT)
+    unusable = cells.select(pl.col(LINE).alias(Col.LINE), reasons.drop_nulls().alias(Col.REASON), text)
     rejected = pl.concat([table.faults, unusable]).sort(Col.LINE, maintain_order=True)
-    return rejected.select(
-        pl.lit(table.name).alias(Col.FILE), Col.LINE, Col.REASON, pl.col(Col.TEXT).str.head(_QUOTED_LENGTH)
-    )
+    quoted = pl.col(Col.TEXT).str.head(_QUOTED_LENGTH)
+    return rejected.select(pl.lit(table.name).alias(Col.FILE), Col.LINE, Col.REASON, quoted)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.errors import InputError
 from pipeline.config.study import Part, Source
 from pipeline.ingest.impressions import JoinRecord, join_impressions
@@ -42,12 +41,8 @@ class LogFiles:
         """Every usable row, in file order, with its part."""
         # Only the files of one source are sure to have the same columns.
         runs = groupby(zip(self.stages, self.parts, self.sources, strict=True), lambda file: file[1:])
-        tables = [
-            store.scan(*(file[0].table("rows") for file in files)).with_columns(
-                pl.lit(part, schemas.Part).alias(Col.PART)
-            )
-            for (part, _), files in runs
-        ]
+        scans = ((part, store.scan(*(file[0].table("rows") for file in files))) for (part, _), files in runs)
+        tables = [rows.with_columns(pl.lit(part, schemas.Part).alias(Col.PART)) for part, rows in scans]
         return pl.concat(tables, how="diagonal")
 
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline.config.errors import InputError
 from pipeline.config.study import Log
 from pipeline.ingest.census import Census
@@ -11,9 +11,8 @@ from pipeline.ingest.numbering import numbered
 
 def apply_minimums(rows: pl.LazyFrame, census: Census, log: Log) -> pl.LazyFrame:
     """Drop users and items with too few clicked pairs, again and again until nothing changes."""
-    minimums = {
-        key: least for key, least in ((Col.USER, log.min_user_clicks), (Col.ITEM, log.min_item_clicks)) if least
-    }
+    given = {Col.USER: log.min_user_clicks, Col.ITEM: log.min_item_clicks}
+    minimums = {key: least for key, least in given.items() if least}
     ids = {Col.USER: census.users[Col.USER_ID], Col.ITEM: census.items}
     pairs = numbered(rows.filter(Col.CLICK), *ids.values()).select(Col.PAIR).unique().collect(engine="streaming")
     steps = [f"{_counts(pairs)} at first"]

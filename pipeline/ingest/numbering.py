@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 
 
 def rows_of(ids: pl.Series, known: pl.Series) -> pl.Series:
@@ -18,10 +18,8 @@ def rows_by(rows: pl.LazyFrame, key: str, size: int) -> pl.Series:
 
 def numbered(rows: pl.LazyFrame, user_ids: pl.Series, item_ids: pl.Series) -> pl.LazyFrame:
     """The rows with each id's place among these in place of the id. Every id must be among them."""
-    user, item = (
-        pl.col(key).cast(pl.Enum(ids)).to_physical().cast(pl.Int32)
-        for key, ids in ((Col.USER_ID, user_ids), (Col.ITEM_ID, item_ids))
-    )
+    user = pl.col(Col.USER_ID).cast(pl.Enum(user_ids)).to_physical().cast(pl.Int32)
+    item = pl.col(Col.ITEM_ID).cast(pl.Enum(item_ids)).to_physical().cast(pl.Int32)
     return rows.select(user.alias(Col.USER), item.alias(Col.ITEM), pl.exclude(Col.USER_ID, Col.ITEM_ID))
 
 

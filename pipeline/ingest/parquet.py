@@ -76,7 +76,6 @@ def _scalars(values: pa.Array) -> pa.Array:
         if kind != pa.binary(16):
             with suppress(pa.ArrowInvalid):
                 return values.cast(pa.large_binary()).cast(pa.large_string())
-        return (
-            pl.Series(values.cast(pa.large_binary())).bin.encode("hex").str.replace(_UUID, "$1-$2-$3-$4-$5").to_arrow()
-        )
+        digits = pl.Series(values.cast(pa.large_binary())).bin.encode("hex")
+        return digits.str.replace(_UUID, "$1-$2-$3-$4-$5").to_arrow()
     return values

@@ -63,11 +63,8 @@ class Partitions:
         newest = max(times)
         late = [last - self._ends[file].time for file, (_, last) in spans.items() if file in self._ends]
         leeway = max((each + _DAY for each in late if each >= timedelta()), default=timedelta())
-        return [
-            file
-            for file, end in ends.items()
-            if newest - end.time - leeway < timedelta(microseconds=microseconds(window))
-        ]
+        length = timedelta(microseconds=microseconds(window))
+        return [file for file, end in ends.items() if newest - end.time - leeway < length]
 
 
 def _dated(name: str) -> tuple[str, datetime] | None:

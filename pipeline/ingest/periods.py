@@ -44,10 +44,8 @@ def suited_period(users: Numbers, times: Numbers) -> str | None:
         if held_out > _HELD_OUT[1]:
             break
         returning = first[users] < times - times % microseconds(period)
-        fewest = min(
-            len(np.unique(users[returning & (times >= since) & (times < until)]))
-            for since, until in ((start, middle), (middle, end))
-        )
+        halves = (times >= start) & (times < middle), (times >= middle) & (times < end)
+        fewest = min(len(np.unique(users[returning & half])) for half in halves)
         if fewest > 1:
             usable = period
             if fewest >= enough and held_out >= _HELD_OUT[0]:

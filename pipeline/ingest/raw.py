@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.findings import Finding
 

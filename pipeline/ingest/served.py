@@ -7,8 +7,7 @@ from typing import TypeVar
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.durations import microseconds
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
@@ -61,13 +60,9 @@ class ServedRows:
         served = served.unique([Col.REQUEST_ID, Col.POSITION]).join(self._versions, Col.VERSION)
         served = served.sort(Col.TIME, Col.REQUEST_ID, Col.POSITION).with_row_index("impression")
         timed = rows.select(Col.MOMENT, *_IDS, *Col.FLAGS, _LATEST.alias(Col.TIME)).drop_nulls(Col.TIME).sort(Col.TIME)
-        answers = timed.join_asof(
-            served.select("impression", *_IDS, Col.TIME, Col.PROPENSITY, Col.DRAWN_FROM),
-            on=Col.TIME,
-            by=_IDS,
-            tolerance=self._within,
-            check_sortedness=False,
-        ).drop_nulls("impression")
+        shown = served.select("impression", *_IDS, Col.TIME, Col.PROPENSITY, Col.DRAWN_FROM)
+        nearest = timed.join_asof(shown, on=Col.TIME, by=_IDS, tolerance=self._within, check_sortedness=False)
+        answers = nearest.drop_nulls("impression")
         served = served.join(answers.group_by("impression").agg(OUTCOMES), "impression", "left", maintain_order="left")
 
         explored = answers.filter(IS_EXPLORED).group_by(_IDS).agg(since=_TIME.min())

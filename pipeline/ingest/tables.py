@@ -8,8 +8,7 @@ from pathlib import Path
 import polars as pl
 from pandera.polars import DataFrameSchema
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from data_contracts.store import Sizes
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
@@ -165,18 +164,11 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
             shutil.copyfile(path, folder / path.name)
 
     read = log.total
+    counts = {"rows": read.rows, "rejected": read.rejected, "anonymous": read.anonymous}
+    counts |= {"users": sizes.user, "items": len(census.items), "clicks": clicks, "likes": likes}
+    first, last = (time and f"{time.isoformat()}Z" for time in (census.first, census.last))
     return TablesRecord(
-        data=Counts(
-            rows=read.rows,
-            rejected=read.rejected,
-            anonymous=read.anonymous,
-            users=sizes.user,
-            items=len(census.items),
-            clicks=clicks,
-            likes=likes,
-            first_time=census.first and f"{census.first.isoformat()}Z",
-            last_time=census.last and f"{census.last.isoformat()}Z",
-        ),
+        data=Counts(**counts, first_time=first, last_time=last),
         kinds=read.kinds,
         sizes=sizes,
         catalogue=digest_of(items[Col.ITEM_ID].to_list()),

@@ -14,16 +14,14 @@ _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M
 _YEARS = ("%Y", "%y")
 _PLAIN = (
     *(f"%Y{mark}%m{mark}%d" for mark in "-/."),
-    *(
-        date.replace("%Y", year)
-        for date in ("%d.%m.%Y", "%d %B %Y", "%d-%B-%Y", "%d/%B/%Y", "%B %d %Y")
-        for year in _YEARS
-    ),
+    *(f"{start}{year}" for start in ("%d.%m.", "%d %B ", "%d-%B-", "%d/%B/", "%B %d ") for year in _YEARS),
 )
 _DAY_FIRST = tuple(f"%d{mark}%m{mark}{year}" for mark in "/-" for year in _YEARS)
 _MONTH_FIRST = tuple(f"%m{mark}%d{mark}{year}" for mark in "/-" for year in _YEARS)
 _SPREADSHEET_1970 = 25_569
 _PLAUSIBLE_YEARS = 1980, 2100
+# Microseconds in the unit of a count since 1970, by the size that such counts stay below.
+_MICROSECONDS_BELOW = {1e11: 1e6, 1e14: 1e3, 1e17: 1.0, 1e19: 1e-3}
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
@@ -33,13 +31,8 @@ def read_times(values: pl.Series, time_format: str, where: str) -> pl.Series:
         return _utc(values if values.dtype != pl.Date else values.cast(Time))
     text = present(values)
     if time_format == "spreadsheet":
-        return (
-            ((_numbers(text) - _SPREADSHEET_1970) * 86_400_000)
-            .round()
-            .cast(pl.Int64, strict=False)
-            .cast(pl.Datetime("ms"))
-            .cast(Time)
-        )
+        milliseconds = ((_numbers(text) - _SPREADSHEET_1970) * 86_400_000).round().cast(pl.Int64, strict=False)
+        return milliseconds.cast(pl.Datetime("ms")).cast(Time)
     if time_format == "epoch":
         return _since_1970(_numbers(text))
     if time_format:
@@ -114,16 +107,7 @@ def _from_numbers(text: pl.Series, where: str) -> pl.Series:
 def _since_1970(numbers: pl.Series) -> pl.Series:
     """Seconds, milliseconds, microseconds or nanoseconds, by size."""
     size = pl.first().abs()
-    scale = (
-        pl.when(size < 1e11)
-        .then(1e6)
-        .when(size < 1e14)
-        .then(1e3)
-        .when(size < 1e17)
-        .then(1.0)
-        .when(size < 1e19)
-        .then(1e-3)
-    )
+    scale = pl.coalesce(pl.when(size < limit).then(unit) for limit, unit in _MICROSECONDS_BELOW.items())
     return numbers.to_frame().select((pl.first() * scale).round().cast(pl.Int64, strict=False).cast(Time)).to_series()
 
 
@@ -147,10 +131,8 @@ def _from_words(text: pl.Series, where: str) -> pl.Series:
     if not times.has_nulls():
         return times
     by_day, by_month = (times.fill_null(_first_fit(tidy, dates)) for dates in (_DAY_FIRST, _MONTH_FIRST))
-    only_day, only_month = (
-        text.filter(by_day.is_not_null() & by_month.is_null()),
-        text.filter(by_month.is_not_null() & by_day.is_null()),
-    )
+    only_day = text.filter(by_day.is_not_null() & by_month.is_null())
+    only_month = text.filter(by_month.is_not_null() & by_day.is_null())
     if bool(len(only_day)) != bool(len(only_month)):
         return by_day if len(only_day) else by_month
     if len(doubtful := text.filter(by_day.ne_missing(by_month))):

@@ -4,9 +4,7 @@ import torch
 
 from pipeline.methods.method import Method
 from pipeline.scoring.rules.linear import ItemScores
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.settings import MethodSettings
+from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
 
 
 def chance_scorer(items: int, device: torch.device | str) -> ItemScores:

@@ -13,9 +13,8 @@ from pipeline.config.profile import Profile
 from pipeline.methods.method import A_FEATURE, Method
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.user_vectors import SumOfClicks
-from pipeline.training.context import MAIN, Fit, FitContext
+from pipeline.training import MAIN, Fit, FitContext, MethodSettings
 from pipeline.training.data import Feature, TrainingData
-from pipeline.training.settings import MethodSettings
 
 
 class ContentSettings(MethodSettings):

@@ -29,11 +29,7 @@ from pipeline.scoring.ranker import queries_per_chunk, rank
 from pipeline.scoring.rules.counterfactual import ExposureEffect, Fusion, fuse
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.batch import Batch, bpr
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.loop import train
-from pipeline.training.model import PairModel
+from pipeline.training import MAIN, Batch, Fit, FitContext, PairModel, TrainingData, bpr, train
 
 # At full weight from the start, the gate's penalty is met by switching units off for good.
 WARM_UP_EPOCHS = 5
@@ -104,9 +100,8 @@ def _at_strengths(scorer: Scorer, settings: CrSettings, strengths: Sequence[floa
 def mean_gate(scorer: ExposureEffect, data: TrainingData) -> float:
     """The mean σ(Y_ue) over some users' top 20. Near 1, the personal effect changes no order."""
     users = data.user.unique()
-    query = Known.of_pairs(data.clicked, data.seen, data.items).query(
-        users[:: max(1, len(users) // queries_per_chunk(data.items))]
-    )
+    some = users[:: max(1, len(users) // queries_per_chunk(data.items))]
+    query = Known.of_pairs(data.clicked, data.seen, data.items).query(some)
     top = rank(scorer, query, 20).items
     return float(scorer.exposure.score(query, top)[top != PADDING].sigmoid().mean().nan_to_num())
 

@@ -10,9 +10,7 @@ from pydantic import PositiveFloat
 from pipeline.config.profile import Profile
 from pipeline.methods.method import Method, Need
 from pipeline.scoring.rules.counts import ClickRate
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.settings import MethodSettings
+from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
 
 PRIORS = (10.0, 1.0, 3.0, 30.0, 100.0)
 

@@ -37,12 +37,8 @@ from pipeline.scoring.rules.interests import (
     weigh,
 )
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.batch import lookup
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
+from pipeline.training import MAIN, Fit, FitContext, Model, TrainingData, lookup, table, train
 from pipeline.training.histories import TrainingHistories
-from pipeline.training.loop import train
-from pipeline.training.model import Model, table
 from pipeline.training.sampling import Negatives
 from pipeline.training.settings import Draws, TrainingSettings, Width
 
@@ -152,11 +148,8 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         self, examples: Tensor, generator: Generator, longest: int | None = None, widest: int | None = None
     ) -> SlateBatch:
         slates = self.slates
-        users, slate, clicked = (
-            slates.user[examples],
-            slates.items[examples, :widest],
-            slates.clicked[examples, :widest],
-        )
+        users = slates.user[examples]
+        slate, clicked = slates.items[examples, :widest], slates.clicked[examples, :widest]
         if not slates.logged:
             sampled = self.unclicked.uniform(users, SAMPLED_CANDIDATES, generator)
             slate, clicked = torch.cat([slate, sampled], 1), nn.functional.pad(clicked, (0, SAMPLED_CANDIDATES))
@@ -171,9 +164,8 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         s, width = mu @ n.mT, slate.shape[1]
         logits = [] if omega_t is None else [omega_t]
         if mlp := self._mlp():
-            logits.append(
-                counterfactual_weight(s[..., :width], n[:, :width].sum(2), slate != PADDING, self.settings.effect, mlp)
-            )
+            s_star, real = n[:, :width].sum(2), slate != PADDING
+            logits.append(counterfactual_weight(s[..., :width], s_star, real, self.settings.effect, mlp))
         return weigh(s, logits, held).amax(1)
 
     def loss(self, batch: SlateBatch) -> Tensor:

@@ -26,11 +26,7 @@ from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, 
 from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Variant
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.batch import Batch, bpr
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.loop import train
-from pipeline.training.model import Factor, FactorModel
+from pipeline.training import MAIN, Batch, Factor, FactorModel, Fit, FitContext, TrainingData, bpr, train
 from pipeline.training.settings import Draws
 
 Discrepancy = Literal["dcor", "l1", "l2"]
@@ -124,13 +120,9 @@ class Dice(FactorModel[DiceSettings]):
             return loss
         users, items = _spread(batch.users), _spread(batch.items.flatten())
         columns = batch.columns.flatten()[items]
-        return (
-            loss
-            + self._apart(batch.users[users], *(each.users.index_select(0, users) for each in (interest, conformity)))
-            + self._apart(
-                batch.items.flatten()[items], *(each.items.index_select(0, columns) for each in (interest, conformity))
-            )
-        )
+        of_users = (each.users.index_select(0, users) for each in (interest, conformity))
+        of_items = (each.items.index_select(0, columns) for each in (interest, conformity))
+        return loss + self._apart(batch.users[users], *of_users) + self._apart(batch.items.flatten()[items], *of_items)
 
     def row_loss(self, batch: Batch, rows_of: Callable[[Tensor, Tensor], Tensor]) -> Tensor | float:
         if not self.settings.beta:
@@ -157,9 +149,8 @@ class Dice(FactorModel[DiceSettings]):
         return self.settings.beta * discrepancy(self.settings.discrepancy, interest, conformity, distinct)
 
     def freeze(self) -> dict[str, Scorer]:
-        both = Dot.of_parts(interest=self.interest.whole(), conformity=self.conformity.whole())
-        half = self.settings.dim // 2
-        return {MAIN: both, "interest": Dot(both.users[:, :half], both.items[:, :half])}
+        interest = self.interest.whole()
+        return {MAIN: Dot.of_parts(interest=interest, conformity=self.conformity.whole()), "interest": Dot(*interest)}
 
 
 def fit(data: TrainingData, settings: DiceSettings, context: FitContext) -> Fit:

@@ -20,9 +20,7 @@ from pipeline.methods.method import Method, Need, Substitute
 from pipeline.methods.trending import HALF_LIVES
 from pipeline.scoring.rules.linear import ItemToItem
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.settings import MethodSettings
+from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
 from pipeline.training.sparse import csr
 
 RIDGES = (100.0, 10.0, 30.0, 300.0, 1000.0, 3000.0)

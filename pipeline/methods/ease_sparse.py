@@ -19,8 +19,7 @@ from pipeline.methods.method import Method
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.rules.linear import SparseItemToItem
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.context import Fit, FitContext
-from pipeline.training.data import TrainingData
+from pipeline.training import Fit, FitContext, TrainingData
 
 # Every validation scores the whole catalogue, so the ridge is chosen under this exponent, and then the exponent.
 _FIRST_EXPONENT = 0.3

@@ -25,11 +25,7 @@ from pipeline.methods.method import A_FEATURE, GRADIENT_SPACE, LIKES, Method, Ne
 from pipeline.scoring.rules.counterfactual import FrontDoor, log_mediator
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.batch import Batch, lookup
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.loop import train
-from pipeline.training.model import PairModel, table
+from pipeline.training import MAIN, Batch, Fit, FitContext, PairModel, TrainingData, lookup, table, train
 from pipeline.training.sampling import draw_listed
 from pipeline.training.settings import Draws
 
@@ -109,12 +105,8 @@ class Hcr(PairModel[HcrSettings]):
         else:
             effect = FrontDoor(*mediator, self.h1_bias.repeat(len(z_u), 1), like_u * self.h1_weight, like_i)
         h2 = Dot.of_parts(features=(self.h2_user + self.h2_shared, self._h2_features()), item=(None, self.h2_item))
-        return {
-            MAIN: effect,
-            "t": replace(effect, confounded=h2),
-            "s1": replace(effect, variant="click"),
-            "s2": replace(effect, variant="like_given_click"),
-        }
+        steps = {"s1": replace(effect, variant="click"), "s2": replace(effect, variant="like_given_click")}
+        return {MAIN: effect, "t": replace(effect, confounded=h2), **steps}
 
     def _vectors(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
         """z for the mediator, and z for the like."""

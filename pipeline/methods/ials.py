@@ -19,9 +19,7 @@ from pipeline.methods.method import LogRange, Method
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.settings import MethodSettings, Width
+from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData, Width
 from pipeline.training.sparse import csr
 
 RIDGES = (0.003, 0.001, 0.01, 0.03, 0.1)
@@ -77,9 +75,8 @@ def fit(data: TrainingData, settings: IalsSettings, context: FitContext) -> Fit:
     def options() -> Iterator[tuple[dict[str, Any], Scorer]]:
         for ridge in RIDGES if settings.ridge is None else [settings.ridge]:
             random = torch.Generator(data.device).manual_seed(context.seed)
-            items = (
-                torch.randn(data.items, settings.dim, generator=random, device=data.device) * 0.1 / settings.dim**0.5
-            )
+            noise = torch.randn(data.items, settings.dim, generator=random, device=data.device)
+            items = noise * 0.1 / settings.dim**0.5
             # A row without clicks is best at zero, and stays there.
             users, items = items.new_zeros(data.users, settings.dim), items * (data.popularity > 0)[:, None]
             for _ in tqdm(range(settings.epochs), context.label, unit="epoch", leave=False, disable=None):

@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from data_contracts.names import Views
+from data_contracts import Views
 from pipeline.config.profile import Profile
-from pipeline.training.context import Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.settings import MethodSettings, TrainingSettings
+from pipeline.training import Fit, FitContext, MethodSettings, TrainingData, TrainingSettings
 
 S = TypeVar("S", bound=MethodSettings)
 

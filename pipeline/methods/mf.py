@@ -17,11 +17,7 @@ from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, 
 from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Need, Space
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.batch import Batch, bpr
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.loop import train
-from pipeline.training.model import Factor, FactorModel, table
+from pipeline.training import MAIN, Batch, Factor, FactorModel, Fit, FitContext, TrainingData, bpr, table, train
 
 
 class MfSettings(BackboneSettings):

@@ -23,11 +23,7 @@ from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.rules.wrappers import Reranked
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.batch import Batch, bpr
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.loop import train
-from pipeline.training.model import PairModel
+from pipeline.training import MAIN, Batch, Fit, FitContext, PairModel, TrainingData, bpr, train
 from pipeline.training.sampling import draw_listed
 
 RERANK_DEPTH = 20

@@ -2,9 +2,7 @@
 
 from pipeline.methods.method import Method
 from pipeline.scoring.rules.counts import Popularity
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.settings import MethodSettings
+from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
 
 
 def fit(data: TrainingData, settings: MethodSettings, context: FitContext) -> Fit:

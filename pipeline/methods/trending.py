@@ -6,9 +6,7 @@ score_i = log(1 + Σ 2^(−age / half_life)), over the users who clicked i, by t
 from pipeline.config.durations import Duration, microseconds
 from pipeline.methods.method import TIMES, Method
 from pipeline.scoring.rules.counts import Trending
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.settings import MethodSettings
+from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
 
 # The longest come first, so that they win a tie.
 HALF_LIVES = ("3650d", "365d", "90d", "30d", "10d", "3d", "1d", "8h", "3h", "1h", "30m", "15m", "5m")

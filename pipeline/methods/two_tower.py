@@ -23,12 +23,7 @@ from pipeline.methods.method import LogRange, Method
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.scoring.user_vectors import SumOfClicks
-from pipeline.training.batch import lookup
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.loop import train
-from pipeline.training.model import Model, table
-from pipeline.training.settings import TrainingSettings, Width
+from pipeline.training import MAIN, Fit, FitContext, Model, TrainingData, TrainingSettings, Width, lookup, table, train
 
 POPULARITY_WEIGHTS = (0.5, 0.0, 0.2, 0.3, 0.4, 0.6, 0.8, 1.0)
 _WORTH_SAMPLING = 4
@@ -170,19 +165,15 @@ def fit(data: TrainingData, settings: TwoTowerSettings, context: FitContext) -> 
     scorer, offset = fitted.readings[MAIN], data.popularity.float().log1p()[:, None]
     assert isinstance(scorer, Dot)
     weights = POPULARITY_WEIGHTS if settings.popularity_weight is None else [settings.popularity_weight]
-    b, best = context.best(
-        (b, replace(scorer, items=torch.cat([scorer.items[:, :-1], b * offset], 1))) for b in weights
-    )
+    options = ((b, replace(scorer, items=torch.cat([scorer.items[:, :-1], b * offset], 1))) for b in weights)
+    b, best = context.best(options)
     return replace(fitted, readings={MAIN: best}, chosen=fitted.chosen | {"popularity_weight": b})
 
 
 def _bytes(profile: Profile, settings: TwoTowerSettings) -> int:
     """Two tables with Adam's moments, gradients and copies; a batch's logits; and the clicks."""
-    return (
-        4 * 16 * profile.items * settings.dim
-        + 4 * 4 * 1024 * min(profile.items, _WORTH_SAMPLING * settings.negatives)
-        + 100 * profile.clicks
-    )
+    logits = 4 * 4 * 1024 * min(profile.items, _WORTH_SAMPLING * settings.negatives)
+    return 4 * 16 * profile.items * settings.dim + logits + 100 * profile.clicks
 
 
 METHODS = [

@@ -21,11 +21,7 @@ from pipeline.methods.backbones.visual_projection import AN_IMAGE, ImageSettings
 from pipeline.methods.method import FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, LogRange, Method, Need, Space, Variant
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training.batch import Batch, bpr
-from pipeline.training.context import MAIN, Fit, FitContext
-from pipeline.training.data import TrainingData
-from pipeline.training.loop import train
-from pipeline.training.model import PairModel, table
+from pipeline.training import MAIN, Batch, Fit, FitContext, PairModel, TrainingData, bpr, table, train
 
 
 class VisualSettings(ImageSettings):

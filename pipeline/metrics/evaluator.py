@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from data_contracts.names import Views
+from data_contracts import Views
 from pipeline.metrics import ranking
 from pipeline.metrics.views import View
 from pipeline.scoring.ragged import PADDING
@@ -29,12 +29,8 @@ def segments(popularity: Tensor) -> dict[str, Tensor]:
     ordered = popularity.sort(descending=True).values
     thirds = torch.tensor([1 / 3, 2 / 3], device=popularity.device) * ordered.sum()
     head, middle = ordered[torch.searchsorted(ordered.cumsum(0), thirds)]
-    marks = (
-        popularity >= head,
-        (popularity < head) & (popularity >= middle),
-        (popularity < middle) & (popularity > 0),
-        popularity == 0,
-    )
+    is_head, is_tail = popularity >= head, popularity < middle
+    marks = is_head, ~is_head & ~is_tail, is_tail & (popularity > 0), popularity == 0
     return dict(zip(SEGMENTS, marks, strict=True))
 
 

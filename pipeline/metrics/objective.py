@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from data_contracts.names import Col, Views
+from data_contracts import Col, Views
 from pipeline.config.errors import InputError, suggest
 from pipeline.metrics.ranking import AT_K, CATALOGUE_RECALL
 

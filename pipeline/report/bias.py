@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col, Parts, Views
+from data_contracts import Col, Parts, Views, schemas, store
 from pipeline.dataset.assembly import Dataset
 from pipeline.ingest.numbering import rows_of
 from pipeline.report import charts
@@ -29,9 +28,8 @@ def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
     clicked["test, balanced"] = rows_of(balanced, items[Col.ITEM_ID]).drop_nulls()
     counts = {name: np.bincount(item, minlength=len(items)) for name, item in clicked.items() if len(item)}
     order = np.argsort(-counts.get(Parts.TRAIN, counts[Parts.TEST]), kind="stable")
-    section: dict[str, Any] = {
-        "curves": charts.concentration({name: each[order].cumsum() / each.sum() for name, each in counts.items()})
-    }
+    shares = {name: each[order].cumsum() / each.sum() for name, each in counts.items()}
+    section: dict[str, Any] = {"curves": charts.concentration(shares)}
 
     events = store.scan(dataset.log.table("events")).group_by(Col.ITEM)
     per_item = events.agg(shown=pl.len(), clicks=pl.sum(Col.CLICK), likes=pl.sum(Col.LIKE)).collect(engine="streaming")
@@ -51,9 +49,6 @@ def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
     suspects = per_item.filter(pl.col("draw") >= pl.median("draw"), pl.col("missing_likes") > 2)
     suspects = suspects.sort("missing_likes", descending=True, maintain_order=True).head(_SUSPECTS)
     marked = per_item[Col.ITEM].is_in(suspects[Col.ITEM].implode())
-    return section | {
-        "likes": charts.likes_against_clicks(per_item["draw"], per_item["like_rate"], marked, rates=rates),
-        "suspects": suspects.join(items, Col.ITEM, maintain_order="left").to_dicts(),
-        "like_rate": overall,
-        "rates": rates,
-    }
+    chart = charts.likes_against_clicks(per_item["draw"], per_item["like_rate"], marked, rates=rates)
+    named = suspects.join(items, Col.ITEM, maintain_order="left").to_dicts()
+    return section | {"likes": chart, "suspects": named, "like_rate": overall, "rates": rates}

@@ -29,9 +29,8 @@ def _svg(axes: Axes) -> Markup:
     figure, text = axes.get_figure(root=True), io.StringIO()
     assert figure is not None
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "recause"}):
-        figure.savefig(
-            text, format="svg", transparent=True, metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        )
+        blank = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        figure.savefig(text, format="svg", transparent=True, metadata=blank)
     svg = text.getvalue()[text.getvalue().index("<svg") :]
     for colour, variable in _VARIABLES.items():
         svg = svg.replace(colour, f"var(--{variable})")
@@ -46,16 +45,8 @@ def accuracy_against_popularity(points: Mapping[str, tuple[float, float]], champ
         colour = _WARNING if name == champion else _INK
         axes.scatter(x, y, color=colour if name == champion else _ACCENT, zorder=3)
         line = {"arrowstyle": "-", "color": _RULE, "relpos": (0, 0.5)}
-        axes.annotate(
-            name,
-            (x, y),
-            (1.03, (place + 0.5) / len(points)),
-            textcoords="axes fraction",
-            color=colour,
-            va="center",
-            size=9,
-            arrowprops=line,
-        )
+        label = 1.03, (place + 0.5) / len(points)
+        axes.annotate(name, (x, y), label, textcoords="axes fraction", c=colour, va="center", size=9, arrowprops=line)
     return _svg(axes)
 
 

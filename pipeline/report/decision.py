@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from typing_extensions import TypedDict
 
-from data_contracts.names import Views
+from data_contracts import Views
 from pipeline.config.wording import listed
 from pipeline.evaluation.comparisons import Comparison
 from pipeline.evaluation.untrained import CHANCE, POPULARITY
@@ -55,10 +55,8 @@ def advise(outcome: Outcome) -> Decision:
     def on(some: list[Comparison]) -> str:
         return listed(view_words(outcome.dataset, each.view).short for each in some)
 
-    aim, users = (
-        on(list({each.view: each for each in outcome.comparisons.floors}.values())),
-        outcome.comparisons.floors[0].users,
-    )
+    aim = on(list({each.view: each for each in outcome.comparisons.floors}.values()))
+    users = outcome.comparisons.floors[0].users
     if outcome.choice.hold:
         return Decision(advice="hold", reason=f"{name} failed a safety check: {outcome.choice.hold}.")
     if floors := unbeaten_floors(outcome):
@@ -84,9 +82,8 @@ def advise(outcome: Outcome) -> Decision:
 
 def trade_sentence(outcome: Outcome) -> str:
     """The champion against the best baseline of each view, in per cent."""
-    groups = {
-        verb: [each for each in outcome.comparisons.trades if each.outcome == key] for key, verb in TRADE_VERBS.items()
-    }
+    every = outcome.comparisons.trades
+    groups = {verb: [each for each in every if each.outcome == key] for key, verb in TRADE_VERBS.items()}
 
     def entry(each: Comparison) -> str:
         figures = ", ".join(filter(None, [change(each), few(each.users)]))

@@ -6,8 +6,7 @@ from typing import Any
 
 from scipy.stats import kendalltau
 
-from data_contracts import schemas, store
-from data_contracts.names import Views
+from data_contracts import Views, schemas, store
 from pipeline.config.findings import sentences
 from pipeline.evaluation.off_policy import EFFECTIVE_ROWS, NO_SUPPORT
 from pipeline.evaluation.stage import Measurement, cutoffs
@@ -31,12 +30,11 @@ def details(job: Job, outcome: Outcome) -> dict[str, Any]:
     items = store.read(schemas.ITEMS, dataset.log.table("items"))
     k = cutoffs(job, dataset)[1]
     view = next((view for view in (Views.NATURAL, Views.BALANCED) if view in headlines), fitted.objective.view)
-    objective = dataset.objective
-    points = {
-        name: (each.value(view, f"popularity@{k}"), each.objective(fitted)) for name, each in outcome.test.items()
-    }
+    tested = outcome.test
+    by_segment = [*(f"{part}_recall@{k}" for part in SEGMENTS), f"coverage@{k}", f"gini@{k}"]
+    points = {name: (each.value(view, f"popularity@{k}"), each.objective(fitted)) for name, each in tested.items()}
     return {
-        "objective": objective,
+        "objective": dataset.objective,
         "champion": outcome.choice.winner,
         "comparisons": outcome.comparisons,
         "measures": {view: view_words(dataset, view).short for view in headlines},
@@ -46,13 +44,7 @@ def details(job: Job, outcome: Outcome) -> dict[str, Any]:
         "against_popularity": charts.accuracy_against_popularity(points, outcome.choice.winner, str(fitted.objective)),
         "segment_view": view,
         "k": k,
-        "segments": {
-            name: [
-                each.find(view, metric)
-                for metric in (*(f"{part}_recall@{k}" for part in SEGMENTS), f"coverage@{k}", f"gini@{k}")
-            ]
-            for name, each in outcome.test.items()
-        },
+        "segments": {name: [each.find(view, metric) for metric in by_segment] for name, each in tested.items()},
         "bias": describe_bias(dataset, items),
         "agreement": _agreement(outcome),
         "curves": _curves(outcome),
@@ -92,26 +84,19 @@ def _board(outcome: Outcome, view: str, metric: str) -> dict[str, Any]:
 def _replays(outcome: Outcome) -> list[dict[str, Any]]:
     """A row for each model on `off_policy`, those with most clicks first."""
     ordered = sorted(outcome.test.items(), key=lambda pair: -pair[1].value(Views.OFF_POLICY, "clicks"))
-    return [
-        {
-            "method": name,
-            "changes": {
-                reward: change_in(each, reward) for reward in REWARDS if each.find(Views.OFF_POLICY, f"logged_{reward}")
-            },
-            "rows": round(each.value(Views.OFF_POLICY, EFFECTIVE_ROWS)),
-            "no_support": max(0.0, each.value(Views.OFF_POLICY, NO_SUPPORT)),
-        }
-        for name, each in ordered
-        if each.find(Views.OFF_POLICY, NO_SUPPORT)
-    ]
+    rows = []
+    for name, each in ((name, each) for name, each in ordered if each.find(Views.OFF_POLICY, NO_SUPPORT)):
+        changes = {key: change_in(each, key) for key in REWARDS if each.find(Views.OFF_POLICY, f"logged_{key}")}
+        worth, missing = (each.value(Views.OFF_POLICY, metric) for metric in (EFFECTIVE_ROWS, NO_SUPPORT))
+        rows.append({"method": name, "changes": changes, "rows": round(worth), "no_support": max(0.0, missing)})
+    return rows
 
 
 def _agreement(outcome: Outcome) -> dict[str, list[float | None]]:
     """Kendall's τ between each two views' orders of the methods."""
     models = [each for each in outcome.test.values() if each.model.role != "chance"]
-    whole = {
-        view: metric for view, metric in outcome.headlines.items() if all(each.find(view, metric) for each in models)
-    }
+    figures = outcome.headlines.items()
+    whole = {view: metric for view, metric in figures if all(each.find(view, metric) for each in models)}
     values = {view: [each.value(view, metric) for each in models] for view, metric in whole.items()}
     table: dict[str, list[float | None]] = {view: [] for view in values}
     for first, second in product(values, repeat=2):
@@ -126,13 +111,8 @@ def _curves(outcome: Outcome) -> list[dict[str, Any]]:
         for component in each.model.components:
             fit = component.fits[0]
             if {"loss", "validation"} <= fit.record.curves.keys() and fit.folder not in curves:
-                chart = charts.training_curve(
-                    fit.record.curves["loss"], fit.record.curves["validation"], fit.record.chosen["epochs"]
-                )
-                curves[fit.folder] = {
-                    "name": component.spec.label,
-                    "chart": chart,
-                    "criterion": criterion_of(outcome.dataset, component.spec),
-                    "diagnostics": fit.record.diagnostics,
-                }
+                by_epoch = fit.record.curves
+                chart = charts.training_curve(by_epoch["loss"], by_epoch["validation"], fit.record.chosen["epochs"])
+                about = {"name": component.spec.label, "criterion": criterion_of(outcome.dataset, component.spec)}
+                curves[fit.folder] = about | {"chart": chart, "diagnostics": fit.record.diagnostics}
     return list(curves.values())

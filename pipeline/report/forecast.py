@@ -8,8 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 from typing_extensions import TypedDict
 
-from data_contracts import store
-from data_contracts.names import Col, Views
+from data_contracts import Col, Views, store
 from pipeline.config.wording import per_cent
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset

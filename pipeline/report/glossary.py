@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from data_contracts.names import Col, Views
+from data_contracts import Col, Views
 from pipeline.config.wording import per_cent
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.comparisons import Comparison

@@ -93,8 +93,7 @@ def _write_page(
 
 @cache
 def _templates() -> Environment:
-    pages = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
+    loader = PackageLoader(__package__, ".")
+    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     pages.filters |= {"figure": figure, "per_cent": per_cent, "change": change, "few": few, "count": "{:,}".format}
     return pages

@@ -34,10 +34,8 @@ def sample_lists(job: Job, outcome: Outcome) -> list[dict[str, Any]]:
         listed = [row["item_id"] for row in models[name].recommend([user], _ITEMS)]
         return [{"title": champion.title_of(item) or item, "image": _thumbnail(images.get(item))} for item in listed]
 
-    return [
-        {"user": champion.user_ids[row], "lists": {name: cards(name, champion.user_ids[row]) for name in models}}
-        for row in users
-    ]
+    user_ids = [champion.user_ids[row] for row in users]
+    return [{"user": user, "lists": {name: cards(name, user) for name in models}} for user in user_ids]
 
 
 def _thumbnail(file: File | None) -> str | None:

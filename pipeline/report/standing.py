@@ -37,14 +37,10 @@ class Standing:
         if self.previous.number == self.new.number:
             return "Nothing has changed since the last run."
         before, now = self.previous.record, self.new.record
-        changes = [
-            f"the log has the same {now.clicks:,} clicks"
-            if now.clicks == before.clicks
-            else f"the log went from {before.clicks:,} clicks to {now.clicks:,}",
-            f"the best model is still {now.recipe.name}"
-            if now.recipe.name == before.recipe.name
-            else f"the best model changed from {before.recipe.name} to {now.recipe.name}",
-        ]
+        size = f"the log went from {before.clicks:,} clicks to {now.clicks:,}"
+        best = f"the best model changed from {before.recipe.name} to {now.recipe.name}"
+        changes = [f"the log has the same {now.clicks:,} clicks" if now.clicks == before.clicks else size]
+        changes.append(f"the best model is still {now.recipe.name}" if now.recipe.name == before.recipe.name else best)
         if now.objective != before.objective:
             changes.append(f"it is now chosen by {now.objective} in place of {before.objective}")
         elif before.value:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from data_contracts.names import Views
+from data_contracts import Views
 from pipeline.config.findings import Finding, sentences
 from pipeline.config.wording import figure, listed
 from pipeline.evaluation.comparisons import Comparison
@@ -16,14 +16,8 @@ _VERBS = {"better": "is better than", "worse": "is worse than", "no clear differ
 
 
 def verdict(job: Job, outcome: Outcome) -> list[str]:
-    return [
-        *_champion(outcome),
-        *sentences(model_findings(outcome)),
-        *_standing(outcome),
-        *_methods(outcome),
-        *stack_sentences(outcome),
-        *_limits(job, outcome),
-    ]
+    of_champion = *_champion(outcome), *sentences(model_findings(outcome)), *_standing(outcome)
+    return [*of_champion, *_methods(outcome), *stack_sentences(outcome), *_limits(job, outcome)]
 
 
 def model_findings(outcome: Outcome) -> Iterator[Finding]:
@@ -31,12 +25,8 @@ def model_findings(outcome: Outcome) -> Iterator[Finding]:
     if floors := unbeaten_floors(outcome):
         weak = f"The champion, {outcome.winner.name}, does not clearly beat {floors} on {outcome.dataset.objective}."
         yield Finding("weak champion", weak)
-    stalled = dict.fromkeys(
-        component.spec.label
-        for each in outcome.test.values()
-        for component in each.model.components
-        if component.kept_first_epoch
-    )
+    components = (component for each in outcome.test.values() for component in each.model.components)
+    stalled = dict.fromkeys(each.spec.label for each in components if each.kept_first_epoch)
     if stalled:
         kept = "kept its first epoch" if len(stalled) == 1 else "each kept its first epoch"
         why = "training brought no gain on validation after it, so such a model may have learnt very little"
@@ -51,9 +41,9 @@ def _champion(outcome: Outcome) -> Iterator[str]:
         for each in (outcome.test[winner.name], outcome.floors[CHANCE])
     )
     users = few(outcome.comparisons.floors[0].users)
-    reached = (
-        "the log cannot tell its figure" if value == "not known" else f"it reaches {value}, where chance is {chance}"
-    )
+    reached = f"it reaches {value}, where chance is {chance}"
+    if outcome.test[winner.name].find(objective.view, objective.metric) is None:
+        reached = "the log cannot tell its figure"
     yield (
         f"The champion is {winner.name}{made_of}, chosen on validation by {objective}. On test {reached}."
         f"{f' That rests on {users}.' if users else ''}"
@@ -111,13 +101,8 @@ def _methods(outcome: Outcome) -> Iterator[str]:
 
 def _limits(job: Job, outcome: Outcome) -> Iterator[str]:
     comparisons = outcome.comparisons.methods
-    assumed = dict.fromkeys(
-        each.method
-        for each in comparisons
-        if each.view == Views.POST_CLICK
-        and each.kind != "baseline"
-        and outcome.test[each.method].model.components[0].spec.method.fair_views
-    )
+    on_likes = [each.method for each in comparisons if each.view == Views.POST_CLICK and each.kind != "baseline"]
+    assumed = dict.fromkeys(name for name in on_likes if outcome.test[name].model.components[0].spec.method.fair_views)
     if assumed:
         yield (
             f"Judging {listed(assumed)} on post_click assumes that looks and bait act on likes only through the click. "

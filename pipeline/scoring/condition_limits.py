@@ -127,11 +127,8 @@ def _lengths(values: pl.Series) -> Work:
 
 
 def _number_in(operand: exp.Expr, frame: pl.DataFrame) -> np.ndarray:
-    values = (
-        frame[operand.name]
-        if isinstance(operand, exp.Column)
-        else pl.Series([operand.sql() if operand.is_number else operand.name])
-    )
+    literal = pl.Series([operand.sql() if operand.is_number else operand.name])
+    values = frame[operand.name] if isinstance(operand, exp.Column) else literal
     return values.cast(pl.Float64, strict=False).fill_null(0).to_numpy()
 
 

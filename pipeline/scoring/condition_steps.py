@@ -85,8 +85,7 @@ def _only_where_reached(node: exp.Expr) -> exp.Expr:
             tests = [parent] if isinstance(parent, exp.If) else parent.args["ifs"][: node.index]
             then, default = (step, None) if node.arg_key == "true" else (None, step)
             ifs = [exp.If(this=each.this.copy(), true=then or exp.null()) for each in tests]
-            step = exp.Case(
-                this=case.this and case.this.copy() if isinstance(case, exp.Case) else None, ifs=ifs, default=default
-            )
+            subject = case.this and case.this.copy() if isinstance(case, exp.Case) else None
+            step = exp.Case(this=subject, ifs=ifs, default=default)
         node = parent
     return step

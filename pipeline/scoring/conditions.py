@@ -34,15 +34,7 @@ _TEXT_FUNCTIONS = (exp.Length, exp.Lower, exp.Upper, exp.Trim, exp.Substring, ex
 _ARITHMETIC = (exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod)
 _LOGIC = (exp.And, exp.Or, exp.Not, exp.Paren)
 _BEYOND_THE_ROW = (exp.Query, exp.Table, exp.AggFunc, exp.Window, exp.Star, exp.Columns, exp.Block)
-_CLOCK_NODES = (
-    exp.CurrentDate,
-    exp.CurrentTime,
-    exp.CurrentTimestamp,
-    exp.CurrentDatetime,
-    exp.Localtime,
-    exp.Localtimestamp,
-    exp.Interval,
-)
+_CLOCK_NODES = (exp.CurrentDate, exp.CurrentTime, exp.CurrentTimestamp, exp.CurrentDatetime, exp.Interval)
 _CLOCK_FUNCTIONS = r"now|today|curdate|sysdate|get(utc)?date|\w+_timestamp|age"
 _CLOCK_WORDS = ("now", "today", "yesterday", "tomorrow")
 _KINDS_OF_WORD = {"time": r"\d{4}-\d\d-\d\d($|[ T]\d\d:)", "truth": r"(?i)(true|false)\Z", "number": r"-?\d+(\.\d+)?\Z"}
@@ -125,27 +117,22 @@ class Condition:
             table: What messages call the table.
             limits: What a request may spend. A study has none.
         """
-        met = self._evaluate(rows, read, time_of, table, lambda mention: mention.use, limits)
+        met = self._evaluate(rows, read, time_of, table, limits)
         if met.dtype != pl.Boolean:
             raise RequestError(f"{self.name} must be true or false for each row, as rating >= 4 is.")
         return met.fill_null(False)
 
     def value(self, rows: int, read: Reader, time_of: TimeOf, table: str) -> pl.Series:
         """The value on each row. A column is text unless it is compared or calculated with."""
-        return self._evaluate(rows, read, time_of, table, lambda each: each.use if each.is_calculated else "text", None)
+        return self._evaluate(rows, read, time_of, table, None, is_value=True)
 
     def _evaluate(
-        self,
-        rows: int,
-        read: Reader,
-        time_of: TimeOf,
-        table: str,
-        use_of: Callable[[_Mention], Use],
-        limits: Limits | None,
+        self, rows: int, read: Reader, time_of: TimeOf, table: str, limits: Limits | None, is_value: bool = False
     ) -> pl.Series:
         tree, read, columns, converted = self._tree.copy(), cache(read), {}, set()
         for number, mention in enumerate(_mentions_in(tree)):
-            node, use = mention.column, use_of(mention)
+            node = mention.column
+            use: Use = "text" if is_value and not mention.is_calculated else mention.use
             columns[f"c{number}"] = read(_name_of(node), use)
             if use != "text" and id(mention.comparison) not in converted:
                 converted.add(id(mention.comparison))
@@ -192,11 +179,8 @@ def _refusing(subject: str, problem: str = "") -> Iterator[None]:
 
 def _long_numbers_to_text(comparison: exp.Expr) -> None:
     """A float cannot tell a whole number of 16 digits from its neighbours, and so long a number is an id."""
-    texts = [
-        (each, each.sql() if isinstance(each, exp.Neg) else each.name)
-        for each in comparison.iter_expressions()
-        if each.is_number
-    ]
+    literals = (each for each in comparison.iter_expressions() if each.is_number)
+    texts = [(each, each.sql() if isinstance(each, exp.Neg) else each.name) for each in literals]
     numbers = [(each, text) for each, text in texts if re.fullmatch(r"-?\d+", text)]
     if any(len(digits.lstrip("-")) >= 16 for _, digits in numbers):
         for node, digits in numbers:
@@ -209,7 +193,8 @@ def _reads_the_clock(node: exp.Expr) -> bool:
     if isinstance(node, exp.Literal):
         as_time = isinstance(node.parent, (*_ORDERINGS, exp.Func)) and not isinstance(node.parent, _TEXT_FUNCTIONS)
         return as_time and node.name.lower() in _CLOCK_WORDS
-    return isinstance(node, _CLOCK_NODES) or (isinstance(node, exp.DataType) and node.is_type("interval"))
+    is_interval = isinstance(node, exp.DataType) and node.is_type("interval")
+    return is_interval or isinstance(node, (*_CLOCK_NODES, exp.Localtime, exp.Localtimestamp))
 
 
 def _name_of(column: exp.Column) -> str:
@@ -248,11 +233,8 @@ def _stands_alone(column: exp.Column) -> bool:
     node = column.parent
     while isinstance(node, exp.Paren):
         node = node.parent
-    return (
-        node is None
-        or isinstance(node, _LOGIC)
-        or (isinstance(node, exp.Is) and isinstance(node.expression, exp.Boolean))
-    )
+    is_truth_test = isinstance(node, exp.Is) and isinstance(node.expression, exp.Boolean)
+    return node is None or isinstance(node, _LOGIC) or is_truth_test
 
 
 def _use_of(column: exp.Column, comparison: exp.Expr, words: set[str]) -> Use:
@@ -264,7 +246,6 @@ def _use_of(column: exp.Column, comparison: exp.Expr, words: set[str]) -> Use:
             return "time"
         if words == {"truth"} or (words == {"number"} and isinstance(comparison, _ORDERINGS)):
             return "number"
-    two_columns = isinstance(comparison, exp.EQ | exp.NEQ) and all(
-        isinstance(side, exp.Column) for side in comparison.iter_expressions()
-    )
+    sides = comparison.iter_expressions()
+    two_columns = isinstance(comparison, exp.EQ | exp.NEQ) and all(isinstance(side, exp.Column) for side in sides)
     return "text" if words or two_columns or isinstance(column.parent, _TEXT_FUNCTIONS) else "number"

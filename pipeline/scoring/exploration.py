@@ -84,9 +84,7 @@ def propensity(position: int, rank: int, length: int, pool: int, share: float) -
     """The formula above. An item of the pool that is ranked past the list's length can only be drawn."""
     if rank >= length or share == 1:
         return share / pool
-    before, after = (
-        torch.arange(count, dtype=torch.float64, device="cpu") for count in (position + 1, length - position)
-    )
+    before, after = (torch.arange(n, dtype=torch.float64, device="cpu") for n in (position + 1, length - position))
     before, after = before[:, None], after[None]
     drawn, better = before + after, rank - position + before
     logs = _log_choose(position, before) + _log_choose(length - 1 - position, after) - _log_choose(pool, drawn)

@@ -34,7 +34,8 @@ def with_fresh_clicks(query: Query, requests: Sequence[Request], item_rows: Mapp
                 fresh.append((row, item, _time_of(click, now) if stored.timed else newest, *said))
         nows.append(now if stored.timed else newest)
     table = query.users.new_tensor(fresh).view(-1, 3 + len(MARKS))
-    brought = History.of(*table[:, :3].T.contiguous(), table[:, 3:].to(torch.bool), len(query), stored.timed)
+    whose, which, when = table[:, :3].T.contiguous()
+    brought = History.of(whose, which, when, table[:, 3:].to(torch.bool), len(query), stored.timed)
     return replace(query, history=replace(stored, marks=marks)).followed_by(brought, query.users.new_tensor(nows))
 
 

@@ -52,9 +52,8 @@ class Known(Frozen):
     def query(self, users: Tensor) -> "Query":
         """A query for each of these users. `PADDING`, or a row past the last user, is a stranger."""
         stored = users.masked_fill(users >= len(self.seen.offsets) - 1, PADDING)
-        return Query(
-            users, self.history.take(stored), self.seen.take(stored), torch.full_like(users, self.newest), self
-        )
+        now = torch.full_like(users, self.newest)
+        return Query(users, self.history.take(stored), self.seen.take(stored), now, self)
 
     def hides(self, liked: bool) -> bool:
         """Whether a click that was liked, or one that was not, keeps its item out of that user's lists."""

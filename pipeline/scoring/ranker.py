@@ -50,9 +50,8 @@ class Offer(NamedTuple):
             return scores
         scores.masked_fill_(self.candidates >= self.items, torch.finfo(scores.dtype).min)
         padding = self.candidates == PADDING
-        return scores.masked_fill_(
-            padding | self.excluded.holds(self.candidates) if self.excluded else padding, -torch.inf
-        )
+        left_out = padding | self.excluded.holds(self.candidates) if self.excluded else padding
+        return scores.masked_fill_(left_out, -torch.inf)
 
 
 class Ranking(NamedTuple):
@@ -129,14 +128,11 @@ def _with_first_tied(
     scores: Tensor, values: Tensor, columns: Tensor, users: Tensor, candidates: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The best `values` and their `columns`, with those that equal the last replaced by the first in hashed order."""
-    last, items = (
-        values[:, -1:],
-        torch.arange(scores.shape[1], device=scores.device) if candidates is None else candidates,
-    )
+    last = values[:, -1:]
+    items = torch.arange(scores.shape[1], device=scores.device) if candidates is None else candidates
     keys, tied = largest(_hashed(users, items).neg_().masked_fill_(scores != last, -(2**33)), values.shape[1])
-    both = torch.cat(
-        [values.masked_fill(values == last, -torch.inf), torch.where(keys > -(2**33), last, -torch.inf)], 1
-    )
+    above = values.masked_fill(values == last, -torch.inf)
+    both = torch.cat([above, torch.where(keys > -(2**33), last, -torch.inf)], 1)
     values, order = both.sort(descending=True)
     return values, torch.cat([columns, tied], 1).gather(1, order)
 

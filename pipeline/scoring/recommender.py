@@ -163,9 +163,7 @@ class Recommender(Frozen):
         parts = {name: part.gather(1, top.columns).tolist() for name, part in explained.items()}
         for number, (items, scores) in enumerate(zip(top.items.tolist(), top.scores.tolist(), strict=True)):
             listed = [(item, score) for item, score in zip(items, scores, strict=True) if item != PADDING]
-            rows: list[Row] = [
-                {"item_id": self.item_ids[item], "score": score, "source": source} for item, score in listed
-            ]
+            rows: list[Row] = [{"item_id": self.item_ids[n], "score": score, "source": source} for n, score in listed]
             if explain and rows:
                 reasons: list[list[str]] = [[] for _ in rows]
                 if scorer is self.scorer and self.reads_histories:

@@ -82,9 +82,8 @@ class Request:
 
     @classmethod
     def from_logged(cls, cells: Mapping[str, Any]) -> Self:
-        return cls(
-            **{name: cells[name] for name in _LOGGED if name in cells} | json.loads(cells.get("options") or "{}")
-        )
+        in_columns = {name: cells[name] for name in _LOGGED if name in cells}
+        return cls(**in_columns | json.loads(cells.get("options") or "{}"))
 
 
 def ids_in(name: str, values: Iterable[Any], *, objects: bool = False) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,12 +65,9 @@ def choose_blend(
 
     unweighted = TrainedModel("", "blend", tuple(components))
     inputs = [unweighted.inputs(dataset), held_out.validator_inputs(dataset, dataset.objective), guard.inputs, settings]
-    *weights, penalty = job.workspace.stage(
-        f"blend:{label}", BlendRecord, build, version=2, inputs=inputs
-    ).record.weights
-    chosen = tuple(
-        replace(component, weight=weight) for component, weight in zip(components, weights, strict=True) if weight
-    )
+    stage = job.workspace.stage(f"blend:{label}", BlendRecord, build, version=2, inputs=inputs)
+    *weights, penalty = stage.record.weights
+    chosen = tuple(replace(each, weight=weight) for each, weight in zip(components, weights, strict=True) if weight)
     return [TrainedModel(label, "blend", chosen, abs(penalty))]
 
 
@@ -90,9 +88,8 @@ def distinct_components(models: Sequence[TrainedModel], wanted: Sequence[Trained
     def fit_of(component: Component) -> tuple[str, str]:
         return component.fits[0].digest(), component.variant
 
-    components = sorted(
-        (model.components[0] for model in models), key=lambda each: each.spec.settings.popularity_penalty == 0
-    )
+    fitted = (model.components[0] for model in models)
+    components = sorted(fitted, key=lambda each: each.spec.settings.popularity_penalty == 0)
     plainest = {fit_of(each): each for each in components}
     return [plainest[fit] for fit in dict.fromkeys(fit_of(model.components[0]) for model in wanted or models)]
 
@@ -101,21 +98,12 @@ def _search(count: int, most: int, measured: Callable[[list[Weights]], list[_Opt
     """Add one component at a time while that helps. The result must clearly beat the best component alone."""
 
     def with_one_more(start: Weights, weights: Sequence[float]) -> list[_Option]:
-        return measured(
-            [
-                (*start[:number], weight, *start[number + 1 : -1], -penalty)
-                for number in range(count)
-                if not start[number]
-                for weight in weights
-                for penalty in PENALTIES
-            ]
-        )
+        grid = product((number for number in range(count) if not start[number]), weights, PENALTIES)
+        return measured([(*start[:at], weight, *start[at + 1 : -1], -penalty) for at, weight, penalty in grid])
 
     singles = with_one_more((0.0,) * (count + 1), [1.0])
-    best, alone = (
-        max(singles, key=_Option.merit),
-        max((one for one in singles if not one.weights[-1]), key=_Option.merit),
-    )
+    best = max(singles, key=_Option.merit)
+    alone = max((one for one in singles if not one.weights[-1]), key=_Option.merit)
     for _ in range(1, min(most, count)):
         larger = max(with_one_more(best.weights, WEIGHTS), key=_Option.merit)
         if larger.merit() <= best.merit():

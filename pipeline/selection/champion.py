@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from data_contracts.names import Views
+from data_contracts import Views
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.config.wording import figure
@@ -65,23 +65,20 @@ def decide(
     if incumbent is None:
         return Choice(pick, pick.best, "first version", None, reads)
     winner, objective = pick.best, dataset.objective
+    measure = objective.view, objective.metric
     if leaderboard.incumbent is None:
         reason = f"the champion's recipe ({incumbent.recipe.name}) cannot be trained any more"
     elif pick.best == leaderboard.incumbent:
         reason = "the champion's recipe is still the best on validation"
     elif dataset.guard and not pick.incumbent_keeps_guard:
         reason = f"the champion's recipe ({leaderboard.incumbent}) no longer keeps the {dataset.guard.on.view} guard"
-    elif not all(
-        results.test[name].find(objective.view, objective.metric) for name in (pick.best, leaderboard.incumbent)
-    ):
+    elif not all(results.test[name].find(*measure) for name in (pick.best, leaderboard.incumbent)):
         winner = leaderboard.incumbent
         reason = f"the log cannot tell the challenger {pick.best} from the champion's recipe on {objective}"
     else:
         both = results.test[pick.best], results.test[leaderboard.incumbent]
         reads = reads.after(digest_of([[each.stage.digest() for each in both], str(objective)]), sampled_rows(dataset))
-        gap = paired_difference(
-            both[0].sample(objective.view, objective.metric), both[1].sample(objective.view, objective.metric)
-        )
+        gap = paired_difference(both[0].sample(*measure), both[1].sample(*measure))
         clearly = gap.mean > 0 and gap.p < reads.alpha
         winner = pick.best if clearly else leaderboard.incumbent
         reason = (
@@ -97,23 +94,17 @@ def _hold(study: Study, dataset: Dataset, leaderboard: Leaderboard, winner: str,
     if dataset.health and dataset.health.hold:
         return dataset.health.hold
     if leaderboard.incumbent_failure:
-        return (
-            f"the champion's recipe ({incumbent.recipe.name}) failed to train, so nothing could be compared with it: "
-            f"{leaderboard.incumbent_failure}"
-        )
+        failed = f"the champion's recipe ({incumbent.recipe.name}) failed to train"
+        return f"{failed}, so nothing could be compared with it: {leaderboard.incumbent_failure}"
     objective, limit = dataset.objective, study.promotion.max_drop
     result = leaderboard.validation[winner].find(objective.view, objective.metric)
     if result is None or incumbent.objective != str(objective):
         return None
     # Chance has an AUC of a half, so a share of the whole figure would let a model fall all the way to it.
     floor = 0.5 if objective.metric == "auc" else 0.0
-    drop, noise = (
-        incumbent.value - result["value"],
-        math.sqrt(2) * ((result["high"] or result["value"]) - result["value"]),
-    )
+    drop = incumbent.value - result["value"]
+    noise = math.sqrt(2) * ((result["high"] or result["value"]) - result["value"])
     if drop > max(limit * (incumbent.value - floor), noise):
-        return (
-            f"{objective} on validation dropped from {figure(incumbent.value)} to {figure(result['value'])}, "
-            f"by more than max_drop = {limit}"
-        )
+        dropped = f"{objective} on validation dropped from {figure(incumbent.value)} to {figure(result['value'])}"
+        return f"{dropped}, by more than max_drop = {limit}"
     return None

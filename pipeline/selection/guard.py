@@ -27,9 +27,8 @@ class Guard:
         if (rule := dataset.guard) is None:
             return cls(dataset, None, None)
         eligible = [each for each in evaluations if each.model.eligible] or evaluations
-        return cls(
-            dataset, rule, max(eligible, key=lambda each: each.value(rule.on.view, rule.on.metric), default=None)
-        )
+        leader = max(eligible, key=lambda each: each.value(rule.on.view, rule.on.metric), default=None)
+        return cls(dataset, rule, leader)
 
     @property
     def inputs(self) -> object:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from data_contracts.names import Parts
+from data_contracts import Parts
 from pipeline.config.errors import FitError, InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, measure
@@ -17,7 +17,7 @@ from pipeline.fitting.trained import TrainedModel, fit_component, single_model
 from pipeline.selection.blend import choose_blend
 from pipeline.selection.stack import learn_again, learn_stacks
 from pipeline.storage.job import Job
-from pipeline.training.context import MAIN
+from pipeline.training import MAIN
 
 # A combiner is fitted from the eligible models and the validation periods. It gives its model, and any ablations.
 _COMBINERS: dict[type[Combiner], Callable[..., list[TrainedModel]]] = {

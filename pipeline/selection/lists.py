@@ -5,7 +5,7 @@ from itertools import groupby
 
 import torch
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline.scoring.recommender import Recommender, Row
 
 _USERS = 100

@@ -1,29 +1,22 @@
-"""The end of the comparison: measure every model on test, and name the champion."""
+"""The end of the comparison: every model on test, with the champion named."""
 
 from dataclasses import dataclass
 
-from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.comparisons import Comparisons, compare
-from pipeline.evaluation.results import TestResults, measure_all
+from pipeline.evaluation.results import TestResults
 from pipeline.fitting.recipe import Incumbent
 from pipeline.fitting.trained import TrainedModel
 from pipeline.selection.champion import Choice, decide
 from pipeline.selection.leaderboard import Leaderboard
 from pipeline.selection.reads import TestReads
-from pipeline.storage.job import Executor, Job, in_turn
+from pipeline.storage.job import Job
 
 
 @dataclass(frozen=True)
-class Results(TestResults):
-    """The test results of a leaderboard."""
-
-    leaderboard: Leaderboard
-
-
-@dataclass(frozen=True)
-class Outcome(Results):
+class Outcome(TestResults):
     """The results with the choice made."""
 
+    leaderboard: Leaderboard
     choice: Choice
     comparisons: Comparisons
 
@@ -32,13 +25,10 @@ class Outcome(Results):
         return self.test[self.choice.winner].model
 
 
-def measure_on_test(job: Job, dataset: Dataset, leaderboard: Leaderboard, executor: Executor = in_turn) -> Results:
-    models = [each.model for each in leaderboard.validation.values()]
-    return Results(**vars(measure_all(job, dataset, models, executor)), leaderboard=leaderboard)
-
-
-def choose_champion(job: Job, results: Results, incumbent: Incumbent | None, reads: TestReads) -> Outcome:
+def choose_champion(
+    job: Job, results: TestResults, leaderboard: Leaderboard, incumbent: Incumbent | None, reads: TestReads
+) -> Outcome:
     """Pick on validation. Test only confirms that the pick beats the incumbent."""
-    choice = decide(job.study, results, results.leaderboard, incumbent, reads)
-    comparisons = compare(results, results.leaderboard.validation, choice.winner)
-    return Outcome(**vars(results), choice=choice, comparisons=comparisons)
+    choice = decide(job.study, results, leaderboard, incumbent, reads)
+    comparisons = compare(results, leaderboard.validation, choice.winner)
+    return Outcome(**vars(results), leaderboard=leaderboard, choice=choice, comparisons=comparisons)

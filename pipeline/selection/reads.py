@@ -12,8 +12,7 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import Field
 
-from data_contracts import schemas, store
-from data_contracts.names import Col, Parts, Views
+from data_contracts import Col, Parts, Views, schemas, store
 from pipeline.config.settings import Settings
 from pipeline.dataset.assembly import Dataset
 from pipeline.metrics.statistics import ALPHA

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data_contracts.names import Parts
+from data_contracts import Parts
 from pipeline.dataset import held_out
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation
@@ -58,7 +58,7 @@ def learn_stacks(
     others = [number for number in everything if components[number].spec.method.role != "causal"]
     choices = [everything, others] if 0 < len(others) < len(components) else [everything]
     names: list[tuple[str, Role]] = [(label, "stack"), (f"{label}-{WITHOUT_CAUSAL}", "ablation")]
-    learnt = _learnt(job, dataset, label, components, choices, settings.members, Guard.among(dataset, eligible))
+    learnt = _learnt(job, label, components, choices, settings.members, Guard.among(dataset, eligible))
     return [_model(*name, components, each) for name, each in zip(names, learnt, strict=False)]
 
 
@@ -66,22 +66,16 @@ def learn_again(
     job: Job, dataset: Dataset, label: str, components: Sequence[Component], rivals: Sequence[Evaluation]
 ) -> TrainedModel:
     """A stack of these very components. Its old weights have seen today's validation rows, so they are learnt anew."""
-    (learnt,) = _learnt(
-        job, dataset, label, components, [list(range(len(components)))], None, Guard.among(dataset, rivals)
-    )
+    everything = list(range(len(components)))
+    (learnt,) = _learnt(job, label, components, [everything], None, Guard.among(dataset, rivals))
     return _model(label, "stack", components, learnt)
 
 
 def _learnt(
-    job: Job,
-    dataset: Dataset,
-    label: str,
-    components: Sequence[Component],
-    choices: list[list[int]],
-    most: int | None,
-    guard: Guard,
+    job: Job, label: str, components: Sequence[Component], choices: list[list[int]], most: int | None, guard: Guard
 ) -> list[StackWeights]:
     """A stack for each of `choices`, which number the components that it may use."""
+    dataset = guard.dataset
 
     def build(_: Path) -> StackRecord:
         scorers, stacks = terms_of(dataset, components, job.device), []

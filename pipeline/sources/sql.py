@@ -82,9 +82,8 @@ class QueryPartition(Remote):
                 rows, streamed, iter_batches=True, batch_size=_BATCH_ROWS, infer_schema_length=None
             ):
                 parts.append(Path(scratch) / f"{len(parts)}.parquet")
-                batch.with_columns(_as_text(cells) for cells in batch if cells.dtype == pl.Object).write_parquet(
-                    parts[-1]
-                )
+                texts = (_as_text(cells) for cells in batch if cells.dtype == pl.Object)
+                batch.with_columns(texts).write_parquet(parts[-1])
             if not parts:
                 raise InputError(f"The query on {public(self.query.database)} gives no rows.")
             # A column that is empty throughout one batch has no type there.

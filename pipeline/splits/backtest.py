@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col, Parts
+from data_contracts import Col, Parts, schemas, store
 from data_contracts.store import Sizes
 from pipeline.config.errors import InputError
 from pipeline.config.study import Signal, Study
@@ -60,21 +59,10 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
         cuts = [spans[0].start, spans[study.split.periods // 2].start]
         _write_pairs(folder, tables, cuts)
         signal, bought = choose_signal(study, _known(spans[0], None))
-        validation, test = (
-            _write_part(folder, study, log, tables, [span for span in spans if span.part == part], signal)
-            for part in Parts.HELD_OUT
-        )
-        return SplitRecord(
-            cuts=cuts,
-            boundaries=bounds.times,
-            clicks_after_boundaries=bounds.clicks_after,
-            validation=validation,
-            test=test,
-            holdout=study.holdout,
-            post_click=signal,
-            bought_likes=bought,
-            explored=study.only_explores,
-        )
+        spans_of = ([span for span in spans if span.part == part] for part in Parts.HELD_OUT)
+        parts = [_write_part(folder, study, log, tables, each, signal) for each in spans_of]
+        record = SplitRecord.of(study, cuts, parts, signal, bought)
+        return record.model_copy(update={"boundaries": bounds.times, "clicks_after_boundaries": bounds.clicks_after})
 
     known = [tables.digest(), *(span.known.digest() for span in spans)]
     inputs = [log.inputs, study.only_explores, known, bounds, study.split.balanced_share, study.seed]
@@ -146,10 +134,8 @@ def _write_period(
     is_inside = pl.col(Col.TIME).is_between(span.start, span.end, "left")
     rows = not_explored(log.scan()).filter(is_inside).collect(engine="streaming")
     known_users, known_items = read_table(span.known, schemas.USERS), read_table(span.known, schemas.ITEMS)
-    users, items = (
-        _extended(known_users, rows, Col.USER, Col.USER_ID),
-        _extended(known_items, rows, Col.ITEM, Col.ITEM_ID),
-    )
+    users = _extended(known_users, rows, Col.USER, Col.USER_ID)
+    items = _extended(known_items, rows, Col.ITEM, Col.ITEM_ID)
     items = items.with_columns(pl.col(Col.AVAILABLE).fill_null(False))
     sizes = Sizes(len(users), len(items))
     events, _ = number_slates(numbered(rows.lazy(), users[Col.USER_ID], items[Col.ITEM_ID]).collect())
@@ -163,25 +149,18 @@ def _write_period(
     builder = ViewBuilder(study, known, sizes, sampler, truth, signal)
     past = past_items(known.filter(pl.col(Col.USER).is_in(events[Col.USER].implode())), study.evaluation.exclude)
     views, slates = builder.build(span.part, collapse(events), Slates.of(events, past), past, randomised)
-    written = {
-        "": (schemas.VIEW_ROWS, views),
-        "_past": (schemas.PAST, past),
-        "_users": (schemas.USERS, users),
-        "_items": (schemas.ITEMS, items),
-    }
+    written = {"": (schemas.VIEW_ROWS, views), "_past": (schemas.PAST, past)}
+    written |= {"_users": (schemas.USERS, users), "_items": (schemas.ITEMS, items)}
     for suffix, (schema, table) in written.items():
         store.write(schema, table, folder / f"{span.name}{suffix}.parquet", sizes)
     user_ids, item_ids = users[Col.USER_ID].gather(views[Col.USER]), items[Col.ITEM_ID].gather(views[Col.ITEM])
     # Each period numbers its slates from 0.
     slate = pl.format(f"{span.name} {{}}", Col.SLATE).alias(Col.SLATE)
-    return builder.with_popularity(views).with_columns(
-        slate, user_ids.alias(Col.USER), item_ids.alias(Col.ITEM)
-    ), slates
+    return builder.with_popularity(views).with_columns(slate, user=user_ids, item=item_ids), slates
 
 
 def _extended(table: pl.DataFrame, rows: pl.DataFrame, number: str, ids: str) -> pl.DataFrame:
     """The `users` or `items` table, and after it a row for each id of `rows` that it lacks."""
     unknown = rows.select(ids).unique().join(table, ids, "anti").sort(ids)
-    return pl.concat([table, unknown], how="diagonal").with_columns(
-        pl.int_range(pl.len(), dtype=pl.Int32).alias(number)
-    )
+    numbers = pl.int_range(pl.len(), dtype=pl.Int32).alias(number)
+    return pl.concat([table, unknown], how="diagonal").with_columns(numbers)

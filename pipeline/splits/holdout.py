@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from data_contracts.names import Col, Parts
+from data_contracts import Col, Parts
 from data_contracts.schemas import Part, Time
 from pipeline.config.errors import InputError
 from pipeline.config.study import Holdout, SplitSettings
@@ -105,8 +105,7 @@ def _intervened(events: pl.LazyFrame, split: SplitSettings, sampler: HashSampler
     """DICE's protocol: a balanced draw of the clicked pairs goes 1 : 1 : 2 to the parts, and all else to train."""
     pairs = events.filter(Col.CLICK).select(*Col.PAIR).unique().collect(engine="streaming")
     item = pairs[Col.ITEM].to_numpy()
-    drawn = pairs.filter(
-        draw_balanced(np.bincount(item)[item], sampler.draw("balance", pairs, *Col.PAIR), split.balanced_share)
-    )
+    uniform = sampler.draw("balance", pairs, *Col.PAIR)
+    drawn = pairs.filter(draw_balanced(np.bincount(item)[item], uniform, split.balanced_share))
     quarter = 4 * sampler.draw("part", drawn, *Col.PAIR).argsort().argsort() // len(drawn)
     return drawn.with_columns(number=np.minimum(quarter, 2))

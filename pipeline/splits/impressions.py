@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col
+from data_contracts import Col, schemas, store
 from pipeline.config.study import Study
 from pipeline.ingest.impressions import known_before
 from pipeline.ingest.tables import Tables, read_table
@@ -46,9 +45,8 @@ def of_part(study: Study, cuts: list[datetime] | None, part: str, rows: pl.DataF
     elif study.holdout == "random":
         hashes = {Col.USER: hash_ids(rows[Col.USER_ID]), Col.SLATE: hash_ids(rows[Col.SLATE_ID])}
         numbers = pl.DataFrame(dict.fromkeys(hashes, np.arange(len(rows))))
-        rows = rows.with_columns(
-            part_of_draw(HashSampler(study.seed, hashes).draw("part", numbers, *hashes), study.split)
-        )
+        uniform = HashSampler(study.seed, hashes).draw("part", numbers, *hashes)
+        rows = rows.with_columns(part_of_draw(uniform, study.split))
     return rows.filter(pl.col(Col.PART) == part)
 
 
@@ -83,13 +81,11 @@ def _impressions(log: Tables, period: HeldOut) -> Iterator[pl.DataFrame]:
 def _requests(log: Tables, period: HeldOut, is_known_user: pl.Expr) -> pl.DataFrame:
     """The period's requests that came from a known user, or with a known item in their history."""
     request_ids = pl.concat(rows[Col.REQUEST_ID].unique() for rows in _impressions(log, period))
-    requests = store.read_where(
-        schemas.REQUESTS, log.table("requests"), pl.col(Col.REQUEST_ID).is_in(request_ids.implode())
-    )
+    is_asked = pl.col(Col.REQUEST_ID).is_in(request_ids.implode())
+    requests = store.read_where(schemas.REQUESTS, log.table("requests"), is_asked)
     item_ids = read_table(period.known, schemas.ITEMS)[Col.ITEM_ID]
-    return requests.filter(
-        is_known_user | pl.col(Col.HISTORY).list.eval(pl.element().is_in(item_ids.implode())).list.any()
-    )
+    has_known_item = pl.col(Col.HISTORY).list.eval(pl.element().is_in(item_ids.implode())).list.any()
+    return requests.filter(is_known_user | has_known_item)
 
 
 def _with_known_clicks(study: Study, log: Tables, requests: pl.DataFrame, since: datetime | None) -> pl.DataFrame:
@@ -100,9 +96,8 @@ def _with_known_clicks(study: Study, log: Tables, requests: pl.DataFrame, since:
     if study.evaluation.exclude == "none":
         return requests
     flag = pl.col(Col.LIKE if study.evaluation.exclude == "liked" else Col.CLICK)
-    events = store.read_where(
-        schemas.EVENTS, log.table("events"), flag & ((pl.col(Col.TIME) >= since) | pl.col(Col.DRAWN))
-    )
+    is_untrained = (pl.col(Col.TIME) >= since) | pl.col(Col.DRAWN)
+    events = store.read_where(schemas.EVENTS, log.table("events"), flag & is_untrained)
     users, items = read_table(log, schemas.USERS), read_table(log, schemas.ITEMS)
     key = [Col.USER_ID, Col.KNOWN_UNTIL]
     clicks = requests.select(key).unique().join(events.join(users, Col.USER).join(items, Col.ITEM), Col.USER_ID)

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from data_contracts.names import Col, Parts
+from data_contracts import Col, Parts
 from data_contracts.schemas import Part
 
 
@@ -23,10 +23,8 @@ def collapse(events: pl.DataFrame, *also_by: str) -> pl.DataFrame:
 
 def pairs_by_part(events: pl.DataFrame) -> pl.DataFrame:
     """Repeats are collapsed within a part, so that no later like reaches training."""
-    return pl.concat(
-        collapse(events.filter(pl.col(Col.PART) == part)).select(pl.lit(part, Part).alias(Col.PART), pl.all())
-        for part in Parts.ALL
-    )
+    parts = ((part, collapse(events.filter(pl.col(Col.PART) == part))) for part in Parts.ALL)
+    return pl.concat(pairs.select(pl.lit(part, Part).alias(Col.PART), pl.all()) for part, pairs in parts)
 
 
 def known_pairs(pairs: pl.DataFrame, randomised: pl.DataFrame | None) -> pl.DataFrame:

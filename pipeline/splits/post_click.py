@@ -3,7 +3,7 @@
 import polars as pl
 from scipy.special import chdtrc
 
-from data_contracts.names import Col
+from data_contracts import Col
 from pipeline.config.study import Signal, Study
 
 # With this many in training, a validation part of the usual size still has enough users to compare methods on.

@@ -5,8 +5,8 @@ from datetime import datetime
 import numpy as np
 import polars as pl
 
-from data_contracts.names import Col, Parts, Views
-from pipeline.config.study import Holdout, Signal
+from data_contracts import Col, Parts, Views
+from pipeline.config.study import Holdout, Signal, Study
 from pipeline.storage.workspace import Record
 
 POPULARITY = "popularity"
@@ -82,6 +82,13 @@ class SplitRecord(Record):
     post_click: Signal
     bought_likes: bool = False
     explored: bool = False
+
+    @classmethod
+    def of(
+        cls, study: Study, cuts: list[datetime] | None, parts: list[PartRecord], signal: Signal, bought: bool
+    ) -> "SplitRecord":
+        read = {"holdout": study.holdout, "post_click": signal, "bought_likes": bought, "explored": study.only_explores}
+        return cls.model_validate({"cuts": cuts, "validation": parts[0], "test": parts[1], **read})
 
     @property
     def views(self) -> set[str]:

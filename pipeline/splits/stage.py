@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from data_contracts import schemas, store
-from data_contracts.names import Col, Parts
+from data_contracts import Col, Parts, schemas, store
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.ingest.events import event_pieces
@@ -31,22 +30,13 @@ def split_events(job: Job, tables: Tables) -> Split:
     study = job.study
     if study.holdout == "backtest":
         return split_by_periods(job, tables)
-    inputs = [
-        tables.digest("events", "users", "slates", "randomised", "truth", "showings", "requests"),
-        study.only_explores,
-        tables.record.catalogue,
-        study.split.but(holdout=study.holdout),
-        study.seed,
-        study.evaluation.exclude,
-        study.evaluation.mask_validation,
-        study.evaluation.post_click,
-    ]
-    stage = job.workspace.stage(
-        "split", SplitRecord, lambda folder: _build(folder, study, tables), version=6, inputs=inputs
-    )
-    return Split(
-        tables, tables, stage, {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT}, (stage, Parts.TRAIN)
-    )
+    inputs = [tables.digest("events", "users", "slates", "randomised", "truth", "showings", "requests")]
+    settings = [study.split.but(holdout=study.holdout), study.seed, study.only_explores, tables.record.catalogue]
+    settings += [study.evaluation.exclude, study.evaluation.mask_validation, study.evaluation.post_click]
+    build = partial(_build, study=study, tables=tables)
+    stage = job.workspace.stage("split", SplitRecord, build, version=6, inputs=[inputs, settings])
+    periods = {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT}
+    return Split(tables, tables, stage, dict(periods), (stage, Parts.TRAIN))
 
 
 def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
@@ -77,15 +67,7 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
         records.append(record.with_impressions(write_impressions(folder, study, tables, [period])))
         store.write(schemas.VIEW_ROWS, views, folder / f"{part}.parquet", sizes)
         store.write(schemas.PAST, past, folder / f"{part}_past.parquet", sizes)
-    return SplitRecord(
-        cuts=cuts,
-        validation=records[0],
-        test=records[1],
-        holdout=study.holdout,
-        post_click=signal,
-        bought_likes=bought,
-        explored=study.only_explores,
-    )
+    return SplitRecord.of(study, cuts, records, signal, bought)
 
 
 def _sampler(study: Study, tables: Tables) -> HashSampler:

@@ -7,8 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from data_contracts import schemas
-from data_contracts.names import Col, Parts, Views
+from data_contracts import Col, Parts, Views, schemas
 from data_contracts.store import Sizes
 from pipeline.config.study import Signal, Study
 from pipeline.splits.balance import draw_balanced
@@ -61,9 +60,8 @@ class ViewBuilder:
         else:
             uniform = self.sampler.draw("balance", clicks, *Col.PAIR)
             views[Views.NATURAL] = clicks
-            views[Views.BALANCED] = clicks.filter(
-                draw_balanced(self._popularity(clicks), uniform, self.study.split.balanced_share)
-            )
+            is_drawn = draw_balanced(self._popularity(clicks), uniform, self.study.split.balanced_share)
+            views[Views.BALANCED] = clicks.filter(is_drawn)
         views = {name: rows.with_columns(_ALL_RELEVANT) for name, rows in views.items()}
         views[Views.POST_CLICK] = with_both_kinds(clicks, self.signal)
         slates = None
@@ -78,14 +76,7 @@ class ViewBuilder:
             best = self.truth.filter(rank <= max(1, round(TRULY_LIKED_SHARE * len(self.popularity))))
             views[Views.TRUTH] = best.filter(self._is_warm(best)).with_columns(_ALL_RELEVANT)
 
-        ordered = {name: views[name] for name in Views.ALL if name in views}
-        named = (
-            (rows if name == Views.SLATE else rows.sort(Col.PAIR).with_columns(pl.lit(None, pl.Int32).alias(Col.SLATE)))
-            .with_columns(pl.lit(name, schemas.ViewName).alias(Col.VIEW))
-            .select(list(schemas.VIEW_ROWS.columns))
-            for name, rows in ordered.items()
-        )
-        return pl.concat(named), slates
+        return pl.concat(_as_rows_of(name, views[name]) for name in Views.ALL if name in views), slates
 
     def _randomised(self, part: str, pairs: pl.DataFrame) -> pl.DataFrame:
         in_half = (self.sampler.draw("half", pairs, Col.USER) < 0.5) == (part == Parts.VALIDATION)
@@ -97,3 +88,8 @@ class ViewBuilder:
 
     def _popularity(self, rows: pl.DataFrame) -> NDArray[np.int64]:
         return self.popularity[rows[Col.ITEM].to_numpy()]
+
+
+def _as_rows_of(view: str, rows: pl.DataFrame) -> pl.DataFrame:
+    rows = rows if view == Views.SLATE else rows.sort(Col.PAIR).with_columns(slate=pl.lit(None, pl.Int32))
+    return schemas.only(schemas.VIEW_ROWS, rows.with_columns(view=pl.lit(view, schemas.ViewName)))

@@ -67,9 +67,8 @@ def file_digests(workspace: Workspace, paths: Iterable[Path]) -> dict[Path, str]
             if time.time_ns() - path.stat().st_ctime_ns > _SETTLED_NANOSECONDS:
                 known[key], learnt = (state, digests[path]), True
     if learnt:
-        table = pl.DataFrame(
-            [(key, *value) for key, value in known.items()], list(schemas.FILE_DIGESTS.columns), orient="row"
-        )
+        rows = [(key, *value) for key, value in known.items()]
+        table = pl.DataFrame(rows, list(schemas.FILE_DIGESTS.columns), orient="row")
         with replacing(memo) as draft:
             store.write(schemas.FILE_DIGESTS, table, draft)
     return digests

@@ -28,11 +28,8 @@ def memory_limit() -> int:
 def shortfall(needed: int) -> str | None:
     """Why this many bytes are too many, or None if they fit."""
     limit = memory_limit()
-    return (
-        f"needs about {round(needed / 1e9, 2):,g} GB of memory, and the limit here is {limit / 1e9:.3g} GB"
-        if needed > limit
-        else None
-    )
+    reason = f"needs about {round(needed / 1e9, 2):,g} GB of memory, and the limit here is {limit / 1e9:.3g} GB"
+    return reason if needed > limit else None
 
 
 def require_memory(what: str, needed: int, advice: str) -> None:

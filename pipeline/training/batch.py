@@ -95,11 +95,9 @@ class _SampledProduct(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         users, items = (saved.detach() for saved in ctx.saved_tensors)
         cells, examples, starts = ctx.batch.by_item
-        return (
-            embedding_bag(ctx.batch.columns, items, per_sample_weights=gradient.contiguous(), mode="sum"),
-            embedding_bag(examples, users, starts, per_sample_weights=gradient.flatten()[cells], mode="sum"),
-            None,
-        )
+        of_users = embedding_bag(ctx.batch.columns, items, per_sample_weights=gradient.contiguous(), mode="sum")
+        of_items = embedding_bag(examples, users, starts, per_sample_weights=gradient.flatten()[cells], mode="sum")
+        return of_users, of_items, None
 
 
 class _SquaredNorms(torch.autograd.Function):

@@ -91,9 +91,8 @@ class TrainingData:
     def history(self) -> History:
         """Each user's clicks in order, with repeats, as a query has them. A click has the marks of its pair."""
         assert self.timeline is not None
-        user, item, moment = (
-            each[self.timeline.click] for each in (self.timeline.user, self.timeline.item, self.timeline.moment)
-        )
+        events = self.timeline
+        user, item, moment = (each[events.click] for each in (events.user, events.item, events.moment))
         pair = torch.searchsorted(self.user * self.items + self.item, user * self.items + item)
         marks = torch.stack([self.engaged, self.like], 1)[pair]
         return History.of(user, item, moment, marks, self.users, self.timeline.timed)

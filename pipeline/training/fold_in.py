@@ -52,9 +52,8 @@ class _Regression:
         for _ in range(_MOST_STEPS):
             if size.sum() <= _TOLERANCE**2 * first.sum():
                 break
-            product = (
-                self._by_item.sum_of(self._by_user.sum_of(direction).mul_(self._inverse_counts)) + RIDGE * direction
-            )
+            estimated = self._by_user.sum_of(direction).mul_(self._inverse_counts)
+            product = self._by_item.sum_of(estimated) + RIDGE * direction
             step = size / (direction * product).sum(0).clamp(min=1e-30)
             q, residual = q + step * direction, residual - step * product
             size, before = (residual.square() / diagonal).sum(0), size

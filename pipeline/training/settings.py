@@ -33,9 +33,8 @@ class MethodSettings(Settings):
         return {}
 
     def sized(self, profile: Profile) -> Self:
-        return self.but(
-            **{key: value for key, value in self.defaults_for(profile).items() if getattr(self, key) is None}
-        )
+        defaults = self.defaults_for(profile)
+        return self.but(**{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
 
 class TrainingSettings(MethodSettings):
@@ -50,11 +49,7 @@ class TrainingSettings(MethodSettings):
     row_penalty: NonNegativeFloat | None = None
 
     def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        return {
-            "patience": 5 if profile.large else 10,
-            "batch_size": min(65_536, profile.clicks // 32)
-            if profile.large
-            else min(8192, max(64, profile.clicks // 7)),
-            "learning_rate": 5e-3 if profile.large else 1e-2,
-            "row_penalty": round(min(0.03, max(0.001, 0.02 * (60_000 / max(profile.clicks, 1)) ** 0.5)), 4),
-        }
+        size = min(65_536, profile.clicks // 32) if profile.large else min(8192, max(64, profile.clicks // 7))
+        penalty = round(min(0.03, max(0.001, 0.02 * (60_000 / max(profile.clicks, 1)) ** 0.5)), 4)
+        patience, rate = (5, 5e-3) if profile.large else (10, 1e-2)
+        return {"patience": patience, "batch_size": size, "learning_rate": rate, "row_penalty": penalty}

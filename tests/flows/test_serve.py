@@ -23,9 +23,13 @@ import recause
 from data_contracts import schemas, store
 from flows.serving.messages import Question
 from flows.serving.served_log import FLUSH_SECONDS, ServedLog
+from pipeline.scoring.request import Request
 from tests.flows.processes import answers, environment, free_port, kill, running, shop_in, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
+
+
+TIMED_HISTORY = [{"item_id": "005", "time": "2030-01-01T12:00:00Z", "like": True}, "001"]
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +90,7 @@ def eight_clients(client):
         {"user_id": "u1"},
         {"user_id": "stranger", "k": 1000},
         {"history": ["001", "005"], "explain": True, "where": "stock > 20", "exclude": ["021"]},
+        {"user_id": "u1", "history": TIMED_HISTORY, "now": "2030-01-02T00:00:00Z"},
         {"similar_to": "004", "candidates": ["008", "009", "new"], "user_id": None},
     ],
     ids=str,
@@ -104,6 +109,9 @@ def test_an_answer_has_the_rows_of_recommend(question, client, shop):
         ('{"user_id": 7}', 422, "user_id: Input should be a valid string"),
         ('{"candidates": ["001", null]}', 422, "candidates[1]"),
         ('{"history": "001"}', 422, "history: Input should be a valid array"),
+        ('{"history": [{"item_id": "001", "time": "noon"}]}', 422, "must be a time"),
+        ('{"history": [{"item": "001"}]}', 422, "no key 'item'"),
+        ('{"history": ["001", 5]}', 422, "history[1]"),
         ('{"k": "5"}', 422, "k: Input should be a valid integer"),
         ('{"k": 1001}', 422, "1000"),
         ('{"where": "colour = 1"}', 422, "no item column 'colour'"),
@@ -185,7 +193,7 @@ def test_requests_wait_while_the_served_log_cannot_be_written(tmp_path):
     folder.rmdir()
     folder.touch()
     for request_id in "ab":
-        log.add(request_id, 1, Question(user_id="u"), [{"item_id": "x"}])
+        log.add(request_id, 1, "u", Request(), [{"item_id": "x"}])
         log.flush()
     assert "cannot be written" in log.problem
     folder.unlink()
@@ -205,6 +213,18 @@ def invoke(shop):
         return json.loads(response.response)["predictions"]
 
     return call
+
+
+def test_a_history_with_times_gets_the_same_list_however_it_is_asked(invoke, cli, shop):
+    asked = {"history": TIMED_HISTORY, "now": "2030-01-02"}
+    expected = [row["item_id"] for row in recause.load_model("shop", workspace=shop / "workspace").recommend(**asked)]
+    as_csv = pl.DataFrame({"history": [json.dumps(TIMED_HISTORY)], "now": [asked["now"]]}).write_csv()
+    flags = ["--history", json.dumps(TIMED_HISTORY[0]), "--history", "001", "--now", asked["now"]]
+    printed = cli("recommend", "shop", "--workspace", str(shop / "workspace"), "--json", *flags)
+    assert len(expected) == 10
+    assert not {"001", "005"} & set(expected)
+    for rows in (invoke({"dataframe_records": [asked]}), invoke(as_csv), printed.json):
+        assert [row["item_id"] for row in rows] == expected
 
 
 def test_the_mlflow_model_answers_csv_and_columns_as_it_does_records(invoke):

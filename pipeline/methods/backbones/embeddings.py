@@ -8,10 +8,7 @@ from torch import Tensor, nn
 
 from pipeline.config.profile import Profile
 from pipeline.methods.method import embedding_bytes
-from pipeline.training.batch import Batch
-from pipeline.training.data import TrainingData
-from pipeline.training.model import Factor, table
-from pipeline.training.settings import TrainingSettings
+from pipeline.training import Batch, Factor, TrainingData, TrainingSettings, table
 
 
 class BackboneSettings(TrainingSettings):

@@ -16,9 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, normalize
 
 from pipeline.config.profile import Profile
-from pipeline.training.data import TrainingData
-from pipeline.training.model import table
-from pipeline.training.settings import TrainingSettings, Width
+from pipeline.training import TrainingData, TrainingSettings, Width, table
 
 
 class GraphSettings(TrainingSettings):

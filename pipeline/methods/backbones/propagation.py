@@ -12,7 +12,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import add_self_loops, degree, spmm, to_undirected
 
-from pipeline.training.data import TrainingData
+from pipeline.training import TrainingData
 from pipeline.training.sparse import csr
 
 

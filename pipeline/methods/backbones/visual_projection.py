@@ -6,8 +6,7 @@ from torch.nn.functional import pad
 
 from pipeline.config.profile import Profile
 from pipeline.methods.method import Need
-from pipeline.training.data import TrainingData
-from pipeline.training.settings import TrainingSettings, Width
+from pipeline.training import TrainingData, TrainingSettings, Width
 
 
 class ImageSettings(TrainingSettings):
@@ -20,9 +19,8 @@ class ImageSettings(TrainingSettings):
 def image_feature(profile: Profile, settings: ImageSettings) -> list[str]:
     if settings.feature:
         return [settings.feature]
-    return (profile.named(kind="image") + profile.named(kind="video") + profile.named(kind="vector", role="exposure"))[
-        :1
-    ]
+    pictures = profile.named(kind="image") + profile.named(kind="video")
+    return (pictures + profile.named(kind="vector", role="exposure"))[:1]
 
 
 AN_IMAGE = Need("an image feature", image_feature)

@@ -8,15 +8,15 @@ import pytest
 
 from benchmarks.common import outcome_of
 from flows.serving import served_log
-from flows.serving.messages import Question
 from flows.serving.served_log import ServedLog
 from pipeline.config.errors import InputError
 from pipeline.config.findings import sentences
 from pipeline.dataset.assembly import prepare_data
-from pipeline.dataset.logged import REQUEST, load_logged
+from pipeline.dataset.logged import OWN_ITEM, replay
 from pipeline.ingest.tables import ids_of
 from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.recommender import FILE_NAME, Recommender
+from pipeline.scoring.request import Request
 from pipeline.selection.refit import recommender_of, refit_winner
 from tests.studies import TIMED, ingested, job_in, shop_log, table_of, with_ids
 
@@ -29,9 +29,9 @@ def serve(tmp_path, monkeypatch):
     """Log a request as the server would have, some seconds after `START`."""
     log, numbers = ServedLog(tmp_path / "served"), iter(range(10**6))
 
-    def add(seconds, items, version=1, **question):
+    def add(seconds, items, version=1, user_id=None, **question):
         monkeypatch.setattr(served_log, "_now", lambda: START + timedelta(seconds=seconds))
-        log.add(f"r{next(numbers)}", version, Question(**question), items)
+        log.add(f"r{next(numbers)}", version, user_id, Request(**question), items)
 
     add.flush = log.flush
     return add
@@ -92,7 +92,7 @@ def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):
     questions = [
         {
             "user_id": f"u{rng.randrange(90)}",
-            "history": rng.choice([None, rng.sample(ids, 3)]),
+            "history": rng.choice([None, rng.sample(ids, 3), [{"item_id": rng.choice(ids), "time": "2024-03-01"}]]),
             "candidates": rng.choice([None, rng.sample(ids, 30)]),
             "exclude": rng.choice([None, rng.sample(ids, 20)]),
             "where": rng.choice([None, "price < 40", "price > 15"]),
@@ -100,7 +100,7 @@ def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):
         for _ in range(200)
     ]
     for question in questions:
-        serve(7200, shown(["001"]), **question)
+        serve(7200, shown(["001", "002", "003"]), **question)
     serve.flush()
     later = [("u1", "059", START + timedelta(seconds=60), 5), ("u2", "058", START + timedelta(seconds=9000), 5)]
     pl.concat([rows, pl.DataFrame(later, rows.schema, orient="row")]).write_csv(tmp_path / "log.csv")
@@ -115,17 +115,17 @@ def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):
     )
     outcome = outcome_of(job)
     dataset, model = outcome.dataset, recommender_of(outcome.dataset, outcome.winner)
-    logged = load_logged(dataset, dataset.split.periods["test"][0], "cpu")
-    lists, item_ids = logged.requests.lists(model.scorer, 3), ids_of(dataset.tables)[1]
-    assert 180 < len(logged.rows) < 200, "strangers without a history get the fallback"
-    for request_id, number in logged.rows.select("request_id", REQUEST).rows():
+    logged = replay(dataset, dataset.split.periods["test"][0], outcome.winner.scorer(dataset, "cpu"), "cpu")
+    lists, item_ids = logged.sort("position").group_by("request_id").agg(OWN_ITEM), ids_of(dataset.tables)[1]
+    assert 180 < len(lists) < 200, "strangers without a history get the fallback"
+    for request_id, listed in lists.rows():
         question = dict(questions[int(request_id[1:])])
         user = question.pop("user_id")
         # The version that served had been made after these clicks.
         known = rows.filter(pl.col("time") >= START - timedelta(hours=2), user=user)["item"].to_list()
         question["exclude"] = [*(question["exclude"] or []), *known, *["059"] * (user == "u1")]
         served = [row["item_id"] for row in model.recommend([user], 3, **question)]
-        assert [item_ids[item] for item in lists[number].tolist() if item >= 0] == served
+        assert [item_ids[item] for item in listed if item >= 0] == served
 
 
 def test_the_model_that_served_is_estimated_to_get_what_it_got(serve, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 from pipeline.config.findings import sentences
 from pipeline.config.study_file import load_study
+from pipeline.dataset.assembly import prepare_data
 from pipeline.features.stage import build_features
 from pipeline.health.check import check_health
 from pipeline.health.history import DataHistory, Vitals
@@ -124,6 +125,10 @@ def test_lost_media_hold(tmp_path):
     items = pl.read_csv(tmp_path / "items.csv")
     items.with_columns(shelf=pl.when(pl.int_range(pl.len()) < 100).then("shelf")).write_csv(tmp_path / "items.csv")
     assert nights().hold == "the feature 'shelf' is missing for 67% of the items, up from 0.0%"
+    job = job_of(nights.study)
+    dataset = prepare_data(job).with_health(nights.last)
+    kept = dataset.with_features(build_features(job, dataset.log, ["shelf"])).findings
+    assert [each.kind for each in kept if "shelf" in each.kind] == ["feature shelf", "gaps in shelf"]
 
 
 @pytest.mark.parametrize("lost", [range(10), range(9, -1, -1)], ids=["oldest first", "newest first"])
