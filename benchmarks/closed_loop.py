@@ -13,12 +13,12 @@ import polars as pl
 
 from benchmarks.common import outcome_of, write_study
 from benchmarks.measuring import print_table
-from flows.serving.messages import Question
 from flows.serving.served_log import ServedLog
 from pipeline.config.study_file import load_study
 from pipeline.fitting.recipe import Incumbent
 from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.recommender import FILE_NAME, Recommender
+from pipeline.scoring.request import Request
 from pipeline.selection.refit import refit_winner
 from pipeline.simulator.files import DEMO, write_world
 from pipeline.simulator.world import Population
@@ -35,7 +35,7 @@ def visit(folder: Path, population: Population, model: Recommender, version: int
     users, rows = [f"u{user}" for user in range(population.world.users)], []
     for user_id in users:
         rows += (items := model.recommend([user_id], PLACES, explore=explore))
-        served.add(uuid.uuid4().hex, version, Question(user_id=user_id, k=PLACES), items)
+        served.add(uuid.uuid4().hex, version, user_id, Request(k=PLACES), items)
     served.flush()
 
     def numbers(some: list[dict]) -> list[np.ndarray]:

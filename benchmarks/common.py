@@ -7,10 +7,10 @@ from pathlib import Path
 import tomli_w
 
 from pipeline.config.study_file import load_study
-from pipeline.dataset.assembly import prepare_data
+from pipeline.dataset.assembly import Dataset, prepare_data
 from pipeline.dataset.periods import with_periods
 from pipeline.evaluation.results import measure_all
-from pipeline.features.stage import build_features
+from pipeline.features.stage import Features, build_features
 from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.recipe import Incumbent
 from pipeline.fitting.tuning import tune_methods
@@ -31,6 +31,11 @@ def write_study(folder: Path, keys: dict, name: str = "study") -> Path:
     path = folder / f"{name}.toml"
     path.write_text(tomli_w.dumps(keys), encoding="utf-8")
     return path
+
+
+def ready_to_train(job: Job) -> Dataset:
+    """The dataset with the record of each period, for methods that read no feature."""
+    return with_periods(job, prepare_data(job), Features())
 
 
 def outcome_of(

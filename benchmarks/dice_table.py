@@ -6,12 +6,11 @@ from pathlib import Path
 import polars as pl
 from scipy.sparse import load_npz
 
-from benchmarks.common import compare, write_study
+from benchmarks.common import compare, ready_to_train, write_study
 from benchmarks.measuring import print_table
 from data_contracts.names import Parts
 from pipeline.config.study_file import load_study
 from pipeline.dataset import held_out, tensors
-from pipeline.dataset.assembly import prepare_data
 from pipeline.metrics.evaluator import Evaluator
 from pipeline.scoring.scorer import Scorer
 from pipeline.storage.job import Job
@@ -57,7 +56,7 @@ class Protocol:
 
     def __init__(self, matrix: Path, folder: Path) -> None:
         study = movielens_study(matrix, folder)
-        dataset = prepare_data(Job(load_study(study), Workspace.open(study.parent / "workspace")))
+        dataset = ready_to_train(Job(load_study(study), Workspace.open(study.parent / "workspace")))
         self.data, self.validator = tensors.training_data(dataset, [], "cpu"), held_out.validator(dataset, "cpu")
         self._test = held_out.load_views(dataset, dataset.split.periods[Parts.TEST][0], "cpu")["balanced"]
 

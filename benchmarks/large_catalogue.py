@@ -30,8 +30,8 @@ def write_log(folder: Path) -> Path:
 
 def train(study: Path, methods: list[str]) -> tuple[dict[str, float], dict[str, float], str]:
     """The seconds of each stage that is built now, each model's objective on validation, and the last model."""
+    from benchmarks.common import ready_to_train
     from pipeline.config.study_file import load_study
-    from pipeline.dataset.assembly import prepare_data
     from pipeline.fitting.plan import MethodChoice, plan_for
     from pipeline.selection import leaderboard
     from pipeline.storage.job import Job
@@ -39,7 +39,7 @@ def train(study: Path, methods: list[str]) -> tuple[dict[str, float], dict[str, 
 
     with Workspace.open(study.parent / "workspace").recording("large") as workspace:
         job = Job(load_study(study), workspace)
-        dataset = prepare_data(job)
+        dataset = ready_to_train(job)
         plan = plan_for(job.study, dataset, MethodChoice(methods))
         runs = [leaderboard.train_method(job, dataset, spec) for spec in plan.specs]
         runs += [leaderboard.combine(job, dataset, *each, runs) for each in plan.combiners.items()]

@@ -9,11 +9,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import polars as pl
 
-from benchmarks.common import write_study
+from benchmarks.common import ready_to_train, write_study
 from benchmarks.measuring import print_table
 from data_contracts.names import Parts, Views
 from pipeline.config.study_file import load_study
-from pipeline.dataset.assembly import prepare_data
 from pipeline.evaluation.stage import measure
 from pipeline.fitting.spec import MethodSpec
 from pipeline.fitting.trained import fit_component, single_model
@@ -63,7 +62,7 @@ def estimated(seed: int, folder: Path, visits: int, share: float) -> tuple[float
     study = write_study(folder, {"name": "feed", "log": LOG, "evaluation": {"objective": "natural/ndcg@5"}})
     feed.log(seed, visits, share).write_parquet(folder / "log.parquet")
     job = Job(load_study(study, ["evaluation.exclude=none"]), Workspace.open(folder / "workspace"))
-    dataset = prepare_data(job)
+    dataset = ready_to_train(job)
     model = single_model(job, dataset, fit_component(job, dataset, MethodSpec.of("ease", BUILT_IN["ease"], {})))
     served = recommender_of(dataset, model)
     users = [served.user_ids[row] for row in served.modelled.nonzero()[:, 0]]

@@ -8,7 +8,7 @@ from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits, Study
 from pipeline.features.stage import Features
 from pipeline.health import whole
-from pipeline.health.counts import Day, RowCounts, count_rows
+from pipeline.health.counts import Day, RowCounts, count_rows, days_of
 from pipeline.health.daily import daily_findings, split_off_future
 from pipeline.health.history import DataHistory, Vitals, hashes_of, sample_of
 from pipeline.health.overview import Overview
@@ -34,8 +34,7 @@ class Health:
 def check_health(job: Job, tables: Tables, features: Features, past: DataHistory | None) -> Health:
     """`past` is the champion's history. Without a champion there is nothing to fall back on, so nothing is severe."""
     study, limits, counts = job.study, job.study.health, count_rows(job, tables)
-    every_day = [Day(**row) for row in read_table(counts, schemas.DAYS).to_dicts()]
-    days, findings = split_off_future(every_day, job.started.date())
+    days, findings = split_off_future(days_of(counts), job.started.date())
     now = _vitals(job, tables, features, counts.record.whole, days)
     hashes = dict(zip(("users", "items"), map(hashes_of, ids_of(tables)), strict=True))
     definitions, thresholds = _definitions(study), digest_of([limits, study.promotion])

@@ -71,6 +71,11 @@ def count_rows(job: Job, tables: Tables) -> Stage[Tally]:
     return job.workspace.stage("counts", Tally, build, version=2, inputs=inputs)
 
 
+def days_of(counts: Stage[Tally]) -> list[Day]:
+    """The days that have rows, oldest first."""
+    return [Day(**row) for row in read_table(counts, schemas.DAYS).iter_rows(named=True)]
+
+
 def _counts(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Those of each day, and those of all the rows."""
     whole = {"rows": pl.len(), "clicks": pl.sum(Col.CLICK), "likes": pl.sum(Col.LIKE)}

@@ -57,7 +57,7 @@ class Partitions:
             return others
         spans = {file: record.span for file, record in read.items() if record.span}
         times = [time for span in spans.values() for time in span if before is None or time < before]
-        if not times:
+        if not (times and ends):
             latest = max((end.time for end in ends.values()), default=None)
             return [file for file, end in ends.items() if end.time == latest]
         newest = max(times)

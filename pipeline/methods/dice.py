@@ -149,8 +149,9 @@ class Dice(FactorModel[DiceSettings]):
         return self.settings.beta * discrepancy(self.settings.discrepancy, interest, conformity, distinct)
 
     def freeze(self) -> dict[str, Scorer]:
-        interest = self.interest.whole()
-        return {MAIN: Dot.of_parts(interest=interest, conformity=self.conformity.whole()), "interest": Dot(*interest)}
+        users, items = (each.detach().clone() for each in self.interest.whole())
+        both = Dot.of_parts(interest=(users, items), conformity=self.conformity.whole())
+        return {MAIN: both, "interest": Dot(users, items)}
 
 
 def fit(data: TrainingData, settings: DiceSettings, context: FitContext) -> Fit:

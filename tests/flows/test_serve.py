@@ -223,7 +223,7 @@ def test_a_history_with_times_gets_the_same_list_however_it_is_asked(invoke, cli
     printed = cli("recommend", "shop", "--workspace", str(shop / "workspace"), "--json", *flags)
     assert len(expected) == 10
     assert not {"001", "005"} & set(expected)
-    for rows in (invoke({"dataframe_records": [asked]}), invoke(as_csv), printed.json):
+    for rows in (invoke({"dataframe_records": [asked]}), invoke(as_csv), printed):
         assert [row["item_id"] for row in rows] == expected
 
 

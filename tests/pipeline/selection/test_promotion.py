@@ -58,12 +58,12 @@ def test_a_sharp_fall_holds_the_alias(night, record, why):
     assert why in night(["ease"], champion=["ease"], **record).choice.hold
 
 
-def test_a_lead_that_would_pass_a_first_look_fails_a_late_one(night):
+def test_a_lead_that_would_pass_a_first_read_fails_a_late_one(night):
     first = night(["ease"], champion=["popularity"]).choice
     assert (first.winner, first.reads.number) == ("ease", 1)
     worn = first.reads.but(last="another", reads=dict.fromkeys(first.reads.reads, 10**60))
     late = night(["ease"], champion=["popularity"], reads=worn).choice
-    assert (late.winner, "at these test rows needs p under" in late.reason) == ("popularity", True)
+    assert (late.winner, "of these test rows needs p under" in late.reason) == ("popularity", True)
     assert night(["ease"], champion=["ease"], reads=worn).choice.reads == worn
 
 

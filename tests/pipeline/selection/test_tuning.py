@@ -1,7 +1,7 @@
 import pytest
 
+from benchmarks.common import ready_to_train
 from pipeline.config.errors import FitError
-from pipeline.dataset.assembly import prepare_data
 from pipeline.fitting import tuning
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from tests.studies import job_in, shop_log
@@ -10,7 +10,7 @@ from tests.studies import job_in, shop_log
 def tune(folder, trials):
     job = job_in(folder, methods={"mf": {"epochs": 1, "dim": 4}}, tuning={"trials": trials})
     shop_log().write_csv(folder / "log.csv")
-    dataset = prepare_data(job)
+    dataset = ready_to_train(job)
     return tuning.tune_methods(job, dataset, plan_methods(job.study, dataset.profile, MethodChoice()).specs).trials[
         "mf"
     ]
