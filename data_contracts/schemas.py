@@ -95,7 +95,7 @@ SLATES = _table(
     _holds("slate counts the rows", pl.col(Col.SLATE).diff() == 1),
 )
 _EVENT = {**_PAIR, Col.TIME: _TIME, Col.MOMENT: pa.Column(pl.Int64), Col.SLATE: _SLATE, **_FLAGS, Col.PART: _PART}
-EVENTS = _table("events", {**_EVENT, Col.PROPENSITY: _ANY_PROPENSITY, Col.DRAWN: _DRAWN}, _IMPLIED_CLICK)
+EVENTS = _table("events", {**_EVENT, **_OF_POLICY, Col.DRAWN: _DRAWN}, _IMPLIED_CLICK)
 SERVED = _table(
     "served",
     {
@@ -153,7 +153,7 @@ VIEW_ROWS = _table(
     _unique(Col.VIEW, Col.SLATE, Col.USER, Col.ITEM),
 )
 PAST = _table("past", _PAIR, _unique(Col.USER, Col.ITEM))
-EDGES = _table("edges", {**_PAIR, **_FLAGS, Col.PROPENSITY: _ANY_PROPENSITY}, _IMPLIED_CLICK, _ASCENDING_PAIRS)
+EDGES = _table("edges", {**_PAIR, **_FLAGS, **_OF_POLICY}, _IMPLIED_CLICK, _ASCENDING_PAIRS)
 CLICK_TIMES = _table(
     "click_times",
     {**_PAIR, Col.FIRST_CLICK: pa.Column(pl.Int64), Col.LAST_CLICK: pa.Column(pl.Int64)},

@@ -14,7 +14,7 @@ DEFAULT_METHODS = (
     *("random", "popularity", "trending", "ctr", "ctr-deep", "ease", "ease-rescaled", "ease-deep"),
     *("content", "content-deep", "mf", "mf-penalised", "two-tower"),
     *("mf-pnsm", "dice", "vbpr", "causalrec", "mmgcn-frozen", "cr", "mmgcn", "mmgcn-ct", "hcr"),
-    *("multi-interest", "cwmi", "blend", "stack"),
+    *("multi-interest", "cwmi", "funnel-deep-only", "funnel", "blend", "stack"),
 )
 
 

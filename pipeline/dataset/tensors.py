@@ -76,7 +76,14 @@ def training_data(dataset: Dataset, features: Sequence[str], device: str) -> Tra
         time=time,
         read_timeline=partial(_timeline, graph.events, device),
         propensity=tensor(clicks[Col.PROPENSITY], device).float() if Col.PROPENSITY in clicks.columns else None,
+        read_positions=partial(_positions, graph.stage.table("edges"), device) if Col.POSITION in clicks else None,
     )
+
+
+def _positions(table: Path, device: str) -> Tensor:
+    edges, position = store.scan(table), (pl.col(Col.POSITION) + 1).fill_null(0)
+    both = pl.concat(edges.filter(pl.col(Col.CLICK) == is_click).select(position) for is_click in (True, False))
+    return tensor(both.collect(engine="streaming").to_series(), device)
 
 
 def _non_clicks(table: Path, users: int, device: str) -> Ragged:

@@ -77,4 +77,8 @@ def _edges_and_times(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     edges, clicks, moment = collapse(events), events.filter(Col.CLICK).group_by(Col.PAIR), pl.col(Col.MOMENT)
     if Col.PROPENSITY in events.columns:
         edges = edges.join(clicks.agg(pl.max(Col.PROPENSITY)), Col.PAIR, "left", maintain_order="left")
-    return edges, clicks.agg(moment.min().alias(Col.FIRST_CLICK), moment.max().alias(Col.LAST_CLICK)).sort(Col.PAIR)
+    if Col.POSITION in events.columns:
+        edges = edges.join(events.group_by(Col.PAIR).agg(pl.min(Col.POSITION)), Col.PAIR, "left", maintain_order="left")
+    return schemas.only(schemas.EDGES, edges), clicks.agg(
+        moment.min().alias(Col.FIRST_CLICK), moment.max().alias(Col.LAST_CLICK)
+    ).sort(Col.PAIR)

@@ -35,8 +35,8 @@ def write_events(folder: Path, rows: pl.LazyFrame, census: Census, item_ids: pl.
             events, slates = number_slates(piece, slate_count)
             events = schemas.only(schemas.EVENTS, events.with_columns(_moment(census).alias(Col.MOMENT)))
             # Any order of the same rows gives the same table.
-            propensity = cs.by_name(Col.PROPENSITY, require_all=False)
-            events = events.sort(pair, Col.MOMENT, Col.SLATE, Col.PART, *Col.FLAGS, propensity)
+            of_policy = cs.by_name(Col.PROPENSITY, Col.POSITION, require_all=False)
+            events = events.sort(pair, Col.MOMENT, Col.SLATE, Col.PART, *Col.FLAGS, of_policy)
             add_events(events)
             add_slates(slates)
             clicked, liked = (events.filter(flag).select(pair.n_unique()).item() for flag in (Col.CLICK, Col.LIKE))

@@ -108,7 +108,7 @@ def tables_of(job: Job, log: IngestedLog, before: datetime | None = None) -> Tab
         "truth": content(study.truth, truth),
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(name, TablesRecord, build, version=8, inputs=inputs)
+    return job.workspace.stage(name, TablesRecord, build, version=9, inputs=inputs)
 
 
 def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) -> TablesRecord:

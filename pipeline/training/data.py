@@ -66,6 +66,8 @@ class TrainingData:
         read_timeline: Loads `timeline`, which is large, when it is first used.
         propensity: The logged propensity of each clicked pair, with NaN where there is none. None if the log
             has no propensities.
+        read_positions: If the log has positions, loads the best one of each clicked pair, and then of each of
+            `non_clicks`. Each is one more than in the log, and 0 is unknown.
     """
 
     profile: Profile
@@ -81,6 +83,7 @@ class TrainingData:
     time: Tensor | None = None
     read_timeline: Callable[[], Timeline] | None = None
     propensity: Tensor | None = None
+    read_positions: Callable[[], Tensor] | None = None
 
     @cached_property
     def timeline(self) -> Timeline | None:
@@ -147,6 +150,7 @@ class TrainingData:
             like=like,
             non_clicks=Ragged.from_pairs(self.user[~kept], self.item[~kept], self.users),
             time=None if self.time is None else self.time[kept],
+            read_positions=None,
             read_timeline=timeline if self.read_timeline else None,
             propensity=None if self.propensity is None else self.propensity[kept],
         )
