@@ -53,7 +53,9 @@ def without_secrets(message: str, address: str = "") -> str:
             message = message.replace(value, "***")
         # A client that misreads a URL quotes any piece of it, so each word counts, but for the names of parameters.
         hidden |= _words(re.sub(r"[?&]\w+=(?!.*@)", " ", value)) - _words(public(value)) if "://" in value else set()
-    return re.sub(r"""[^\s'"]+""", lambda part: "***" if _words(shown := public(part[0])) & hidden else shown, message)
+    # The punctuation after a word belongs to the sentence.
+    word = r"""[^\s'"]*[^\s'":,.;)]"""
+    return re.sub(word, lambda part: "***" if _words(shown := public(part[0])) & hidden else shown, message)
 
 
 def _words(text: str) -> set[str]:

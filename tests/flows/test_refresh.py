@@ -143,7 +143,7 @@ def test_a_refresh_serves_the_new_days_users_and_items_and_trains_nothing(cli, t
         "reason": "a refresh of version 1",
     }
     built = [stage["name"] for stage in summary["stages"] if not stage["reused"]]
-    assert built == ["ingest", "tables", "graph:all", "features:topic", "counts", "update", "refreshed"]
+    assert built == ["ingest", "tables", "graph:all", "features:topic", "counts", "known", "refreshed"]
 
     model, today = recause.load_model("shop"), pl.read_csv("day10.csv").filter(click=1)
     newcomers = sorted(set(today["user"]) - set(recause.load_model("shop", version=1).user_ids))

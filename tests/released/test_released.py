@@ -264,9 +264,10 @@ def test_the_programs_and_the_plug_in_of_its_python_page_run_unchanged(release, 
     if release != FIRST:
         program += Path("program_with_frame.py").read_text(encoding="utf-8")
         program += "assert (summary['name'], summary['champion']['version']) == ('shop', 1)\n"
-    program += "summary = recause.run('ItemScores.toml', methods=['plain'], workspace='new')\n"
+    study = "ItemScores" if release == FIRST else "Popularity"
+    program += f"summary = recause.run('{study}.toml', methods=['plain'], workspace='new')\n"
     program += "assert summary['champion']['method'] == 'plain'\n"
-    program += "model = recause.load_model('ItemScores', workspace='new')\n"
+    program += f"model = recause.load_model('{study}', workspace='new')\n"
     program += "assert len(model.recommend(['u4'], 5)) == 5\n"
     program += "assert model.recommend(history=['004'])[0]['source'] == 'model'\n"
     paths = os.pathsep.join([str(tmp_path), str(Path(recause.__file__).parents[1])])

@@ -114,3 +114,5 @@ def test_a_message_keeps_what_is_safe():
     assert without_secrets(f"401, password refused, url='{address}'", address) == (
         "401, password refused, url='https://host.invalid/log.csv?***'"
     )
+    in_a_sentence = "Gave up on MLflow at http://127.0.0.1:5000: it does not answer."
+    assert without_secrets(in_a_sentence) == in_a_sentence

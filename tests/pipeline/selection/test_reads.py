@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from pipeline.selection.reads import TestReads, sampled_rows
+from pipeline.selection.reads import TestReads as Reads
+from pipeline.selection.reads import sampled_rows
 from tests.studies import prepared, shop_log
 
 HASHES = np.random.default_rng(0).integers(2**40, size=100_000)
@@ -15,9 +16,9 @@ def sample(rows):
 
 
 def series(nights):
-    reads, found = TestReads(), []
+    reads, found = Reads(), []
     for night, rows in enumerate(nights):
-        reads = TestReads.model_validate_json(reads.after(str(night), sample(rows)).model_dump_json())
+        reads = Reads.model_validate_json(reads.after(str(night), sample(rows)).model_dump_json())
         found.append(reads)
     return found
 
@@ -32,7 +33,7 @@ def test_a_year_of_challengers_that_are_no_better_seldom_lets_one_in():
 
 
 def test_the_same_look_again_is_not_counted():
-    once = TestReads().after("a", sample(slice(500)))
+    once = Reads().after("a", sample(slice(500)))
     assert once.after("a", sample(slice(500))) == once
 
 
