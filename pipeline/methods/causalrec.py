@@ -44,6 +44,9 @@ class CausalRec(PairModel[CausalRecSettings]):
         self.project = VisualProjection(data, settings)
         self.gamma_u, self.theta_u = table(data.users, settings.dim), table(data.users, settings.dim)
         self.gamma_i = table(data.items, settings.dim)
+        # The bounded loss is flat at first, and meanwhile the model ranks at random. Where other biases are strong,
+        # that beats a trained model on a fair view, and early stopping would keep a model that has learnt nothing.
+        self.warm_up = settings.patience or 0
 
     def loss(self, batch: Batch) -> Tensor:
         gamma_u, theta_u = batch.user_rows(self.gamma_u), batch.user_rows(self.theta_u)
@@ -90,5 +93,6 @@ METHODS = [
         space={**GRADIENT_SPACE, "row_penalty": LogRange(1e-4, 1e-1), "loss": ["paper", "log"]},
         bias="clicks drawn by a pretty picture",
         fair_views=FAIR_TO_CLICK_BIAS,
+        version=2,
     )
 ]

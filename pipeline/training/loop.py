@@ -125,7 +125,7 @@ def _review(model: Model[Any, Any], progress: Progress, context: FitContext) -> 
         return
     scorers = model.freeze()
     value = max(map(context.validator, [scorers[context.stop_on]] if context.stop_on else model.forms(scorers)))
-    if value > max(progress.values, default=-math.inf):
+    if value > max(progress.values[model.warm_up :], default=-math.inf):
         progress.best_epoch = epoch
         progress.best = {name: array.clone() for name, array in model.state_dict().items()}
     progress.values.append(value)

@@ -38,9 +38,13 @@ def _sorted(values: Tensor) -> Tensor:
 
 
 class Model(nn.Module, ABC, Generic[S, B]):
-    """`examples` numbers what an epoch goes through. `batch` and `loss` must not read a value back from the device."""
+    """`examples` numbers what an epoch goes through. `batch` and `loss` must not read a value back from the device.
+
+    None of the first `warm_up` epochs is kept once there is a later one.
+    """
 
     examples: Tensor
+    warm_up = 0
 
     def __init__(self, data: TrainingData, settings: S) -> None:
         super().__init__()
