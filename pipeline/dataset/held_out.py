@@ -78,4 +78,4 @@ def validator(dataset: Dataset, device: str, objective: Objective | None = None)
     """The validator of the dataset's objective, or of this one."""
     objective = objective or dataset.objective
     periods = (load_views(dataset, period, device) for period in dataset.split.periods[Parts.VALIDATION])
-    return Validator([views[objective.view] for views in periods if objective.view in views], objective.metric)
+    return Validator([views.get(objective.view) for views in periods], objective.metric)

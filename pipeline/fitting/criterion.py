@@ -71,9 +71,12 @@ def criterion_of(dataset: Dataset, spec: MethodSpec) -> Criterion:
 
 def best_penalty(dataset: Dataset, scorer: Scorer, spec: MethodSpec, device: str) -> tuple[float, float]:
     """The popularity penalty that the settings give or validation prefers, and the method's criterion under it."""
-    options = PENALTIES if spec.settings.popularity_penalty == "auto" else (spec.settings.popularity_penalty,)
+    criterion, given = criterion_of(dataset, spec), spec.settings.popularity_penalty
+    # `post_click` has no evidence on the items that nobody clicks, which are those that a penalty lifts.
+    is_blind = Views.POST_CLICK in (criterion.objective.view, dataset.objective.view)
+    options = (given,) if given != "auto" else (0.0,) if is_blind else PENALTIES
     components = [scorer, log_popularity(tensors.click_counts(dataset, device)[1])]
     weights = [(1.0, -penalty) for penalty in options]
-    validators = criterion_of(dataset, spec).validators(dataset, device)
+    validators = criterion.validators(dataset, device)
     values = list(map(combined, zip(*(means(each.blends(components, weights)) for each in validators), strict=True)))
     return options[values.index(max(values))], max(values)

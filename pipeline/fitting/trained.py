@@ -43,6 +43,11 @@ class Component:
     def kept_first_epoch(self) -> bool:
         return any(fit.record.chosen.get("epochs") == 1 for fit in self.fits)
 
+    @property
+    def counts_clicks(self) -> bool:
+        """Whether it is popularity, of all time or of late."""
+        return self.spec.method.name in ("popularity", "trending")
+
     def is_plain_form_of(self, method: str) -> bool:
         return (self.spec.method.name, self.variant) == (method, MAIN)
 
@@ -56,7 +61,7 @@ class Component:
 
 
 class CrossFit(NamedTuple):
-    """A stack's weights for validation. `weights[p][f]` were learnt without the users of fold f in period p.
+    """A combiner's weights for validation. `weights[p][f]` were learnt without the users of fold f in period p.
 
     Each has a weight for every one of `components`, and last that of popularity.
     """
@@ -67,7 +72,7 @@ class CrossFit(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """A row of the leaderboard. A stack has a `cross_fit`."""
+    """A row of the leaderboard. A blend or a stack has a `cross_fit`."""
 
     name: str
     role: Role
@@ -89,6 +94,15 @@ class TrainedModel:
     def is_plain(self) -> bool:
         """Whether it is made of plain baselines alone."""
         return all(each.spec.method.role == "baseline" for each in self.components)
+
+    @property
+    def size(self) -> int:
+        """How many components it has. A combiner's term for popularity is one."""
+        return len(self.components) + (self.is_combined and self.penalty != 0)
+
+    @property
+    def weight_on_popularity(self) -> float:
+        return sum(each.weight for each in self.components if each.counts_clicks) - self.penalty
 
     @property
     def seeds(self) -> int:
@@ -118,15 +132,16 @@ class TrainedModel:
     def recipe(self) -> Recipe:
         blended = self.is_combined
         ingredients = tuple(each.ingredient(with_penalty=not blended) for each in self.components)
-        penalty = self.penalty if blended else None
-        return Recipe(name=self.name, ingredients=ingredients, blend_penalty=penalty, stacked=bool(self.cross_fit))
+        penalty, is_stack = self.penalty if blended else None, blended and self.role != "blend"
+        return Recipe(name=self.name, ingredients=ingredients, blend_penalty=penalty, stacked=is_stack)
 
     def formula(self) -> str:
-        terms = [(each.weight, each.name) for each in self.components]
-        terms += [(-self.penalty, "popularity")] if self.penalty else []
+        terms = {each.name: each.weight for each in self.components}
+        if self.penalty:
+            terms["popularity"] = terms.get("popularity", 0) - self.penalty
         signed = (
             f"{'−' if weight < 0 else '+'} {name if weight == 1 else f'{abs(weight):g} × {name}'}"
-            for weight, name in terms
+            for name, weight in terms.items()
         )
         return " ".join(signed).removeprefix("+ ")
 
@@ -178,6 +193,6 @@ def single_model(job: Job, dataset: Dataset, component: Component) -> TrainedMod
         penalty, _value = best_penalty(dataset, watched.scorer(0, job.device), component.spec, job.device)
         return PenaltyRecord(penalty=penalty)
 
-    inputs = [plain.inputs(dataset), watched.variant, criterion.inputs(dataset)]
-    stage = job.workspace.stage(f"penalty:{component.name}", PenaltyRecord, build, version=1, inputs=inputs)
+    inputs = [plain.inputs(dataset), watched.variant, criterion.inputs(dataset), dataset.objective.view]
+    stage = job.workspace.stage(f"penalty:{component.name}", PenaltyRecord, build, version=2, inputs=inputs)
     return replace(plain, penalty=stage.record.penalty)

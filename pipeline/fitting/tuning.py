@@ -130,7 +130,7 @@ def _trial(job: Job, dataset: Dataset, spec: MethodSpec, params: dict[str, Any],
         return Trial(params=params, state="complete", value=value, curve=fit.curves.get("validation", []))
 
     inputs = [fit_inputs(dataset, spec, job.study.seed), spec.settings.popularity_penalty, params, earlier]
-    stage = partial(job.workspace.stage, f"trial:{spec.label}", Trial, build, version=3, inputs=inputs)
+    stage = partial(job.workspace.stage, f"trial:{spec.label}", Trial, build, version=4, inputs=inputs)
     started = time.time()
     outcome = isolate_failure(f"A trial of {spec.label}", stage)
     trial = failed if isinstance(outcome, Failure) else outcome.record

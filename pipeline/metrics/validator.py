@@ -25,16 +25,25 @@ def affordable(view: View, periods: int) -> View:
 class Validator:
     """Call it with a scorer to get the metric. A large view is cut to a fixed sample of users, but never of items.
 
-    There is a view for each period, and the metric is the mean over every user of every period.
+    There is a view, or None, for each period, and the metric is the mean over every user of every period.
     """
 
-    def __init__(self, views: View | Sequence[View], metric: str) -> None:
+    def __init__(self, views: View | Sequence[View | None], metric: str) -> None:
         periods = [views] if isinstance(views, View) else views
         self._name, _, k = metric.partition("@")
         self._k = int(k or 0)
         if self._name == ranking.CATALOGUE_RECALL:
-            self._name, periods = "recall", [view.catalogue for view in periods if view.catalogue]
-        self._views = [affordable(view, len(periods)) for view in periods]
+            self._name, periods = "recall", [view and view.catalogue for view in periods]
+        count = sum(view is not None for view in periods)
+        self._views = {number: affordable(view, count) for number, view in enumerate(periods) if view}
+
+    @property
+    def rows(self) -> tuple[Tensor, Tensor]:
+        """The period and the user of each row of `blends`."""
+        users = {number: view.owner[view.queries].unique() for number, view in self._views.items()}
+        return torch.cat([torch.full_like(each, number) for number, each in users.items()]), torch.cat(
+            [*users.values()]
+        )
 
     def __call__(self, scorer: Scorer) -> float:
         def values(view: View) -> Iterator[Tensor]:
@@ -70,10 +79,9 @@ class Validator:
         return ranking.at_k(self._name, self._k, hits, chunk.relevant.sizes)
 
     def _per_user(self, values: Callable[[View], Iterator[Tensor]]) -> Tensor:
-        per_user = torch.cat([view.per_user(torch.cat(list(values(view))))[1] for view in self._views])
-        return per_user[~per_user.isnan().any(1)]
+        return torch.cat([view.per_user(torch.cat(list(values(view))))[1] for view in self._views.values()])
 
 
 def means(per_user: Tensor) -> list[float]:
-    """The mean of each column, or 0 if there are no users."""
-    return per_user.mean(0).nan_to_num().tolist()
+    """The mean of each column over the users who have a value, or 0 if none has."""
+    return per_user.nanmean(0).nan_to_num().tolist()

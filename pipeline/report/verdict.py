@@ -48,6 +48,9 @@ def _champion(outcome: Outcome) -> Iterator[str]:
         f"The champion is {winner.name}{made_of}, chosen on validation by {objective}. On test {reached}."
         f"{f' That rests on {users}.' if users else ''}"
     )
+    if choice.pick.unproven:
+        lead = f"{choice.pick.unproven} scored higher on validation than {choice.pick.best}"
+        yield f"{lead}, but not by more than luck could give, so the simpler model was preferred."
     if outcome.leaderboard.incumbent not in (None, choice.pick.best):
         yield f"{choice.reason[0].upper()}{choice.reason[1:]}."
     if choice.hold:

@@ -9,8 +9,9 @@ from pipeline.config.study import Study
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.results import TestResults
+from pipeline.evaluation.stage import Evaluation
 from pipeline.fitting.recipe import Incumbent
-from pipeline.metrics.statistics import paired_difference
+from pipeline.metrics.statistics import ALPHA, paired_difference
 from pipeline.selection.guard import Guard
 from pipeline.selection.leaderboard import Leaderboard
 from pipeline.selection.reads import TestReads, sampled_rows
@@ -19,9 +20,13 @@ from pipeline.storage.digests import digest_of
 
 @dataclass(frozen=True)
 class Pick:
-    """`best` leads on validation under the guard. `barred` would have led without it."""
+    """`best` is the choice on validation. `barred` would have led without the guard.
+
+    `unproven` leads with more components than `best`, but not by more than luck could give.
+    """
 
     best: str
+    unproven: str | None
     barred: str | None
     incumbent_keeps_guard: bool
 
@@ -41,7 +46,10 @@ class Choice:
 
 
 def pick_on_validation(dataset: Dataset, leaderboard: Leaderboard) -> Pick:
-    """The best model on validation. Ties go to the incumbent, and then to the method listed first."""
+    """The model with fewest components that the best on validation does not clearly beat.
+
+    An incumbent that leads stays. Ties go to it, and then to the method listed first.
+    """
     everyone = list(leaderboard.validation.values())
     eligible = [each for each in everyone if each.model.eligible] or everyone
     if dataset.objective.view == Views.OFF_POLICY:
@@ -53,8 +61,18 @@ def pick_on_validation(dataset: Dataset, leaderboard: Leaderboard) -> Pick:
             )
     ordered = sorted(eligible, key=lambda each: (-each.objective(dataset), each.model.name != leaderboard.incumbent))
     guarded = {each.model.name for each in filter(Guard.among(dataset, eligible).passes, everyone)}
-    leader, best = ordered[0].model.name, next(each.model.name for each in ordered if each.model.name in guarded)
-    return Pick(best, None if leader == best else leader, leaderboard.incumbent in guarded)
+    passing = [each for each in ordered if each.model.name in guarded]
+    leader, measure = passing[0], (dataset.objective.view, dataset.objective.metric)
+
+    def is_as_good(rival: Evaluation) -> bool:
+        return paired_difference(leader.sample(*measure), rival.sample(*measure)).p >= ALPHA
+
+    sizes = sorted({each.model.size for each in passing if each.model.size < leader.model.size})
+    simpler = (next(each for each in passing if each.model.size == size) for size in sizes)
+    best = leader if leader.model.name == leaderboard.incumbent else next(filter(is_as_good, simpler), leader)
+    unproven = None if best is leader else leader.model.name
+    barred = None if leader is ordered[0] else ordered[0].model.name
+    return Pick(best.model.name, unproven, barred, leaderboard.incumbent in guarded)
 
 
 def decide(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from data_contracts import Views
 from pipeline.dataset import held_out
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.objectives import GuardRule
@@ -35,7 +36,14 @@ class Guard:
         return self.leader and [self.leader.model.inputs(self.dataset), str(self.rule)]
 
     def passes(self, evaluation: Evaluation) -> bool:
-        """Whether a model that has been measured on validation keeps its share of the leader's value."""
+        """Whether a model that has been measured on validation keeps its share of the leader's value.
+
+        A combiner that an earlier release stored may keep it by a few hits on top, and fill the rest of its list with
+        items that nobody clicked, which `post_click` never sees. That does not pass.
+        """
+        model, is_blind = evaluation.model, self.dataset.objective.view == Views.POST_CLICK
+        if is_blind and model.is_combined and model.weight_on_popularity < 0:
+            return False
         if not (self.rule and self.leader):
             return True
         value, best = (each.value(self.rule.on.view, self.rule.on.metric) for each in (evaluation, self.leader))

@@ -14,7 +14,7 @@ from pipeline.fitting.plan import BlendSettings, Combiner, Plan, StackSettings, 
 from pipeline.fitting.recipe import Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.fitting.trained import TrainedModel, fit_component, single_model
-from pipeline.selection.blend import choose_blend
+from pipeline.selection.blend import choose_blend, cross_fit_of
 from pipeline.selection.stack import learn_again, learn_stacks
 from pipeline.storage.job import Job
 from pipeline.training import MAIN
@@ -114,7 +114,8 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
         elif recipe.stacked and dataset.labels:
             yield learn_again(job, dataset.for_fitting, name, components, list(trained.values()))
         else:
-            yield TrainedModel(name, "blend", components, recipe.blend_penalty)
+            cross_fit = cross_fit_of(job, dataset.for_fitting, name, components, list(trained.values()))
+            yield TrainedModel(name, "blend", components, recipe.blend_penalty, cross_fit)
 
     return _run(job, dataset, name, models)
 

@@ -1,5 +1,6 @@
 """The stack's learner: a logistic regression on a few of many standardised scores."""
 
+from collections.abc import Collection
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -7,7 +8,6 @@ from numpy.typing import NDArray
 
 from pipeline.fitting.trained import Weights
 
-FOLDS = 5
 # Akaike's rule: a term must lower the deviance by this much.
 _WORTH = 2.0
 
@@ -30,15 +30,23 @@ class Examples(NamedTuple):
         return Examples(self.scores[kept], self.label[kept], self.user[kept])
 
 
-def learn(examples: Examples, allowed: list[int], most: int | None) -> Weights:
-    """A weight for each column. At most `most` of the `allowed` ones get one, or all of them; and popularity."""
+def learn(examples: Examples, allowed: list[int], most: int | None, never_negative: Collection[int] = ()) -> Weights:
+    """A weight for each column. At most `most` of the `allowed` ones get one, or all of them; and popularity.
+
+    A column that is `never_negative` is left out if it would be, and the others are learnt without it.
+    """
     from sklearn.linear_model import LogisticRegression
 
     weights = np.zeros(examples.scores.shape[1])
     if len(np.unique(examples.label)) == 2:
         columns = [*(allowed if most is None else _forward(examples, allowed, most)), len(weights) - 1]
-        model = LogisticRegression(solver="newton-cholesky").fit(examples.scores[:, columns], examples.label)
-        weights[columns] = model.coef_[0].round(3)
+        while columns:
+            model = LogisticRegression(solver="newton-cholesky").fit(examples.scores[:, columns], examples.label)
+            found = dict(zip(columns, model.coef_[0].round(3), strict=True))
+            if all(found.get(column, 0) >= 0 for column in never_negative):
+                weights[columns] = list(found.values())
+                break
+            columns = [column for column in columns if column not in never_negative or found[column] >= 0]
     if not weights[:-1].any():
         weights[allowed[0]] = 1.0
     return tuple(weights.tolist())
@@ -59,15 +67,3 @@ def _forward(examples: Examples, allowed: list[int], most: int) -> list[int]:
         direction = residuals[:, best] / left[best] ** 0.5
         residuals = residuals - np.outer(direction, direction @ residuals)
     return chosen
-
-
-def cross_fitted(periods: list[Examples], allowed: list[int], most: int | None) -> tuple[tuple[Weights, ...], ...]:
-    """For each period, weights that have not seen its labels: those of earlier periods, or else of other users."""
-
-    def of(number: int) -> tuple[Weights, ...]:
-        if sum(len(each.label) for each in periods[:number]):
-            return (learn(Examples.joined(periods[:number]), allowed, most),)
-        rows = periods[number]
-        return tuple(learn(rows.where(rows.user % FOLDS != fold), allowed, most) for fold in range(FOLDS))
-
-    return tuple(map(of, range(len(periods))))

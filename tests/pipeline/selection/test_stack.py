@@ -12,8 +12,9 @@ from pipeline.fitting.recipe import Incumbent
 from pipeline.report.verdict import verdict
 from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.selection import stack
+from pipeline.selection.cross_fitting import FOLDS, LearntWeights
 from pipeline.selection.refit import refit_winner
-from pipeline.selection.regression import FOLDS, Examples, cross_fitted, learn
+from pipeline.selection.regression import Examples, learn
 from pipeline.simulator.files import write_world
 from pipeline.simulator.world import World
 from tests.studies import job_of, shop_log, write_study
@@ -40,6 +41,19 @@ def test_a_copy_a_constant_and_labels_of_one_kind_break_nothing():
     rows.scores[:, 1], rows.scores[:, 2] = rows.scores[:, 0], 0
     assert np.count_nonzero(learn(rows, [0, 1, 2], 3)[:3]) == 1
     assert learn(rows.where(rows.label), [0, 1, 2], 3) == (1, 0, 0, 0)
+
+
+def test_a_column_that_may_not_be_negative_is_left_out_if_it_would_be():
+    rows = examples([1.0, -0.5, 0.4, -0.3])
+    assert learn(rows, [0, 1, 2], None, never_negative=[2, 3]) == pytest.approx([1, -0.5, 0.4, 0], abs=0.06)
+    assert learn(rows, [0, 1, 2], None, never_negative=[2, 3])[3] == 0
+
+
+def cross_fitted(periods, allowed, most):
+    rows, period = Examples.joined(periods), np.repeat(range(len(periods)), [len(each.user) for each in periods])
+    return LearntWeights.of(
+        period, rows.user, len(periods), lambda subsets: [learn(rows.where(each), allowed, most) for each in subsets]
+    ).cross_fitted
 
 
 def test_no_weight_has_seen_the_labels_that_it_is_measured_on():
@@ -121,14 +135,15 @@ def test_as_the_incumbent_it_keeps_its_members_and_learns_its_weights_again(stac
 
 def test_under_post_click_it_takes_on_enough_of_a_click_model_to_keep_the_guard(world, tmp_path, monkeypatch):
     def share(folder):
-        log, guard = LOG | {"path": str(world / "log.csv")}, {"min_liked_share": 0.9}
-        validation = compare(write_study(folder, log, methods=METHODS, evaluation=guard))[0].leaderboard.validation
+        log, guard = LOG | {"path": str(world / "log.csv")}, {"min_liked_share": 0.95}
+        methods = {"ease": {}, "ctr-deep": {}, "stack": {}}
+        validation = compare(write_study(folder, log, methods=methods, evaluation=guard))[0].leaderboard.validation
         liked = {name: each.value("liked", "ndcg@20") for name, each in validation.items()}
         return liked["stack"] / max(value for name, value in liked.items() if not name.startswith("stack"))
 
-    assert share(tmp_path / "guarded") >= 0.9
+    assert share(tmp_path / "guarded") >= 0.95
     monkeypatch.setattr(stack, "_TOP_UPS", [0.0])
-    assert share(tmp_path / "plain") < 0.9
+    assert share(tmp_path / "plain") < 0.95
 
 
 def test_under_a_backtest_each_later_period_has_the_weights_of_earlier_ones(world, tmp_path):
