@@ -41,6 +41,14 @@ _LOG_KEYS = """\
 # min_user_clicks = 5
 # min_item_clicks = 5
 """
+_EVALUATION = '# [evaluation]\n# objective = "balanced/ndcg@20"\n'
+_FOR_PURCHASES = """\
+[evaluation]
+objective = "liked/ndcg@20"       # the goal is to list what will be bought
+exclude = "liked"                 # what was only viewed, or put in the cart, may be listed again
+"""
+# With fewer, validation or test may have none.
+_FEWEST_PURCHASES = 100
 _OTHER_TABLES = """\
 # [randomised_log]                # items shown at random: the only fair test of a correction
 # path = "random.csv"
@@ -59,9 +67,6 @@ _OTHER_TABLES = """\
 # kind = "text"                   # text, image, audio, video, tags or vector
 # column = "title"                # or: files = "images/{id}.jpg"
 # role = "exposure"               # seen before the click; or "content"
-
-# [evaluation]
-# objective = "balanced/ndcg@20"
 
 # [tuning]
 # trials = 20
@@ -93,13 +98,15 @@ def _draft(name: str, given: str, paths: list[Path]) -> str:
     lines += [Line("layout", spec.layout)] * bool(spec.layout)
     lines += [Line("columns", spec.columns, "the file has no header")] * bool(spec.columns)
     lines += _log_lines(paths, spec, table, columns)
-    split, rejections = _tried(paths, lines)
+    split, rejections, likes = _tried(paths, lines)
     lines += rejections
     for line in (line for line in lines if line.doubt):
         log.warning(f"`{line.key}`: {line.comment.rstrip('.')}.")
     for role, what in _POLICY_COLUMNS.items():
         lines += [Line(role, column, f"seems to hold {what}", used=False) for column in columns.named(role)[:1]]
-    return "\n".join([f"name = {_toml(name)}", "", "[log]", *map(_written, lines), _LOG_KEYS, split, _OTHER_TABLES])
+    is_goal = any(line.is_goal for line in lines) and likes >= _FEWEST_PURCHASES
+    tables = _LOG_KEYS, split, _FOR_PURCHASES if is_goal else _EVALUATION, _OTHER_TABLES
+    return "\n".join([f"name = {_toml(name)}", "", "[log]", *map(_written, lines), *tables])
 
 
 def _shape_of(path: Path) -> tuple[FileSpec, RawTable]:
@@ -140,18 +147,19 @@ def _log_lines(paths: list[Path], spec: FileSpec, table: RawTable, columns: Colu
     yield Line("slate", next(iter(columns.named("slate")), "request_id"), "rows that were shown together", used=False)
 
 
-def _tried(paths: list[Path], lines: list[Line]) -> tuple[str, list[Line]]:
-    """The `[split]` table and any key for rejected rows, from reading the log as these lines say.
+def _tried(paths: list[Path], lines: list[Line]) -> tuple[str, list[Line], int]:
+    """The `[split]` table, any key for rejected rows and the likes, from reading the log as these lines say.
 
     A log with times is replayed, as a live feed would meet it.
     """
     source = Source.model_validate({line.key: line.value for line in lines if line.used})
-    period, why = None, "random, time, intervened, given or backtest"
+    period, likes, why = None, 0, "random, time, intervened, given or backtest"
     rejections: list[Line] = []
     try:
         usable, rejected, records = zip(*(read_source(source, path, path.as_posix()) for path in paths), strict=True)
         limit = Log.model_fields["max_rejected_share"].default
         rejections += keys.rejections_line(pl.concat(rejected), sum(record.rows for record in records), limit)
+        likes = sum(int(rows[Col.LIKE].sum()) for rows in usable)
         if source.time:
             clicks = pl.concat(usable).filter(Col.CLICK).select(pl.col(Col.USER_ID).rank("dense"), Col.TIME)
             period = suited_period(*clicks.cast(pl.Int64).to_numpy().T)
@@ -159,11 +167,15 @@ def _tried(paths: list[Path], lines: list[Line]) -> tuple[str, list[Line]]:
     except InputError:
         why = "choose its `period` once `recause check` reads the log"
     if period is None:
-        return f'# [split]\n# holdout = "backtest"            # {why}\n', rejections
+        return f'# [split]\n# holdout = "backtest"            # {why}\n', rejections, likes
     return (
-        '[split]\nholdout = "backtest"              # replays the last periods, with a refresh before each\n'
-        f"{f'period = {_toml(period)}':34}# best set to how often you will refresh\n"
-    ), rejections
+        (
+            '[split]\nholdout = "backtest"              # replays the last periods, with a refresh before each\n'
+            f"{f'period = {_toml(period)}':34}# best set to how often you will refresh\n"
+        ),
+        rejections,
+        likes,
+    )
 
 
 def _written(line: Line) -> str:

@@ -30,7 +30,7 @@ _NAMES = {
     "time": ("timestamp|time|ts|timems|datetime|eventtime|createdat", ".*timestamp.*|.+edat|.*time", "date|day|.+date"),
     "click": ("(is|was|has)?click(ed)?", "label"),
     "engaged": ("(is)?(engaged|longview|finish(ed)?|completed?)",),
-    "like": ("(is)?(liked?|purchased?|bought|favou?rited?)",),
+    "like": ("(is|has)?(purchased?|bought|buy|ordered|converted|conversion)", "(is)?(liked?|favou?rited?)"),
     "rating": (".*rating|stars|score|overall",),
     "event": ("(event|action|behaviou?r|interaction)(type|name)?",),
     "slate": ("(slate|request|impression|feed)(id)?",),

@@ -11,7 +11,7 @@ from pipeline.config.errors import InputError
 from pipeline.config.study import NO_USER, UNKNOWN
 from pipeline.config.wording import listed
 from pipeline.ingest.guess_columns import Columns
-from pipeline.ingest.kinds import meaning_of
+from pipeline.ingest.kinds import is_purchase, meaning_of
 from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.raw import RawTable
 
@@ -19,13 +19,17 @@ _GUESTS = ("0", "-1", "-", "nil", "guest", "anonymous", "anon", "unknown", "0000
 
 
 class Line(NamedTuple):
-    """A key that is not `used` stands as a comment. A `doubt` is also said aloud."""
+    """A key that is not `used` stands as a comment. A `doubt` is also said aloud.
+
+    A `like` that `is_goal` marks purchases, or the like.
+    """
 
     key: str
     value: object
     comment: str = ""
     used: bool = True
     doubt: bool = False
+    is_goal: bool = False
 
 
 def sql(column: str) -> str:
@@ -97,7 +101,8 @@ def event_lines(column: str, events: pl.Series) -> dict[str, Line]:
     """Only the kinds that are known to be clicks count, so a new or unknown kind never does."""
     kinds = events.drop_nulls().str.to_lowercase()
     counts = dict(kinds.value_counts().sort("count", events.name, descending=True).rows())
-    meanings = {kind.lower(): meaning_of(kind) for kind in events.drop_nulls().unique().sort()}
+    spellings = {kind.lower(): kind for kind in events.drop_nulls().unique().sort()}
+    meanings = {kind: meaning_of(spelling) for kind, spelling in spellings.items()}
     seen = f"{column} has " + ", ".join(f"{kind} ({count:,})" for kind, count in counts.items())
     clicks = [kind for kind in counts if meanings[kind] in ("click", "like")]
     likes, unknown = ([kind for kind in counts if meanings[kind] == meaning] for meaning in ("like", None))
@@ -115,7 +120,9 @@ def event_lines(column: str, events: pl.Series) -> dict[str, Line]:
         return {"click": Line("click", UNKNOWN, comment, doubt=True)}
     left_out = f". The meaning of {listed(unknown)} is not known, so they are not counted" if unknown else ""
     lines = {"click": Line("click", among(clicks), seen + left_out, doubt=bool(unknown))}
-    return lines | ({"like": Line("like", among(likes))} if likes else {})
+    # Beside a purchase, a like or a favourite is only a step on the way.
+    bought = [kind for kind in likes if is_purchase(spellings[kind])]
+    return lines | ({"like": Line("like", among(bought or likes), is_goal=bool(bought))} if likes else {})
 
 
 def flag_lines(table: RawTable, columns: Columns, rating: str | None) -> dict[str, Line]:
@@ -127,7 +134,7 @@ def flag_lines(table: RawTable, columns: Columns, rating: str | None) -> dict[st
             scale = 5 if top <= 5 else 10 if top <= 10 else top
             test = "> 0" if role != "rating" or top <= 1 else f">= {0.8 * scale:g}"
             key = "like" if role == "rating" else role
-            lines[key] = Line(key, f"{sql(column)} {test}")
+            lines[key] = Line(key, f"{sql(column)} {test}", is_goal=key == "like" and is_purchase(column))
     return lines
 
 

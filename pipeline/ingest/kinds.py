@@ -16,6 +16,7 @@ EVENT_COLUMNS = [
     for name in ("event", "action", "behavior", "behaviour", "interaction", "feedback", "activity")
     for suffix in ("_type", "type", " type", "_name", "name", " name", "")
 ]
+_PURCHASES = r"purchas\w+|buy|bought|order(s|ed)?|transaction|convert\w*|conversions?|booked|booking"
 # Matched against whole words of the name. The earlier meaning wins, so `remove_from_cart` is no click.
 _WORDS: dict[Meaning, str] = {
     "no click": (
@@ -23,7 +24,7 @@ _WORDS: dict[Meaning, str] = {
         r"|un(lik|fav|follow|subscrib|sav|bookmark|watch|star|click)\w*|remov\w+|delet\w+|hid(e|den)|block\w*|report\w*"
         r"|refund\w*|return\w*|cancel\w*|down ?vot\w+|vote down|thumbs? ?down|not|no|non|ignor\w+|reject\w*|hate\w*"
     ),
-    "like": r"like[ds]?|lov(e|ed)|purchas\w+|buy|bought|order(s|ed)?|transaction|fav\w*|up ?vot\w+|thumbs? ?up",
+    "like": rf"like[ds]?|lov(e|ed)|{_PURCHASES}|fav\w*|up ?vot\w+|thumbs? ?up",
     "click": (
         r"click\w*|clk|(page)?view\w*|pv|select\w*|read|play\w*|watch\w*|listen\w*|stream\w*|open\w*|visit\w*|tap\w*"
         r"|detail\w*|(addto)?carts?|add(ed)?|basket|wish ?list\w*|checkout|shar\w+|comment\w*|follow\w*|bookmark\w*"
@@ -43,8 +44,17 @@ class Kind(NamedTuple):
 
 
 def meaning_of(kind: str) -> Meaning | None:
-    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", kind).lower()
+    words = _words_in(kind)
     return next((meaning for meaning, pattern in _WORDS.items() if re.search(rf"\b({pattern})\b", words)), None)
+
+
+def is_purchase(name: str) -> bool:
+    """Whether a kind of event, or a column of flags, is a goal that was reached and not an opinion."""
+    return meaning_of(name) == "like" and bool(re.search(rf"\b({_PURCHASES})\b", _words_in(name)))
+
+
+def _words_in(name: str) -> str:
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()
 
 
 def count_kinds(rows: pl.DataFrame, kinds: pl.Series | None) -> list[Kind]:

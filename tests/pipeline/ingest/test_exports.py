@@ -260,3 +260,19 @@ def test_what_holds_more_than_one_table_is_refused(name, message, tmp_path):
             archive.writestr(member, CLEAN)
     with pytest.raises(InputError, match=message):
         ingested(tmp_path, None, {"path": name})
+
+
+@pytest.mark.parametrize(
+    ("columns", "likes", "objective"),
+    [
+        ({"event": ["view", "AddToCart", "favourite", "Purchase"]}, 100, "liked/ndcg@20"),
+        ({"is_liked": [1, 1, 0, 0], "purchased": [1, 0, 0, 0]}, 100, "liked/ndcg@20"),
+        ({"event": ["view", "view", "like", "favourite"]}, 200, ""),
+        ({"event": ["view"] * 39 + ["purchase"]}, 10, ""),
+    ],
+)
+def test_where_there_are_enough_purchases_they_are_the_goal(columns, likes, objective, tmp_path):
+    cells = {name: pl.lit(pl.Series(values * (400 // len(values)))) for name, values in columns.items()}
+    study, tables = drafted(tmp_path, {"log.csv": csv(USER, ITEM, **cells)})
+    expected = {"objective": objective, "exclude": "liked"} if objective else None
+    assert (tables.record.data.likes, tomllib.loads(study).get("evaluation")) == (likes, expected)
