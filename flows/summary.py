@@ -12,6 +12,7 @@ from pipeline.config.wording import figure
 
 if TYPE_CHECKING:
     from flows.mlflow.registration import Champion
+    from pipeline.biases.bias import Bias
     from pipeline.config.study import Study
     from pipeline.dataset.assembly import Dataset
     from pipeline.evaluation.stage import Result
@@ -49,6 +50,7 @@ class RunSummary(CheckSummary):
     comparisons: list[dict[str, Any]]
     floors: list[dict[str, Any]]
     trades: list[dict[str, Any]]
+    biases: list[Bias]
     verdict: list[str]
     decision: Decision
     forecast: Forecast
@@ -106,6 +108,7 @@ def run_summary(
         "comparisons": [asdict(each) for each in outcome.comparisons.methods],
         "floors": [asdict(each) for each in outcome.comparisons.floors],
         "trades": [asdict(each) for each in outcome.comparisons.trades],
+        "biases": report.biases,
         "verdict": report.verdict,
         "decision": report.decision,
         "forecast": report.forecast,

@@ -82,6 +82,7 @@ def show_check(summary: CheckSummary) -> None:
 def show_run(summary: RunSummary) -> None:
     show_check(summary)
     _table(*leaderboard(summary))
+    _say(*(f"Bias, {each['bias']}: {each['status']}. {each['sentence']}" for each in summary["biases"]), "")
     _say(*summary["verdict"], "", registration_sentence(summary["name"], summary["champion"]))
     _say(decision_sentence(summary["decision"]), *summary["forecast"]["sentences"], f"Report: {summary['report']}")
 

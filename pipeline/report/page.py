@@ -11,6 +11,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from pipeline.biases.bias import Bias
+from pipeline.biases.stage import measure_biases
 from pipeline.config.findings import Finding
 from pipeline.config.wording import figure, per_cent
 from pipeline.report.decision import HEADINGS, Decision, Help, advise, stack_sentences, trade_sentence, what_helped
@@ -35,6 +37,7 @@ class ReportRecord(Record):
     decision: Decision
     trades: str
     forecast: Forecast
+    biases: list[Bias]
     helped: list[Help]
     stacks: list[str]
     verdict: list[str]
@@ -52,6 +55,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         decision=advise(outcome),
         trades=trade_sentence(outcome),
         forecast=forecast(dataset, outcome.test[outcome.winner.name]),
+        biases=measure_biases(job, dataset),
         helped=list(what_helped(outcome)),
         stacks=list(stack_sentences(outcome)),
         verdict=verdict(job, outcome),
@@ -59,7 +63,8 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     )
 
     def build(folder: Path) -> ReportRecord:
-        html = _templates().get_template("details.html.jinja").render(verdict=record.verdict, **details(job, outcome))
+        values = {"verdict": record.verdict, "biases": record.biases, **details(job, outcome)}
+        html = _templates().get_template("details.html.jinja").render(values)
         (folder / _DETAILS).write_text(html, encoding="utf-8")
         _write_page(record, folder, None, folder, ())
         return record
@@ -70,7 +75,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         [each.digest() for each in dataset.features.stages.values()],
         [(each.stage.folder.name, each.model.components[0].fits[0].record) for each in outcome.test.values()],
     ]
-    return job.workspace.stage("report", ReportRecord, build, version=7, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=8, inputs=inputs)
 
 
 def write_final_page(

@@ -1,7 +1,10 @@
 """The `post_click` view: among a user's clicks, the ones that they went on to like or engage with."""
 
+from typing import NamedTuple
+
+import numpy as np
 import polars as pl
-from scipy.special import chdtrc
+from scipy.special import chdtrc, chdtri
 
 from data_contracts import Col
 from pipeline.config.study import Signal, Study
@@ -26,20 +29,39 @@ def choose_signal(study: Study, train: pl.DataFrame) -> tuple[Signal, bool]:
     by_like, by_engagement = (with_both_kinds(clicks, each)[Col.USER].n_unique() for each in (Col.LIKE, Col.ENGAGED))
     if by_like < _PLENTY_OF_USERS and by_engagement > 2 * by_like:
         return Col.ENGAGED, False
-    is_bought = 2 * by_engagement > by_like and _likes_look_bought(clicks)
+    is_bought = 2 * by_engagement > by_like and unearned_likes(clicks).look_bought
     return Col.ENGAGED if is_bought else Col.LIKE, is_bought
 
 
-def _likes_look_bought(clicks: pl.DataFrame) -> bool:
-    """Whether many likes come from users who did not engage, and those likes gather on certain items.
+class UnearnedLikes(NamedTuple):
+    """The `share` of the likes that come without engagement, and how much of their variance lies `between_items`.
 
-    Then something about the item, such as a campaign, earns likes whatever the user made of it.
+    That has its 95% interval, and is None if no such like varies. `luck` is the probability of so much by chance.
     """
-    items = clicks.filter(~pl.col(Col.ENGAGED)).group_by(Col.ITEM).agg(pl.len(), pl.sum(Col.LIKE))
+
+    share: float
+    between_items: tuple[float, float, float] | None = None
+    luck: float = 1.0
+
+    @property
+    def look_bought(self) -> bool:
+        """Whether something about certain items, such as a campaign, earns likes whatever the user made of them."""
+        return bool(self.between_items and min(self.share, self.between_items[0]) > _NOTABLE and self.luck < _LUCK)
+
+    @property
+    def look_earned(self) -> bool:
+        return not self.between_items or min(self.share, self.between_items[2]) <= _NOTABLE
+
+
+def unearned_likes(clicks: pl.DataFrame) -> UnearnedLikes:
+    items = clicks.filter(~pl.col(Col.ENGAGED)).group_by(Col.ITEM).agg(pl.len(), pl.sum(Col.LIKE)).sort(Col.ITEM)
     counts, likes = (items[column].to_numpy().astype(float) for column in ("len", Col.LIKE))
-    if not _NOTABLE * clicks[Col.LIKE].to_numpy().sum() < likes.sum() < counts.sum():
-        return False
-    rate, freedom = likes.sum() / counts.sum(), len(items) - 1
+    share, freedom = float(likes.sum() / max(1, clicks[Col.LIKE].to_numpy().sum())), len(items) - 1
+    if not (freedom and 0 < likes.sum() < counts.sum()):
+        return UnearnedLikes(share)
+    rate = likes.sum() / counts.sum()
     pearson = ((likes - rate * counts) ** 2 / counts).sum() / (rate * (1 - rate))
     # The excess over its degrees of freedom, per click, is the share of the variance that lies between items.
-    return bool(pearson - freedom > _NOTABLE * counts.sum() and chdtrc(freedom, pearson) < _LUCK)
+    scales = np.array([freedom, *chdtri(freedom, [0.025, 0.975])]) / freedom
+    value, low, high = ((pearson / scales - freedom) / counts.sum()).clip(0, 1).tolist()
+    return UnearnedLikes(share, (value, low, high), float(chdtrc(freedom, pearson)))
