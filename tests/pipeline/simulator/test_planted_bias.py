@@ -4,36 +4,54 @@ import numpy as np
 import polars as pl
 import pytest
 
+from benchmarks.common import compare
 from benchmarks.planted_bias import BEST, DIALS, figures, world_with
 from pipeline.simulator import logs
+from pipeline.simulator.files import DEMO, write_world
 from pipeline.simulator.world import Population, World
 
-# Each method with its correction removed, and the least by which it must beat that and its control. CWMI's lead
-# is within the noise of a randomised log, so it goes without one.
+# Each method with its correction removed, the least by which its mean must beat that and its control, and the seeds
+# of that mean. HCR and CWMI lead by less than one seed's spread.
 UNCORRECTED = {
-    "conformity": ([], 0.04),
-    "visual_appeal": (["causalrec-te"], 0.03),
-    "clickbait": (["cr-te"], 0.05),
-    "confounder": (["hcr-t"], 0.005),
-    "drifting_interests": ([], 0.0),
+    "conformity": ([], 0.04, 1),
+    "visual_appeal": (["causalrec-te"], 0.03, 1),
+    "clickbait": (["cr-te"], 0.05, 1),
+    "confounder": (["hcr-t"], 0.02, 3),
+    "drifting_interests": ([], 0.01, 3),
 }
+
+
+def mean_figures(name, setting, others, seeds, folder, *, logged):
+    dial = DIALS[name]._replace(others=others)
+    worlds = (world_with(name, setting, seed=seed) for seed in range(seeds))
+    return (
+        pl.DataFrame(figures(each, dial, folder / str(each.seed), logged=logged) for each in worlds)
+        .mean()
+        .to_dicts()[0]
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DIALS)
 def test_with_its_bias_on_a_method_beats_its_control_and_its_uncorrected_self(name, tmp_path):
-    (others, lead), dial = UNCORRECTED[name], DIALS[name]
-    truth = figures(world_with(name, 1), dial._replace(others=others), tmp_path, logged=not lead)
-    assert truth[BEST] > lead + max(truth[rival] for rival in (dial.control, *others))
+    others, lead, seeds = UNCORRECTED[name]
+    # A small lead is within the noise of a randomised log, so there the larger `post_click` view stops the fits.
+    truth = mean_figures(name, 1, others, seeds, tmp_path, logged=seeds > 1)
+    assert truth[BEST] > lead + max(truth[rival] for rival in (DIALS[name].control, *others))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DIALS)
 def test_with_its_bias_off_a_method_does_no_harm(name, tmp_path):
-    # One seed's randomised log is too small to stop a fit reliably, so the larger `post_click` view does that here.
-    truth = figures(world_with(name, 0), DIALS[name]._replace(others=[]), tmp_path, logged=True)
-    # The benchmark holds the mean of three seeds to 95%, and this allows for the spread of one.
-    assert truth[BEST] > 0.92 * truth[DIALS[name].control]
+    truth = mean_figures(name, 0, [], 2, tmp_path, logged=True)
+    assert truth[BEST] > 0.95 * truth[DIALS[name].control]
+
+
+@pytest.mark.slow
+def test_causalrec_keeps_a_trained_model_where_chance_would_score_higher(tmp_path):
+    outcome, _ = compare(write_world(DEMO, tmp_path), ["random", "popularity", "causalrec"])
+    natural = {name: each.value("natural", "ndcg@20") for name, each in outcome.test.items()}
+    assert natural["causalrec-te"] > 3 * natural["random"]
 
 
 def test_poor_campaigns_go_to_items_that_are_liked_less():
