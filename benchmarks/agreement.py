@@ -119,6 +119,7 @@ def main() -> None:
     parser.add_argument("--kuairec", type=Path, help="the folder with big_positives.csv.gz")
     parser.add_argument("--worlds", nargs="*", choices=["demo", *DIALS], default=["demo", *DIALS])
     parser.add_argument("--splits", type=int, default=20, help="of Coat")
+    parser.add_argument("--sparse", type=int, default=3, help="seeds of the world of sparse ratings")
     parser.add_argument("--set", action="append", default=[], help="a change to every study, as key=value")
     parser.add_argument("--models", action="store_true", help="also print each model's values")
     parser.add_argument("--folder", type=Path, default=Path("workspace/agreement"))
@@ -127,6 +128,10 @@ def main() -> None:
     if arguments.coat:
         source = arguments.coat.resolve()
         cases["Coat"] = [truths.coat(source, folder / f"coat-{seed}", seed) for seed in range(arguments.splits)]
+    if arguments.sparse:
+        cases["Sparse ratings"] = [
+            truths.sparse_ratings(folder / f"sparse-{seed}", seed) for seed in range(arguments.sparse)
+        ]
     for name in arguments.worlds:
         world = DEMO if name == "demo" else world_with(name, 1)
         cases[name.replace("_", " ").capitalize()] = [truths.simulated(world, folder / name, real_media=name == "demo")]

@@ -4,14 +4,13 @@ import argparse
 import tomllib
 from pathlib import Path
 
-import polars as pl
-
 from benchmarks.common import compare, write_study
+from benchmarks.funnel import oracle
 from benchmarks.measuring import print_table
 from benchmarks.planted_bias import FIGURE
 from pipeline.simulator.files import DEMO, write_world
 
-SHOWN = ("random", "mf", "blend", "stack-no-causal", "stack")
+SHOWN = ("random", "mf", "funnel", "blend", "stack-no-causal", "stack")
 
 
 def row(seed: int, folder: Path, *, randomised: bool) -> list[object]:
@@ -19,15 +18,12 @@ def row(seed: int, folder: Path, *, randomised: bool) -> list[object]:
     if not randomised:
         del keys["randomised_log"]
     outcome, _ = compare(write_study(folder, keys))
-    likeliest = (
-        pl.read_parquet(folder / "truth.parquet").group_by("user_id").agg(pl.col("probability").top_k(20).mean())
-    )
     return [
         "With" if randomised else "Without",
         seed,
         *(outcome.test[name].value(*FIGURE) for name in SHOWN),
         f"{outcome.test[outcome.winner.name].value(*FIGURE):.3f} (`{outcome.winner.name}`)",
-        likeliest["probability"].mean(),
+        oracle(folder),
     ]
 
 

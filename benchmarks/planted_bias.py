@@ -39,6 +39,9 @@ def world_with(dial: str, setting: int, **keys: int) -> World:
     return World(**{dial: setting}, poor_campaigns=dial == "confounder", **{"slates": 24} | keys)
 
 
+WORLDS = {"none": world_with("conformity", 0), **{dial: world_with(dial, 1) for dial in DIALS}}
+
+
 def figures(world: World, dial: Dial, folder: Path, *, logged: bool = False) -> dict[str, float]:
     """Each model's true value, with the method's best form on validation under `BEST`."""
     keys = tomllib.loads(write_world(world, folder).read_text(encoding="utf-8"))

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import torch
+from scipy.special import expit
 
 from benchmarks.common import write_study
 from pipeline.dataset import held_out, tensors
@@ -69,6 +70,31 @@ def coat(source: Path, folder: Path, seed: int) -> Case:
         write_study(folder, study),
         lambda dataset: Validator(among_themselves(dataset, numbered(dataset, shown)), "ndcg@5"),
     )
+
+
+def sparse_ratings(folder: Path, seed: int) -> Case:
+    """1,000 users each choose and rate about 11 of 1,000 items, half of which get under five ratings.
+
+    People choose by fame and by taste, and like by taste and by quality, which is somewhat higher for famous items.
+    The truth is NDCG@5 among 20 items that each user rates at random.
+    """
+    rng, size = np.random.default_rng(seed), 1000
+    fame, taste = rng.normal(size=size), rng.normal(size=(size, 4)) @ rng.normal(size=(4, size)) / 2
+    quality = 0.4 * fame + 0.8 * rng.normal(size=size)
+    liked = rng.random((size, size)) < expit(quality + taste - 1)
+
+    def first(weights: np.ndarray, counts: np.ndarray | int) -> np.ndarray:
+        return (-weights - rng.gumbel(size=weights.shape)).argsort(1).argsort(1) < counts
+
+    chosen = first(1.4 * fame + 0.7 * taste, 1 + rng.poisson(10, (size, 1)))
+    user, item = chosen.nonzero()
+    keys = {"name": "sparse", "seed": seed, "items": {"path": "items.csv", "id": "item"}}
+    study = write_study(folder, keys | {"log": {"path": "log.csv", "user": "user", "item": "item", "like": "liked"}})
+    pl.DataFrame({"user": user, "item": item, "liked": liked[user, item]}).write_csv(folder / "log.csv")
+    pl.DataFrame({"item": np.arange(size)}).write_csv(folder / "items.csv")
+    user, item = first(np.where(chosen, -np.inf, 0), 20).nonzero()
+    shown = pl.DataFrame({"user": user, "item": item, "relevant": liked[user, item]})
+    return Case(study, lambda dataset: Validator(among_themselves(dataset, numbered(dataset, shown)), "ndcg@5"))
 
 
 @dataclass(frozen=True)
