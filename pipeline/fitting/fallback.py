@@ -11,7 +11,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.ingest.periods import boundaries, suited_period
 from pipeline.methods.trending import HALF_LIVES
 from pipeline.scoring.query import Known
-from pipeline.scoring.rules.counts import Popularity, Trending
+from pipeline.scoring.rules.counts import most_clicked
 from pipeline.scoring.scorer import Scorer
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record
@@ -53,6 +53,4 @@ def fallback_half_life(job: Job, dataset: Dataset) -> str | None:
 
 
 def fallback_scorer(known: Known, half_life: str | None) -> Scorer:
-    if half_life is None:
-        return Popularity.of(known.clicks)
-    return Trending.of(known.history.distinct.items.values, known.history.latest, known.items, microseconds(half_life))
+    return most_clicked(known.history, known.items, microseconds(half_life) if half_life else None)

@@ -1,5 +1,6 @@
 """What users have clicked, in order and with repeats."""
 
+import hashlib
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal, Self
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .frozen import Frozen
-from .ragged import Ragged
+from .hashing import hashed
+from .ragged import Ragged, spanned
 
 Mark = Literal["engaged", "like"]
 MARKS: tuple[Mark, ...] = ("engaged", "like")
@@ -19,7 +21,8 @@ class History(Frozen):
 
     `moments` has a value for each click: microseconds since 1970 if the log is `timed`, and else its row in the files.
     `marks` has a row for each click and a column for each of `MARKS`. `may_repeat` is false where it is known that
-    nobody has clicked an item twice, which saves looking.
+    nobody has clicked an item twice, which saves looking. `sessions` has each click's `session_key`, if any user has
+    several sessions.
     """
 
     items: Ragged
@@ -27,14 +30,25 @@ class History(Frozen):
     marks: Tensor
     timed: bool
     may_repeat: bool = True
+    sessions: Tensor | None = None
 
     @classmethod
-    def of(cls, user: Tensor, item: Tensor, moment: Tensor, marks: Tensor | None, users: int, timed: bool) -> Self:
+    def of(
+        cls,
+        user: Tensor,
+        item: Tensor,
+        moment: Tensor,
+        marks: Tensor | None,
+        users: int,
+        timed: bool,
+        session: Tensor | None = None,
+    ) -> Self:
         """From a value for each click. Clicks at one moment keep their order. Without `marks`, a click has them all."""
         order = moment.argsort(stable=True)
         order = order[user[order].argsort(stable=True)]
         marks = item.new_ones(len(item), len(MARKS), dtype=torch.bool) if marks is None else marks[order]
-        return cls(Ragged.from_pairs(user[order], item[order], users), moment[order], marks, timed)
+        items = Ragged.from_sorted(user[order], item[order], users)
+        return cls(items, moment[order], marks, timed, sessions=None if session is None else session[order])
 
     def take(self, users: Tensor) -> Self:
         """The histories of these users. That of `PADDING` is empty."""
@@ -47,13 +61,63 @@ class History(Frozen):
     def regrouped(self, rows: Tensor, clicks: Tensor, users: int) -> Self:
         """The clicks with these numbers, as this many users' histories. `rows` ascends, and says whose each is."""
         items = Ragged.from_sorted(rows, self.items.values[clicks], users)
-        return replace(self, items=items, moments=self.moments[clicks], marks=self.marks[clicks])
+        sessions = None if self.sessions is None else self.sessions[clicks]
+        return replace(self, items=items, moments=self.moments[clicks], marks=self.marks[clicks], sessions=sessions)
+
+    def spans(self, starts: Tensor, ends: Tensor) -> Self:
+        """A history for each run of clicks, from the one numbered `start` to the one before `end`."""
+        return self.regrouped(*spanned(starts, ends - starts), len(starts))
 
     def merged(self, other: "History") -> "History":
         """Each user's clicks in both, by time. Within one moment, those of `other` come last."""
         both = ((each.items.rows, each.items.values, each.moments, each.marks) for each in (self, other))
         user, item, moment, marks = map(torch.cat, zip(*both, strict=True))
-        return History.of(user, item, moment, marks, len(self.items.sizes), self.timed)
+        brought = torch.zeros_like(other.moments) if other.sessions is None else other.sessions
+        session = None if self.sessions is None else torch.cat([self.sessions, brought])
+        return History.of(user, item, moment, marks, len(self.items.sizes), self.timed, session)
+
+    def by_session(self) -> "History":
+        """With a row for each session in place of each user, and without the clicks that are in none."""
+        if self.sessions is None:
+            return self
+        order = self.sessions.argsort(stable=True)
+        order = order[self.sessions[order] > 0]
+        order = order[self.items.rows[order].argsort(stable=True)]
+        starts = _changes(self.items.rows[order], self.sessions[order])
+        return self.regrouped(starts.cumsum(0) - 1, order, int(starts.sum()))
+
+    @cached_property
+    def moment_numbers(self) -> Tensor:
+        """For each click, a number that it shares with its user's others at that moment. They count up from 0."""
+        return _changes(self.items.rows, self.moments).cumsum(0) - 1
+
+    def later(self, *, in_sessions: bool = False) -> Tensor:
+        """For each click, at how many later moments its user clicked, or in how many later sessions if it is known."""
+        numbers, rows = self.moment_numbers, self.items.rows
+        if in_sessions and self.sessions is not None:
+            numbers = _changes(rows, self.sessions).cumsum(0)
+        return numbers[self.items.offsets[rows + 1] - 1] - numbers
+
+    def last(self, count: int) -> "History":
+        """Each user's last clicks, with those at one moment `shuffled`."""
+        ends = self.items.offsets[1:]
+        return self.shuffled().spans(torch.maximum(self.items.offsets[:-1], ends - count), ends)
+
+    def shuffled(self) -> "History":
+        """The clicks at one moment have no order, so they get one by a hash, whichever they came in."""
+        numbers = self.moment_numbers
+        if not len(numbers) or numbers[-1] == len(numbers) - 1:
+            return self
+        order = ((numbers << 32) + hashed(self.moments % 1_000_003, self.items.values)).argsort(stable=True)
+        return self.regrouped(self.items.rows, order, len(self.items.sizes))
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Identifies who clicked what, when, and in which session."""
+        found = hashlib.sha256()
+        for each in (self.items.offsets, self.items.values, self.moments, self.sessions):
+            found.update(b"" if each is None else each.cpu().contiguous().numpy().data)
+        return found.digest()
 
     @cached_property
     def distinct(self) -> "History":
@@ -65,7 +129,14 @@ class History(Frozen):
     @property
     def latest(self) -> Tensor:
         """For each click of `distinct`, the moment of that user's last click on its item."""
-        return self.moments.scatter_reduce(0, self._first, self.moments, "amax")[self._is_first]
+        return self.of_last_clicks(self.moments)
+
+    def of_last_clicks(self, values: Tensor) -> Tensor:
+        """From a value for each click, that of the user's last click on each item of `distinct`."""
+        if not self.may_repeat:
+            return values
+        clicks = torch.arange(len(values), device=values.device)
+        return values[clicks.scatter_reduce(0, self._first, clicks, "amax")[self._is_first]]
 
     def marked(self, mark: Mark) -> Tensor:
         """For each click, whether any of that user's clicks on its item has the mark."""
@@ -88,3 +159,10 @@ class History(Frozen):
     def _pair_marks(self) -> Tensor:
         counts = self.marks.int()
         return counts.index_add(0, self._first, counts)[self._first] > 0
+
+
+def _changes(rows: Tensor, values: Tensor) -> Tensor:
+    """Where a run of equal values in one row begins."""
+    starts = (rows != rows.roll(1)) | (values != values.roll(1))
+    starts[:1] = True
+    return starts

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ class Known(Frozen):
     """All that is known at the start of a period, in the row numbers of that period's users and items.
 
     Attributes:
-        seen: Each user's items that are not listed to them again, which are those that `exclude` names.
+        seen: Each user's items that are not listed to them again: those that `exclude` names, and the `disliked`.
         clicks, non_clicks: For each item, the users who clicked it, and those who were shown it and did not.
         published: When each item was published, or NaN.
         trained_users: Each user's row in the trained model, or `PADDING`.
@@ -33,6 +33,7 @@ class Known(Frozen):
     non_clicks: Tensor | None = None
     trained_users: Tensor | None = None
     stand_ins: StandIns | None = None
+    disliked: Ragged | None = None
 
     @classmethod
     def of_pairs(cls, clicked: Ragged, seen: Ragged, items: int) -> Self:
@@ -51,9 +52,19 @@ class Known(Frozen):
 
     def query(self, users: Tensor) -> "Query":
         """A query for each of these users. `PADDING`, or a row past the last user, is a stranger."""
-        stored = users.masked_fill(users >= len(self.seen.offsets) - 1, PADDING)
-        now = torch.full_like(users, self.newest)
+        stored, now = self.stored(users), torch.full_like(users, self.newest)
         return Query(users, self.history.take(stored), self.seen.take(stored), now, self)
+
+    def stored(self, users: Tensor) -> Tensor:
+        """The users, with `PADDING` for each stranger."""
+        return users.masked_fill(users >= len(self.seen.offsets) - 1, PADDING)
+
+    def after(self, clicks: History) -> Self:
+        """With these later clicks of its users in their histories, and nothing counted again."""
+        return replace(self, history=self.history.merged(clicks), seen=self.seen.union(self.hidden_among(clicks)))
+
+    def hidden_among(self, clicks: History) -> Ragged:
+        return clicks.only(torch.where(clicks.marks[:, MARKS.index("like")], self.hides(True), self.hides(False))).items
 
     def hides(self, liked: bool) -> bool:
         """Whether a click that was liked, or one that was not, keeps its item out of that user's lists."""
@@ -71,7 +82,8 @@ class Query:
     """A few queries, each with all that is known of its user at its moment.
 
     `history` has every click so far, `seen` the items that are not listed again, and `now` the moment. The user is
-    `PADDING` if there is none. `has_fresh` says whether a request brought anything that `known` lacks.
+    `PADDING` if there is none. `has_fresh` says whether a request brought anything that `known` lacks, and `basket` has
+    those of its items that the user is holding now.
     """
 
     users: Tensor
@@ -80,19 +92,36 @@ class Query:
     now: Tensor
     known: Known
     has_fresh: bool = False
+    basket: Ragged | None = None
 
     def __len__(self) -> int:
         return len(self.users)
 
     def take(self, rows: Tensor) -> "Query":
-        users, now = self.users[rows], self.now[rows]
-        return replace(self, users=users, history=self.history.take(rows), seen=self.seen.take(rows), now=now)
+        lists: dict[str, Any] = {"history": self.history.take(rows), "seen": self.seen.take(rows)}
+        return replace(
+            self, users=self.users[rows], now=self.now[rows], basket=self.basket and self.basket.take(rows), **lists
+        )
 
-    def followed_by(self, fresh: History, now: Tensor) -> "Query":
+    def followed_by(self, fresh: History, now: Tensor, basket: Ragged | None = None) -> "Query":
         """With the clicks that the requests brought. They count as seen by the same rule as stored ones."""
-        is_seen = torch.where(fresh.marks[:, MARKS.index("like")], self.known.hides(True), self.known.hides(False))
-        seen = self.seen.union(fresh.only(is_seen).items)
-        return replace(self, history=self.history.merged(fresh), seen=seen, now=now, has_fresh=True)
+        history, seen = self.history.merged(fresh), self.seen.union(self.known.hidden_among(fresh))
+        return replace(self, history=history, seen=seen, now=now, has_fresh=True, basket=basket)
+
+    @property
+    def had(self) -> Ragged:
+        """The items that would be repeats: the user's clicks, or under exclude = "liked" their likes."""
+        return self.known.hidden_among(self.history) if self.known.exclude == "liked" else self.history.items
+
+    @property
+    def disliked(self) -> Ragged:
+        nothing = Ragged(self.users.new_zeros(len(self) + 1), self.users[:0])
+        return self.known.disliked.take(self.known.stored(self.users)) if self.known.disliked else nothing
+
+    @cached_property
+    def stored_users(self) -> Tensor:
+        """As a server has them: a stranger who brings clicks is `PADDING`, whatever their number in a view."""
+        return self.known.stored(self.users) if self.has_fresh else self.users
 
     @cached_property
     def once_per_user(self) -> tuple["Query", Tensor | slice]:
@@ -106,8 +135,8 @@ class Query:
     @cached_property
     def trained_users(self) -> Tensor:
         """Each user's row in the trained model, or `PADDING`."""
-        rows = self.known.trained_users
-        return self.users if rows is None else rows[self.users].masked_fill(self.users == PADDING, PADDING)
+        rows, users = self.known.trained_users, self.stored_users
+        return users if rows is None else rows[users].masked_fill(users == PADDING, PADDING)
 
     @cached_property
     def trained_clicks(self) -> tuple[Ragged, Tensor | None]:
@@ -115,7 +144,15 @@ class Query:
         clicks, stand_ins = self.history.distinct.items, self.known.stand_ins
         return (clicks, None) if stand_ins is None else stand_ins.of(clicks)
 
-    def sum_of(self, table: Tensor) -> Tensor:
-        """For each query, the sum of its distinct clicked items' rows in a table with a row for each trained item."""
+    def sum_of(self, table: Tensor, decay: float = 1.0) -> Tensor:
+        """For each query, the sum of its distinct clicked items' rows in a table with a row for each trained item.
+
+        An item counts `decay` times less for each later moment at which the user clicked.
+        """
         clicks, weights = self.trained_clicks
+        if decay < 1:
+            recency = decay ** self.history.of_last_clicks(self.history.later()).float()
+            if stand_ins := self.known.stand_ins:
+                recency = recency.repeat_interleave(stand_ins.items.lengths(self.history.distinct.items.values))
+            weights = recency if weights is None else weights * recency
         return clicks.sum_of(table, weights)

@@ -1,5 +1,7 @@
 """A list of lists, held as two tensors."""
 
+from collections.abc import Iterable
+from itertools import accumulate, chain
 from typing import Self
 
 import torch
@@ -11,11 +13,24 @@ from .frozen import Frozen
 PADDING = -1
 
 
+def spanned(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole numbers of these spans, end to end, each beside the index of its span."""
+    index = torch.repeat_interleave(lengths)
+    shift = starts - (lengths.cumsum(0) - lengths)
+    return index, torch.arange(len(index), device=starts.device) + shift.index_select(0, index)
+
+
 class Ragged(Frozen):
     """Row `r` holds `values[offsets[r]:offsets[r + 1]]`, and the row `PADDING` holds nothing."""
 
     offsets: Tensor
     values: Tensor
+
+    @classmethod
+    def of(cls, lists: Iterable[list[int]], device: torch.device) -> Self:
+        rows = list(lists)
+        both = [0, *accumulate(map(len, rows))], list(chain(*rows))
+        return cls(*(torch.tensor(each, dtype=torch.long, device=device) for each in both))
 
     @classmethod
     def from_pairs(cls, rows: Tensor, values: Tensor, count: int) -> Self:
@@ -42,10 +57,7 @@ class Ragged(Frozen):
 
     def places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Where in `values` each value of these rows is, beside the index in `rows` that it belongs to."""
-        lengths = self.lengths(rows)
-        index = torch.repeat_interleave(lengths)
-        shift = self.offsets[rows] - (lengths.cumsum(0) - lengths)
-        return index, torch.arange(len(index), device=rows.device) + shift.index_select(0, index)
+        return spanned(self.offsets[rows], self.lengths(rows))
 
     def pairs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Every value of these rows, beside the index in `rows` that it belongs to."""

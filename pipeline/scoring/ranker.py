@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .hashing import hashed
 from .query import Query
 from .ragged import PADDING, Ragged
 from .scorer import Scorer, among
@@ -14,7 +15,6 @@ CHUNK_CELLS = 2**22
 FEWEST_QUERIES = 64
 # glibc maps a block of 32 MiB afresh each time, and touching new memory costs more than scoring.
 _REUSED_CELLS = 8_000_000
-_LOW_BITS = 2**32 - 1
 _GROUP = 16
 _USUAL_TIE = 256
 # Hashing takes many passes, so its rows should stay in the cache.
@@ -39,6 +39,19 @@ class Offer(NamedTuple):
         if self.candidates is None or not (is_later := self.candidates >= self.items).any():
             return self.candidates
         return self.candidates.masked_fill(is_later, PADDING)
+
+    def under(self, repeats: str | None, query: Query) -> "Offer":
+        """With a request's rule for repeats in place of the study's. What a user disliked stays out under any."""
+        if repeats is None:
+            return self
+        had = query.had
+        if repeats == "only":
+            is_new = query.users.new_ones(len(query), self.items, dtype=torch.bool)
+            is_new[had.rows, had.values] = False
+            return self._replace(
+                excluded=query.disliked, hidden=is_new if self.hidden is None else is_new | self.hidden
+            )
+        return self._replace(excluded=query.disliked.union(had) if repeats == "exclude" else query.disliked)
 
     def mask(self, scores: Tensor) -> Tensor:
         """The scores, changed in place, with −∞ for what may not be listed."""
@@ -76,7 +89,7 @@ def rank(scorer: Scorer, query: Query, k: int, offer: Offer | None = None) -> Ra
 
 def make_lists(scores: Tensor, query: Query, offer: Offer, k: int) -> Ranking:
     """The best `k` of what is on offer, by these scores, which are masked in place."""
-    return top_k(offer.mask(scores), query.users, k, offer.candidates)
+    return top_k(offer.mask(scores), query.stored_users, k, offer.candidates)
 
 
 def top_k(scores: Tensor, users: Tensor, k: int, candidates: Tensor | None = None) -> Ranking:
@@ -130,7 +143,7 @@ def _with_first_tied(
     """The best `values` and their `columns`, with those that equal the last replaced by the first in hashed order."""
     last = values[:, -1:]
     items = torch.arange(scores.shape[1], device=scores.device) if candidates is None else candidates
-    keys, tied = largest(_hashed(users, items).neg_().masked_fill_(scores != last, -(2**33)), values.shape[1])
+    keys, tied = largest(hashed(users[:, None], items).neg_().masked_fill_(scores != last, -(2**33)), values.shape[1])
     above = values.masked_fill(values == last, -torch.inf)
     both = torch.cat([above, torch.where(keys > -(2**33), last, -torch.inf)], 1)
     values, order = both.sort(descending=True)
@@ -139,14 +152,6 @@ def _with_first_tied(
 
 def _break_ties(values: Tensor, columns: Tensor, users: Tensor, candidates: Tensor | None, k: int) -> Tensor:
     """The first `k` of `columns`, whose `values` descend, with each run of equals in hashed order."""
-    hashed = _hashed(users, columns if candidates is None else candidates.gather(1, columns))
+    order = hashed(users[:, None], columns if candidates is None else candidates.gather(1, columns))
     run = (values != values.roll(1, 1)).cumsum(1)
-    return columns.gather(1, ((run << 32) + hashed).topk(k, largest=False).indices)
-
-
-def _hashed(users: Tensor, items: Tensor) -> Tensor:
-    hashed = (users[:, None] * 0x9E3779B1 + items * 0x85EBCA77).bitwise_and_(_LOW_BITS)
-    shifted = torch.empty_like(hashed)
-    for multiplier in (0x2C1B3C6D, 0x297A2D39):
-        hashed.bitwise_xor_(torch.bitwise_right_shift(hashed, 15, out=shifted)).mul_(multiplier).bitwise_and_(_LOW_BITS)
-    return hashed.bitwise_xor_(torch.bitwise_right_shift(hashed, 15, out=shifted))
+    return columns.gather(1, ((run << 32) + order).topk(k, largest=False).indices)

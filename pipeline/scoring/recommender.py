@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from .ragged import PADDING, Ragged
 from .ranker import Offer, Ranking, make_lists, queries_per_chunk
 from .request import Request, ids_in
 from .rules.counts import ItemValues, Popularity
+from .rules.recent import Together
 from .scorer import Scorer
 
 FILE_NAME = "recommender"
@@ -33,7 +33,10 @@ Row = dict[str, Any]
 
 
 class Recommender(Frozen):
-    """Users in `modelled`, and anyone with a history, are answered by `scorer`. All others get the `fallback`."""
+    """Users in `modelled`, and anyone with a history, are answered by `scorer`. All others get the `fallback`.
+
+    A log with sessions also gives `together`, which finds similar items and may answer baskets.
+    """
 
     user_ids: tuple[str, ...]
     item_ids: tuple[str, ...]
@@ -45,6 +48,7 @@ class Recommender(Frozen):
     titles: tuple[str | None, ...] = ()
     columns: tuple[ItemColumn, ...] = ()
     reads_histories: bool = True
+    together: Together | None = None
 
     @classmethod
     def migration(cls) -> Builder:
@@ -100,7 +104,7 @@ class Recommender(Frozen):
     def ask(self, users: Sequence[str | None], requests: Sequence[Request]) -> tuple[Query, Offer]:
         """What to ask the scorer for these users, and what may be listed. There is a request for each, or one for all.
 
-        The requests have the same `where`, and either all of them have candidates or none has.
+        The requests have the same `where` and `repeats`, and either all of them have candidates or none has.
         """
         query = self.known.query(self._tensor([self._user_rows.get(user, PADDING) for user in users]))
         if any(request.clicks or request.now is not None for request in requests):
@@ -113,7 +117,12 @@ class Recommender(Frozen):
         left_out = self._item_lists([*(each.exclude or ()), each.similar_to] for each in requests)
         hidden = (~listable).repeat(len(requests), 1)
         hidden[left_out.rows, left_out.values] = True
-        return query, Offer(self.known.items, candidates, query.seen, hidden)
+        return query, Offer(self.known.items, candidates, query.seen, hidden).under(requests[0].repeats, query)
+
+    def scorer_for(self, request: Request) -> Scorer:
+        """The champion, unless the request's history is a basket: items without a time, which are in hand now."""
+        has_basket = any(click.time is None and click.item_id in self._item_rows for click in request.clicks)
+        return self.together if has_basket and self.together and self.together.answers_baskets else self.scorer
 
     def title_of(self, item_id: str) -> str | None:
         """The title that the item file gave this item, if any."""
@@ -134,7 +143,7 @@ class Recommender(Frozen):
         answers = {}
         for personal in set(is_personal):
             some = [user for user, each in zip(users, is_personal, strict=True) if each == personal]
-            scorer = alike or (self.scorer if personal else self._fallback)
+            scorer = alike or (self.scorer_for(request) if personal else self._fallback)
             answers[personal] = self._answer(scorer, *self.ask(some, [request]), request, explore)
         return [next(answers[personal]) for personal in is_personal]
 
@@ -147,15 +156,22 @@ class Recommender(Frozen):
         is_sampled = explore is not None and _draws_from_all(request, explore)
         top = with_sample(top, scores, explore.generator) if explore and is_sampled else top
         servable = (scores if is_sampled else top.scores).isfinite().sum(1).tolist()
-        left_out = {*(request.exclude or ()), request.similar_to}
-        left_out |= {click.item_id for click in request.clicks if self.known.hides(click.like is not False)}
-        offered = () if request.where else dict.fromkeys(request.candidates or ())
-        unknown = [item for item in offered if item not in self._item_rows and item not in left_out]
+        unknown = self._unknown_candidates(request)
         for rows, count in zip(self._rows(scorer, query, offer, top, request.explain), servable, strict=True):
             last = {"score": rows[-1]["score"] if rows else 0.0, "source": "fallback"}
             rows += [{"item_id": item, **last} | (_explanation({}, []) if request.explain else {}) for item in unknown]
-            pool = CATALOGUE if is_sampled and not request.where else SUBSET
+            pool = CATALOGUE if is_sampled and not request.where and request.repeats != "only" else SUBSET
             yield _explored(rows, count + len(unknown), request.k, explore, is_sampled, pool) if explore else rows
+
+    def _unknown_candidates(self, request: Request) -> list[str]:
+        """Those that may be listed. Only the request's own history can tell that one is a repeat."""
+        counts_all = self.known.exclude != "liked"
+        had = {click.item_id for click in request.clicks if counts_all or click.like is not False}
+        rule = request.repeats or ("include" if self.known.exclude == "none" else "exclude")
+        offered = () if request.where else dict.fromkeys(request.candidates or ())
+        wanted = (item for item in offered if rule == "include" or (item in had) == (rule == "only"))
+        left_out = {*(request.exclude or ()), request.similar_to}
+        return [item for item in wanted if item not in self._item_rows and item not in left_out]
 
     def _rows(self, scorer: Scorer, query: Query, offer: Offer, top: Ranking, explain: bool) -> Iterator[list[Row]]:
         source = "fallback" if scorer is self._fallback else "model"
@@ -166,17 +182,17 @@ class Recommender(Frozen):
             rows: list[Row] = [{"item_id": self.item_ids[n], "score": score, "source": source} for n, score in listed]
             if explain and rows:
                 reasons: list[list[str]] = [[] for _ in rows]
-                if scorer is self.scorer and self.reads_histories:
-                    reasons = self._reasons(query.take(self._tensor([number])), top.items[number, : len(rows)])
+                if scorer in (self.scorer, self.together) and self.reads_histories:
+                    reasons = self._reasons(scorer, query.take(self._tensor([number])), top.items[number, : len(rows)])
                 for at, row in enumerate(rows):
                     row |= _explanation({name: part[number][at] for name, part in parts.items()}, reasons[at])
             yield rows
 
-    def _reasons(self, query: Query, items: Tensor) -> list[list[str]]:
+    def _reasons(self, scorer: Scorer, query: Query, items: Tensor) -> list[list[str]]:
         """For each listed item, the ids of the recently clicked items without which its score would fall most."""
         recent = query.history.distinct.items.values[-_CLICKS_EXPLAINED:]
         query = replace(query, history=query.history.only(torch.isin(query.history.items.values, recent)))
-        weights, best = self.scorer.influence(query, items).T.topk(min(_REASONS, len(recent)))
+        weights, best = scorer.influence(query, items).T.topk(min(_REASONS, len(recent)))
         return [
             [self.item_ids[item] for item, weight in zip(*each, strict=True) if weight > 0]
             for each in zip(recent[best].tolist(), weights.tolist(), strict=True)
@@ -186,8 +202,9 @@ class Recommender(Frozen):
         """A rule without item vectors, such as `trending`, gets the cosine between the sets of users who clicked."""
         if not len(item := self._item_lists([[item_id]]).values):
             return self._fallback
-        if (likeness := self.scorer.likeness(self.known, item)) is not None:
-            return ItemValues(likeness[0])
+        for scorer in filter(None, (self.together, self.scorer)):
+            if (likeness := scorer.likeness(self.known, item)) is not None:
+                return ItemValues(likeness[0])
         clicks = self.known.history.items
         users = (torch.searchsorted(clicks.offsets, (clicks.values == item).nonzero()[:, 0], right=True) - 1).unique()
         if not len(users):
@@ -197,8 +214,8 @@ class Recommender(Frozen):
 
     def _item_lists(self, lists: Iterable[Iterable[str | None]]) -> Ragged:
         """The rows of the items that the model knows."""
-        rows = [[self._item_rows[item] for item in items if item in self._item_rows] for items in lists]
-        return Ragged(self._tensor([0, *accumulate(map(len, rows))]), self._tensor(list(chain(*rows))))
+        rows = ([self._item_rows[item] for item in items if item in self._item_rows] for items in lists)
+        return Ragged.of(rows, self.available.device)
 
     def _tensor(self, rows: list[int]) -> Tensor:
         return torch.tensor(rows, dtype=torch.long, device=self.available.device)

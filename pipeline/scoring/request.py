@@ -4,6 +4,7 @@ Each of them goes by a field's type, and carries as JSON a type that it has no b
 nothing heavy, since `recause --help` reads it.
 """
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from .errors import RequestError
 
 MOST_HISTORY = 10_000
+REPEATS = ("exclude", "include", "only")
 # The served log has a column for each of these, and keeps every other field that was given as JSON under `options`.
 _LOGGED = ("k", "history", "candidates", "exclude", "where", "similar_to")
 
@@ -31,6 +33,14 @@ class Click(NamedTuple):
     time: int | None = None
     engaged: bool | None = None
     like: bool | None = None
+    session: str | None = None
+
+
+def session_key(session: str | None) -> int:
+    """The number that stands for a session's id in a model, and 0 for none."""
+    return (
+        int.from_bytes(hashlib.blake2b(session.encode(errors="replace"), digest_size=7).digest()) + 1 if session else 0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +61,9 @@ class Request:
     candidates: Ids | None = field(default=None, metadata={"about": "rank only these items", "flag": "--candidate"})
     exclude: Ids | None = field(default=None, metadata={"about": "leave these items out"})
     where: str | None = field(default=None, metadata={"about": "a SQL condition on the columns in [items] keep"})
+    repeats: str | None = field(
+        default=None, metadata={"about": "exclude, include or only: what to do with items that the user has had"}
+    )
     explain: bool = field(default=False, metadata={"about": "add each score's parts, and the past items behind it"})
 
     def __post_init__(self) -> None:
@@ -64,6 +77,8 @@ class Request:
                 raise TypeError(f"{each.name} must be text")
         if self.k < 1:
             raise RequestError(f"k must be at least 1, not {self.k}")
+        if self.repeats not in (None, *REPEATS):
+            raise RequestError(f"repeats must be exclude, include or only, not {self.repeats!r:.50}.")
         if len(self.clicks) > MOST_HISTORY:
             raise RequestError(f"A history may have at most {MOST_HISTORY:,} items, not {len(self.clicks):,}.")
         microseconds("now", self.now)
@@ -124,5 +139,8 @@ def _click(entry: Mapping[str, Any]) -> Click:
     marks = [entry.get(mark) for mark in ("engaged", "like")]
     if any(mark not in (None, True, False) for mark in marks):
         raise RequestError("In an entry of history, engaged and like must be true or false.")
+    if not isinstance(session := entry.get("session"), str | None):
+        raise RequestError('In an entry of history, session must be text, such as "42".')
     time = microseconds("The time of an entry of history", entry.get("time"))
-    return Click(entry["item_id"], time, *(None if mark is None else bool(mark) for mark in marks))
+    engaged, like = (None if mark is None else bool(mark) for mark in marks)
+    return Click(entry["item_id"], time, engaged, like, session)

@@ -34,15 +34,16 @@ def rows_of(users: Users, query: Query) -> Tensor:
 class SumOfClicks(UserEncoder):
     """The sum of the `clicked` vectors of a user's items, at length 1 if `normalised`, and then `ones` ones.
 
-    The ones multiply item biases.
+    The ones multiply item biases. Under a `decay` of less than 1, older clicks count for less.
     """
 
     clicked: Tensor
     normalised: bool
     ones: int = 0
+    decay: float = 1.0
 
     def __call__(self, query: Query) -> Tensor:
-        sums = query.sum_of(self.clicked)
+        sums = query.sum_of(self.clicked, self.decay)
         return pad(normalize(sums) if self.normalised else sums, (0, self.ones), value=1.0)
 
     def spread(self) -> Tensor:

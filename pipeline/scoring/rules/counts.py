@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..history import History
 from ..query import Known, Query
 from ..scorer import Scorer, per_item, powers
 
@@ -78,3 +79,17 @@ class Trending(ItemValues):
 
     def recounted(self, known: Known) -> Self:
         return self.of(known.history.distinct.items.values, known.history.latest, known.items, self.half_life)
+
+
+def most_clicked(history: History, items: int, half_life: float | None) -> Popularity | Trending:
+    """What is trending, or without a half-life the most clicked items."""
+    clicked = history.distinct.items.values
+    if half_life is None or not len(clicked):
+        return Popularity.of(clicked.bincount(minlength=items))
+    return Trending.of(clicked, history.latest, items, half_life)
+
+
+def filler(history: History, items: int, half_life: float | None) -> Tensor:
+    """The order of `most_clicked` as values under a thousandth, for the items of which a rule knows nothing."""
+    scores = most_clicked(history, items, half_life).items
+    return _TIE_BREAK * torch.searchsorted(scores.sort().values, scores) / items

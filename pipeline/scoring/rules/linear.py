@@ -139,14 +139,19 @@ class SparseItemToItem(_SumOfRows):
         return alike.index_put_((row, sources), self.weights[places], accumulate=True) / 2
 
     def sums(self, clicks: Ragged, shares: Tensor | None) -> Tensor:
-        items, weights = len(self.scale), self.weights
-        shares = torch.ones_like(clicks.values, dtype=weights.dtype) if shares is None else shares
-        scores = weights.new_zeros(len(clicks.offsets) - 1, items)
-        # A popular item has many targets, so the clicks are taken a bounded number of weights at a time.
-        turns = self.targets.lengths(clicks.values).cumsum(0) // _WEIGHTS_AT_ONCE
-        sizes = turns.unique_consecutive(return_counts=True)[1].tolist()
-        for row, item, share in zip(*(each.split(sizes) for each in (clicks.rows, clicks.values, shares)), strict=True):
-            click, places = self.targets.places(item)
-            cells = (row * items).index_select(0, click).add_(self.targets.values.index_select(0, places))
-            scores.view(-1).index_add_(0, cells, weights.index_select(0, places).mul_(share.index_select(0, click)))
-        return scores.mul_(self.scale)
+        return sparse_sums(self.targets, self.weights, clicks, shares).mul_(self.scale)
+
+
+def sparse_sums(targets: Ragged, weights: Tensor, clicks: Ragged, shares: Tensor | None) -> Tensor:
+    """For each row of `clicks`, the sum of its items' rows in a square sparse matrix, each times its share."""
+    items = len(targets.offsets) - 1
+    shares = torch.ones_like(clicks.values, dtype=weights.dtype) if shares is None else shares
+    scores = weights.new_zeros(len(clicks.offsets) - 1, items)
+    # A popular item has many targets, so the clicks are taken a bounded number of weights at a time.
+    turns = targets.lengths(clicks.values).cumsum(0) // _WEIGHTS_AT_ONCE
+    sizes = turns.unique_consecutive(return_counts=True)[1].tolist()
+    for row, item, share in zip(*(each.split(sizes) for each in (clicks.rows, clicks.values, shares)), strict=True):
+        click, places = targets.places(item)
+        cells = (row * items).index_select(0, click).add_(targets.values.index_select(0, places))
+        scores.view(-1).index_add_(0, cells, weights.index_select(0, places).mul_(share.index_select(0, click)))
+    return scores
