@@ -12,12 +12,14 @@ class Col:
     USER_ID: Final = "user_id"
     ITEM_ID: Final = "item_id"
     SLATE_ID: Final = "slate_id"
+    SESSION: Final = "session"
 
     TIME: Final = "time"
     MOMENT: Final = "moment"
     CLICK: Final = "click"
     ENGAGED: Final = "engaged"
     LIKE: Final = "like"
+    DISLIKE: Final = "dislike"
     PART: Final = "part"
     FIRST_CLICK: Final = "first_click"
     LAST_CLICK: Final = "last_click"
@@ -35,6 +37,9 @@ class Col:
 
     VIEW: Final = "view"
     RELEVANT: Final = "relevant"
+    REPEAT: Final = "repeat"
+    QUERY: Final = "query"
+    HELD_OUT: Final = "held_out"
     PROBABILITY: Final = "probability"
     METHOD: Final = "method"
 
@@ -88,11 +93,15 @@ class Views:
     COLD: Final = "cold"
     POST_CLICK: Final = "post_click"
     OFF_POLICY: Final = "off_policy"
+    NEXT: Final = "next"
+    BASKET: Final = "basket"
 
     # Stored tables number the views in this order, so a new one goes last.
-    ALL: Final = (NATURAL, BALANCED, LIKED, SLATE, RANDOMISED, TRUTH, COLD, POST_CLICK, OFF_POLICY)
+    ALL: Final = (NATURAL, BALANCED, LIKED, SLATE, RANDOMISED, TRUTH, COLD, POST_CLICK, OFF_POLICY, NEXT, BASKET)
     # These rank a few given items among themselves, and the others rank the catalogue.
     WITH_CANDIDATES: Final = (SLATE, RANDOMISED, POST_CLICK)
+    # The queries of these bring clicks that the model does not hold, as a request's history does.
+    WITH_HISTORIES: Final = (NEXT, BASKET)
 
 
 class Parts:

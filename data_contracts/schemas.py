@@ -27,7 +27,9 @@ _ASKED |= {Col.OPTIONS: pa.Column(pl.String, nullable=True, required=False)}
 _ANY_PROPENSITY = pa.Column(pl.Float64, _PROPENSITY.checks, nullable=True, required=False)
 _ANY_POSITION = pa.Column(pl.Int32, pa.Check.ge(0), nullable=True, required=False)
 _PART = pa.Column(Part, nullable=True)
-_DRAWN = pa.Column(pl.Boolean, required=False)
+_ANY_FLAG = pa.Column(pl.Boolean, required=False)
+_ANY_SESSION = {Col.SESSION: pa.Column(pl.Int64, pa.Check.ge(0), required=False)}
+_ANY_DISLIKE = {Col.DISLIKE: _ANY_FLAG}
 _ANY_TIME = pa.Column(Time, nullable=True, required=False)
 
 
@@ -42,10 +44,11 @@ def _whole(name: str, test: Callable[[pl.LazyFrame], bool]) -> pa.Check:
 
 def _unique(*key: str) -> pa.Check:
     def test(table: pl.LazyFrame) -> bool:
+        columns = pl.struct(name for name in key if name in table.collect_schema())
         # Distinct hashes prove distinct keys, in a fraction of the memory. Only a clash needs the keys themselves.
-        hashes = table.select(pl.struct(key).hash()).collect().to_series().to_numpy(writable=True)
+        hashes = table.select(columns.hash()).collect().to_series().to_numpy(writable=True)
         hashes.sort()
-        return (hashes[1:] != hashes[:-1]).all() or table.select(pl.struct(key).n_unique() == pl.len()).collect().item()
+        return (hashes[1:] != hashes[:-1]).all() or table.select(columns.n_unique() == pl.len()).collect().item()
 
     return _whole(f"one row per {' and '.join(key)}", test)
 
@@ -74,9 +77,9 @@ _VECTOR_CHECKS = (
 
 _LOGGED = {Col.USER_ID: _ID, Col.ITEM_ID: _ID, Col.TIME: _TIME, Col.SLATE_ID: _TEXT}
 _OF_POLICY = {Col.POSITION: _ANY_POSITION, Col.PROPENSITY: _ANY_PROPENSITY}
-SOURCE_ROWS = _table("source_rows", {**_LOGGED, **_FLAGS, **_OF_POLICY}, _IMPLIED_CLICK)
+SOURCE_ROWS = _table("source_rows", {**_LOGGED, **_FLAGS, **_OF_POLICY, **_ANY_SESSION, **_ANY_DISLIKE}, _IMPLIED_CLICK)
 JOINED_ROWS = _table(
-    "joined_rows", {**SOURCE_ROWS.columns, Col.MOMENT: pa.Column(pl.UInt32), Col.PART: _PART, Col.DRAWN: _DRAWN}
+    "joined_rows", {**SOURCE_ROWS.columns, Col.MOMENT: pa.Column(pl.UInt32), Col.PART: _PART, Col.DRAWN: _ANY_FLAG}
 )
 REJECTED = _table(
     "rejected", {Col.FILE: _ID, Col.LINE: pa.Column(pl.Int64, pa.Check.ge(1)), Col.REASON: _ID, Col.TEXT: _TEXT}
@@ -95,7 +98,9 @@ SLATES = _table(
     _holds("slate counts the rows", pl.col(Col.SLATE).diff() == 1),
 )
 _EVENT = {**_PAIR, Col.TIME: _TIME, Col.MOMENT: pa.Column(pl.Int64), Col.SLATE: _SLATE, **_FLAGS, Col.PART: _PART}
-EVENTS = _table("events", {**_EVENT, **_OF_POLICY, Col.DRAWN: _DRAWN}, _IMPLIED_CLICK)
+EVENTS = _table(
+    "events", {**_EVENT, **_OF_POLICY, **_ANY_SESSION, **_ANY_DISLIKE, Col.DRAWN: _ANY_FLAG}, _IMPLIED_CLICK
+)
 SERVED = _table(
     "served",
     {
@@ -144,23 +149,37 @@ TRUTH = _table(
     "truth", {**_PAIR, Col.PROBABILITY: pa.Column(pl.Float32, pa.Check.in_range(0, 1))}, _unique(Col.USER, Col.ITEM)
 )
 PAIRS = _table(
-    "pairs", {Col.PART: pa.Column(Part), **_PAIR, **_FLAGS}, _IMPLIED_CLICK, _unique(Col.PART, Col.USER, Col.ITEM)
+    "pairs",
+    {Col.PART: pa.Column(Part), **_PAIR, **_FLAGS, **_ANY_DISLIKE},
+    _IMPLIED_CLICK,
+    _unique(Col.PART, Col.USER, Col.ITEM),
 )
+_ANY_QUERY = pa.Column(pl.Int64, nullable=True, required=False)
 VIEW_ROWS = _table(
     "views",
-    {Col.VIEW: pa.Column(ViewName), Col.SLATE: _SLATE, **_PAIR, Col.RELEVANT: _FLAG},
+    {
+        Col.VIEW: pa.Column(ViewName),
+        Col.SLATE: _SLATE,
+        **_PAIR,
+        Col.RELEVANT: _FLAG,
+        Col.QUERY: _ANY_QUERY,
+        Col.REPEAT: _ANY_FLAG,
+    },
     _holds("only the slate view has slates", (pl.col(Col.VIEW) == Views.SLATE) == pl.col(Col.SLATE).is_not_null()),
-    _unique(Col.VIEW, Col.SLATE, Col.USER, Col.ITEM),
+    _unique(Col.VIEW, Col.SLATE, Col.QUERY, Col.USER, Col.ITEM),
 )
 PAST = _table("past", _PAIR, _unique(Col.USER, Col.ITEM))
-EDGES = _table("edges", {**_PAIR, **_FLAGS, **_OF_POLICY}, _IMPLIED_CLICK, _ASCENDING_PAIRS)
+EDGES = _table("edges", {**_PAIR, **_FLAGS, **_OF_POLICY, **_ANY_DISLIKE}, _IMPLIED_CLICK, _ASCENDING_PAIRS)
 CLICK_TIMES = _table(
     "click_times",
     {**_PAIR, Col.FIRST_CLICK: pa.Column(pl.Int64), Col.LAST_CLICK: pa.Column(pl.Int64)},
     _ASCENDING_PAIRS,
     _holds("the first click is not after the last", pl.col(Col.FIRST_CLICK) <= pl.col(Col.LAST_CLICK)),
 )
-CLICKS = _table("clicks", {**_PAIR, Col.MOMENT: pa.Column(pl.Int64), Col.ENGAGED: _FLAG, Col.LIKE: _FLAG})
+CLICKS = _table(
+    "clicks", {**_PAIR, Col.MOMENT: pa.Column(pl.Int64), Col.ENGAGED: _FLAG, Col.LIKE: _FLAG, **_ANY_SESSION}
+)
+LATER_CLICKS = _table("later_clicks", {**CLICKS.columns, Col.HELD_OUT: _FLAG})
 VECTORS = _table(
     "vectors",
     {Col.ITEM: _NUMBER, Col.PRESENT: _FLAG, Col.FIRST_TAG: _TEXT, Col.VECTOR: pa.Column()},

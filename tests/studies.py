@@ -117,3 +117,28 @@ def shop_log(users=80, items=60, seed=0):
         time=1_700_000_000 + 60 * rng.permutation(len(rows)),
         rating=rng.integers(1, 6, len(rows)),
     )
+
+
+def order_log(users=60, weeks=10, seed=0):
+    """A grocer's order lines. Each customer buys their three staples most weeks, and one dish of two items.
+
+    The items 2n and 2n + 1, below 20, are such a dish. An order's lines share their time.
+    """
+    rng, rows = np.random.default_rng(seed), []
+    staples = [rng.choice(np.arange(20, 60), 3, replace=False) for _ in range(users)]
+    for week, user in np.ndindex(weeks, users):
+        dish, time = 2 * int(rng.integers(10)), FEED_START + 7 * DAY * week + int(rng.integers(7 * DAY))
+        items = [dish, dish + 1, *(item for item in staples[user] if rng.random() < 0.8)]
+        rows += [(f"u{user}", f"o{week}-{user}", f"i{item}", time, int(rng.integers(1, 4))) for item in items]
+    return pl.DataFrame(rows, ["user", "order", "item", "time", "quantity"], orient="row").sort("time", "item")
+
+
+def visit_log(visits=600, items=40, seed=0):
+    """Anonymous visits over ten days. A click mostly leads to the item with the next number, a minute later."""
+    rng, rows = np.random.default_rng(seed), []
+    for visit in range(visits):
+        item, start = int(rng.integers(items)), FEED_START + visit * 10 * DAY // visits
+        for step in range(int(rng.integers(2, 7))):
+            rows.append((f"v{visit}", f"i{item}", start + 60 * step, int(rng.integers(1, 6))))
+            item = (item + 1) % items if rng.random() < 0.8 else int(rng.integers(items))
+    return pl.DataFrame(rows, ["visit", "item", "time", "rating"], orient="row")

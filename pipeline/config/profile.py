@@ -20,6 +20,8 @@ class Profile:
     """`users` and `items` are the sizes of their tables, and the other counts are of distinct training pairs.
 
     `timed` says whether the log has times. `deepest` is the signal that best shows whether a click was worth it.
+    `ordered` says whether the hold-out goes by the order of each user's clicks. `repeats` counts the clicks
+    beyond a pair's first.
     """
 
     users: int
@@ -33,6 +35,9 @@ class Profile:
     non_clicks: int = 0
     deepest: Literal["engaged", "like"] = "like"
     has_propensities: bool = False
+    ordered: bool = False
+    sessions: int = 0
+    repeats: int = 0
 
     @property
     def large(self) -> bool:

@@ -17,7 +17,7 @@ Format = Literal["movielens", "kuairand", "coat", "recbole", "mind", "ebnerd"]
 Layout = Literal[
     "lists", "matrix", "vectors", "recbole", "mind-slates", "mind-history", "ebnerd-slates", "ebnerd-history"
 ]
-Holdout = Literal["random", "time", "intervened", "given", "backtest"]
+Holdout = Literal["random", "time", "intervened", "given", "backtest", "last"]
 Part = Literal["train", "validation", "test"]
 Signal = Literal["like", "engaged"]
 
@@ -99,6 +99,7 @@ class Source(FileSpec):
     item: str = ""
     time: str | tuple[str, ...] = ""
     anonymous: Annotated[tuple[str, ...], BeforeValidator(_ids)] = NO_USER
+    session: str = ""
     slate: OneOrMore = ()
     position: str = ""
     propensity: str = ""
@@ -106,6 +107,7 @@ class Source(FileSpec):
     click: Condition = ""
     engaged: Condition = ""
     like: Condition = ""
+    dislike: Condition = ""
     part: Part | None = None
 
     @property
@@ -113,9 +115,13 @@ class Source(FileSpec):
         return list(_listed(self.time))
 
     def inheriting(self, log: "Source") -> "Source":
-        """This source, with the keys that it does not set taken from `[log]`. A query stays with its own `path`."""
+        """This source, with the keys that it does not set taken from `[log]`. A query stays with its own `path`.
+
+        Without a user, the session is the user.
+        """
         own = self.model_fields_set | ({"query", "partition"} if self.path else set())
-        return Source(**{key: getattr(self if key in own else log, key) for key in Source.model_fields})
+        source = Source(**{key: getattr(self if key in own else log, key) for key in Source.model_fields})
+        return source.but(user=source.user or source.session)
 
 
 class Log(Source):
@@ -320,6 +326,19 @@ class Study(Settings):
         return bool(self.served) or any(source.propensity for source in self.log.all_sources)
 
     @property
+    def has_sessions(self) -> bool:
+        return any(source.session for source in self.log.all_sources)
+
+    @property
+    def sessions_are_users(self) -> bool:
+        return all(source.session == source.user for source in self.log.all_sources)
+
+    @property
+    def has_order(self) -> bool:
+        """Whether the hold-out puts each user's held-out clicks after the others."""
+        return self.holdout in ("time", "backtest", "given", "last")
+
+    @property
     def only_explores(self) -> bool:
         """Whether any randomised rows are those that the server drew."""
         return bool(self.served) and self.randomised_log is None
@@ -342,6 +361,7 @@ class Study(Settings):
         if self.randomised_log is None:
             return None
         source = self.randomised_log.inheriting(self.log).but(time="", slate=(), position="", propensity="")
+        source = source.but(session="", dislike="")
         return source.but(click="", engaged="") if source.like else source
 
     @model_validator(mode="after")

@@ -80,7 +80,7 @@ def assemble(job: Job, split: Split, graph: Graph, champions_objective: str = ""
     study = job.study
     objective, notes = choose_objective(study, split.record, champions_objective, split.log.record.data.sentence)
     guard, profile = guard_of(study, split.record, objective), _profile(study, split, split.tables, graph)
-    findings = [*data_findings(study, split, profile), *check_features(job, split.log), *notes]
+    findings = [*data_findings(study, split, profile, objective), *check_features(job, split.log), *notes]
     fitted_on = fitting_objective(study, split.record) if objective.view == Views.OFF_POLICY else None
     distinct = tuple(dict.fromkeys(findings))
     return Dataset(split.tables, graph, Features(), split, profile, objective, guard, distinct, fitted_on)
@@ -103,4 +103,5 @@ def _profile(study: Study, split: Split, tables: Tables, graph: Graph) -> Profil
     pairs, read = graph.stage.record, tables.record
     counts = (*read.sizes, pairs.clicks, pairs.engaged, pairs.likes)
     offers = read.has_categories, study.feature_types, read.timed, pairs.non_clicks
-    return Profile(*counts, *offers, deepest=split.record.post_click, has_propensities=bool(pairs.with_propensity))
+    of_order = study.has_order, pairs.sessions, pairs.repeats
+    return Profile(*counts, *offers, split.record.post_click, bool(pairs.with_propensity), *of_order)

@@ -3,24 +3,30 @@
 from collections.abc import Iterator
 from itertools import chain, starmap
 
-from data_contracts import Views
+from data_contracts import Col, Views
 from pipeline.config.findings import Finding
 from pipeline.config.profile import Profile
 from pipeline.config.study import Study
+from pipeline.config.wording import per_cent
+from pipeline.metrics.objective import Objective
 from pipeline.splits.impressions import replayable
 from pipeline.splits.split import Split
 
+HIDDEN_REPEATS = "hidden repeats"
 
-def data_findings(study: Study, split: Split, profile: Profile) -> Iterator[Finding]:
+
+def data_findings(study: Study, split: Split, profile: Profile, objective: Objective) -> Iterator[Finding]:
     yield from split.log.record.findings
-    yield from starmap(Finding, chain(_of_views(study, split, profile), _of_time(study, split)))
+    yield from starmap(Finding, chain(_of_views(study, split, profile, objective), _of_time(study, split)))
+    yield from _of_repeats(study, split)
 
 
-def _of_views(study: Study, split: Split, profile: Profile) -> Iterator[tuple[str, str]]:
+def _of_views(study: Study, split: Split, profile: Profile, objective: Objective) -> Iterator[tuple[str, str]]:
     test, sources = split.record.test, study.log.all_sources
-    if 2 * test.cold_users > test.users:
+    if 2 * test.cold_users > test.users and objective.view not in Views.WITH_HISTORIES:
         cold = f"{test.cold_users:,} of the {test.users:,} test users have no training clicks"
-        yield "cold users", f"{cold}, so the headline metrics cover a minority of them."
+        advice = ' The objective "next/ndcg@20" counts them too.' * (Views.NEXT in split.record.views)
+        yield "cold users", f"{cold}, so the headline metrics cover a minority of them.{advice}"
     for key, count in (("engaged", profile.engaged), ("like", profile.likes)):
         if not count and any(getattr(source, key) for source in sources):
             yield "unmet condition", f"No training row meets the `{key}` condition."
@@ -39,6 +45,17 @@ def _of_views(study: Study, split: Split, profile: Profile) -> Iterator[tuple[st
         why = "Certain items get many likes from users who did not engage with them, as a campaign would cause."
         advice = 'To judge by likes, set post_click = "like" under [evaluation].'
         yield "bought likes", f"{why} So the `post_click` view judges by engagement. {advice}"
+
+
+def _of_repeats(study: Study, split: Split) -> Iterator[Finding]:
+    """They are `HIDDEN_REPEATS` unless the study itself has chosen to leave them out."""
+    exclude = study.evaluation.exclude
+    flag, events = (Col.LIKE, "likes") if exclude == "liked" else (Col.CLICK, "clicks")
+    if exclude != "none" and (repeats := split.log.record.repeats[flag]).are_many:
+        found = f'{per_cent(repeats.share)} of the {events} are repeats, which exclude = "{exclude}" hides'
+        advice = 'If people should be offered them again, set exclude = "none" under [evaluation].'
+        kind = "repeats" if "exclude" in study.evaluation.model_fields_set else HIDDEN_REPEATS
+        yield Finding(kind, f"{found} from every list and figure. {advice}")
 
 
 def _of_time(study: Study, split: Split) -> Iterator[tuple[str, str]]:

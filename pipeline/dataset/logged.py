@@ -18,6 +18,7 @@ from pipeline.scoring.ragged import PADDING, Ragged
 from pipeline.scoring.ranker import queries_per_chunk, rank
 from pipeline.scoring.recommender import Recommender
 from pipeline.scoring.request import Request
+from pipeline.scoring.rules.recent import Together
 from pipeline.scoring.scorer import Scorer
 from pipeline.splits.split import Period
 
@@ -33,7 +34,9 @@ def logged_inputs(dataset: Dataset, part: str) -> object:
     ]
 
 
-def replay(dataset: Dataset, period: Period, scorer: Scorer, device: str) -> pl.DataFrame:
+def replay(
+    dataset: Dataset, period: Period, scorer: Scorer, device: str, together: Together | None = None
+) -> pl.DataFrame:
     """The period's impressions, each with the `item` that was shown and the model's `OWN_ITEM` for that position.
 
     Either is `PADDING` if the model does not know the item, or would have left the position empty.
@@ -51,7 +54,7 @@ def replay(dataset: Dataset, period: Period, scorer: Scorer, device: str) -> pl.
     rows = rows.join(asked.select(_NUMBER, pl.col("keys").alias(key)).explode(key), key, maintain_order="left")
     requests = [Request.from_logged(each) for each in asked.drop("keys").iter_rows(named=True)]
 
-    model = pack(period.tables, load_known(dataset.known[period.name], device), scorer)
+    model = pack(period.tables, load_known(dataset.known[period.name], device), scorer, together=together)
     past = store.read(schemas.PAST, period.past)
     past_items = tensors.lists(past, max(len(model.user_ids), past[Col.USER].to_numpy().max(initial=0) + 1), device)
     position = rows[Col.POSITION].to_numpy() - 1
@@ -64,8 +67,14 @@ def replay(dataset: Dataset, period: Period, scorer: Scorer, device: str) -> pl.
 def _lists(model: Recommender, users: list[str], requests: list[Request], past: Ragged, k: int) -> Tensor:
     """The first k items of each request, without the `past` ones. A `where` that the model cannot test lists none."""
 
-    def kind(number: int) -> tuple[str, bool]:
-        return requests[number].where or "", requests[number].candidates is None
+    def kind(number: int) -> tuple[str, str, bool, bool]:
+        request = requests[number]
+        return (
+            request.where or "",
+            request.repeats or "",
+            request.candidates is None,
+            model.scorer_for(request) is model.scorer,
+        )
 
     lists = model.known.clicks.new_full((len(users), k), PADDING)
     for _, group in groupby(sorted(range(len(users)), key=kind), kind):
@@ -74,6 +83,8 @@ def _lists(model: Recommender, users: list[str], requests: list[Request], past: 
         with suppress(RequestError):
             for some in (numbers[start : start + step] for start in range(0, len(numbers), step)):
                 query, offer = model.ask([users[n] for n in some], [requests[n] for n in some])
-                top = rank(model.scorer, query, k, offer._replace(excluded=query.seen.union(past.take(query.users))))
+                if requests[some[0]].repeats is None:
+                    offer = offer._replace(excluded=query.seen.union(past.take(query.users)))
+                top = rank(model.scorer_for(requests[some[0]]), query, k, offer)
                 lists[some, : top.items.shape[1]] = top.items
     return lists

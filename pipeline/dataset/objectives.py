@@ -37,7 +37,11 @@ def can_choose(split: SplitRecord, view: str) -> bool:
 
 def default_objective(split: SplitRecord) -> Objective:
     preferred = (view for view in (Views.RANDOMISED, Views.POST_CLICK, Views.SLATE) if can_choose(split, view))
-    return usual_objective(split, next(preferred, Views.NATURAL if split.boundaries else Views.BALANCED))
+    of_clicks: str = Views.NATURAL if split.holdout in ("backtest", "last") else Views.BALANCED
+    # Where every session is a stranger's, only the views that bring histories have users to speak of.
+    if of_clicks not in split.views or split.sessions_are_users:
+        of_clicks = next((view for view in Views.WITH_HISTORIES if view in split.views), of_clicks)
+    return usual_objective(split, next(preferred, of_clicks))
 
 
 def labelled_view(split: SplitRecord, objective: Objective) -> str | None:

@@ -6,6 +6,7 @@ from pipeline.dataset.snapshot import Snapshot
 from pipeline.ingest.tables import Tables
 from pipeline.scoring.query import Known
 from pipeline.scoring.recommender import Recommender
+from pipeline.scoring.rules.recent import Together
 from pipeline.scoring.scorer import Scorer
 from pipeline.storage.digests import digest_of
 
@@ -17,7 +18,9 @@ def served_data(snapshot: Snapshot) -> str:
     return digest_of([snapshot.tables.digest(*PACKED_TABLES), snapshot.graph.stage.digest()])
 
 
-def pack(tables: Tables, known: Known, scorer: Scorer, fallback: Scorer | None = None) -> Recommender:
+def pack(
+    tables: Tables, known: Known, scorer: Scorer, fallback: Scorer | None = None, together: Together | None = None
+) -> Recommender:
     """The trained scorers, as a refresh would serve them with these tables and their record."""
     users, items = (store.read(schema, tables.table(str(schema.name))) for schema in (schemas.USERS, schemas.ITEMS))
     return Recommender(
@@ -28,6 +31,7 @@ def pack(tables: Tables, known: Known, scorer: Scorer, fallback: Scorer | None =
         modelled=known.history.items.sizes > 0,
         available=tensors.servable(tables, str(known.clicks.device)),
         fallback=fallback and fallback.current(known),
+        together=together and together.current(known),
         titles=tuple(items[Col.TITLE]) if items[Col.TITLE].count() else (),
         columns=tensors.item_columns(tables),
     )

@@ -1,6 +1,7 @@
 """From stored tables to tensors on the device, for the code that imports no table library."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -74,7 +75,7 @@ def training_data(dataset: Dataset, features: Sequence[str], device: str) -> Tra
         category=category,
         published=published,
         time=time,
-        read_timeline=partial(_timeline, graph.events, device),
+        read_timeline=partial(_timeline, graph.events, graph.stage.record.has_several_sessions, device),
         propensity=tensor(clicks[Col.PROPENSITY], device).float() if Col.PROPENSITY in clicks.columns else None,
         read_positions=partial(_positions, graph.stage.table("edges"), device) if Col.POSITION in clicks else None,
     )
@@ -92,10 +93,11 @@ def _non_clicks(table: Path, users: int, device: str) -> Ragged:
     return Ragged(offsets, tensor(rows.select(Col.ITEM).collect(engine="streaming").to_series(), device))
 
 
-def _timeline(table: Path, device: str) -> Timeline:
+def _timeline(table: Path, by_session: bool, device: str) -> Timeline:
     events = store.read(schemas.EVENTS, table).with_columns(pl.col(Col.SLATE).fill_null(NO_SLATE))
     columns = {key: tensor(events[key], device) for key in (*Col.PAIR, Col.SLATE, Col.MOMENT, Col.CLICK)}
-    return Timeline(**columns, timed=bool(events[Col.TIME].count()))
+    sessions = tensor(events[Col.SESSION], device) if by_session else None
+    return Timeline(**columns, timed=bool(events[Col.TIME].count()), session=sessions)
 
 
 def feature(stage: Stage[FeatureRecord], device: str) -> Feature:
@@ -117,12 +119,23 @@ def click_counts(snapshot: Snapshot, device: str) -> tuple[Tensor, Tensor]:
 
 def known_of(snapshot: Snapshot, device: str) -> Known:
     """The record of a snapshot, for a model that was trained on it."""
-    clicks, graph = store.read(schemas.CLICKS, snapshot.graph.stage.table("clicks")), snapshot.graph.stage.record
-    items, moments = lists(clicks, snapshot.tables.record.sizes.user, device), tensor(clicks[Col.MOMENT], device)
-    marks = torch.stack([tensor(clicks[mark], device) for mark in MARKS], 1)
-    history = History(items, moments, marks, snapshot.tables.record.timed, may_repeat=len(clicks) > graph.clicks)
+    stage, users = snapshot.graph.stage, snapshot.tables.record.sizes.user
+    history = history_of(read_table(stage, schemas.CLICKS), users, snapshot.tables.record.timed, device)
+    sessions = history.sessions if stage.record.has_several_sessions else None
+    history = replace(history, may_repeat=stage.record.repeats > 0, sessions=sessions)
     published = times(store.read(schemas.ITEM_TRAITS, snapshot.tables.table("item_traits"))[Col.PUBLISHED], device)
-    return Known(history, seen_items(snapshot, device), click_counts(snapshot, device)[1], graph.exclude, published)
+    edges, clicks = store.scan(stage.table("edges")), click_counts(snapshot, device)[1]
+    disliked = (
+        lists(edges.filter(Col.DISLIKE).collect(), users, device) if Col.DISLIKE in edges.collect_schema() else None
+    )
+    return Known(history, seen_items(snapshot, device), clicks, stage.record.exclude, published, disliked=disliked)
+
+
+def history_of(clicks: pl.DataFrame, users: int, timed: bool, device: str) -> History:
+    """From clicks that are in the order of their users and moments."""
+    marks = torch.stack([tensor(clicks[mark], device) for mark in MARKS], 1)
+    sessions = tensor(clicks[Col.SESSION], device) if Col.SESSION in clicks else None
+    return History(lists(clicks, users, device), tensor(clicks[Col.MOMENT], device), marks, timed, sessions=sessions)
 
 
 def non_click_counts(snapshot: Snapshot, device: str) -> Tensor:

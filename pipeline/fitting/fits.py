@@ -17,7 +17,7 @@ from pipeline.scoring.variants import Variants
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import CHECKPOINTS, Record, Stage
 from pipeline.training import MAIN, Fit, FitContext, TrainingData
-from pipeline.training.fold_in import with_fold_in
+from pipeline.training.fold_in import rough_fold_in, with_fold_in
 
 _FILE_NAME = "variants"
 Prune = Callable[[int, float], bool] | None
@@ -57,9 +57,11 @@ def run_fit(
         return OnSignal(scorer, mark) if mark else scorer
 
     validator = None if dataset.whole else criterion.validator(dataset, job.device)
+    # A table with a row for each trained user can answer neither a stranger nor a fresh click.
+    asked = rough_fold_in(data) if validator and criterion.objective.view in Views.WITH_HISTORIES else None
     context = FitContext(
         seed=seed,
-        validator=(lambda scorer: validator(served(scorer))) if validator else None,
+        validator=(lambda scorer: validator(served(asked(scorer) if asked else scorer))) if validator else None,
         randomised=criterion.objective.view == Views.RANDOMISED,
         label=spec.label,
         checkpoints=folder / CHECKPOINTS,

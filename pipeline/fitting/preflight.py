@@ -72,6 +72,8 @@ def _try_on_sample(job: Job, choice: MethodChoice | None, scratch: Path) -> None
         Views.LIKED: likes,
         Views.POST_CLICK: 0 < likes < len(clicks) or 0 < engaged < len(clicks),
         Views.SLATE: rows[Col.SLATE_ID].count() and len(clicks) < len(rows),
+        Views.NEXT: study.has_order,
+        Views.BASKET: study.has_sessions,
         Views.RANDOMISED: panel,
         Views.OFF_POLICY: study.has_propensities,
     }
@@ -80,7 +82,10 @@ def _try_on_sample(job: Job, choice: MethodChoice | None, scratch: Path) -> None
     categories, timed = bool(study.items and study.items.category), bool(rows[Col.TIME].count())
     counts = rows[Col.USER_ID].n_unique(), len(items), len(clicks), engaged, likes
     profile = Profile(*counts, categories, study.feature_types, timed, len(rows) - len(clicks))
-    plan_methods(study, replace(profile, has_propensities=study.has_propensities), choice)
+    profile = replace(
+        profile, has_propensities=study.has_propensities, ordered=study.has_order, sessions=study.has_sessions
+    )
+    plan_methods(study, profile, choice)
 
 
 def _rows(job: Job, source: Source, scratch: Path) -> pl.DataFrame:

@@ -17,6 +17,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 from pydantic import Field
 
+from data_contracts import Views
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.criterion import best_penalty, criterion_of
 from pipeline.fitting.failures import EXPECTED, Failure, isolate_failure
@@ -25,6 +26,7 @@ from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.method import LogRange
 from pipeline.storage.job import Executor, Job, in_turn
 from pipeline.storage.workspace import Record
+from pipeline.training.fold_in import rough_fold_in
 from pipeline.training.loop import Pruned
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -119,14 +121,17 @@ def _trial(job: Job, dataset: Dataset, spec: MethodSpec, params: dict[str, Any],
             watched.report(best, epoch)
             return watched.should_prune()
 
+        data = data_for(job, dataset, spec)
         try:
-            fit = run_fit(job, dataset, data_for(job, dataset, spec), spec, job.study.seed, folder, prune)
+            fit = run_fit(job, dataset, data, spec, job.study.seed, folder, prune)
         except Pruned as pruned:
             return Trial(params=params, state="pruned", value=max(pruned.values), curve=pruned.values)
         except EXPECTED as error:
             log.warning("A trial of %s failed: %s", spec.label, error)
             return failed
-        value = best_penalty(dataset, fit.readings[criterion_of(dataset, spec).variant], spec, job.device)[1]
+        scorer = fit.readings[(criterion := criterion_of(dataset, spec)).variant]
+        scorer = rough_fold_in(data)(scorer) if criterion.objective.view in Views.WITH_HISTORIES else scorer
+        value = best_penalty(dataset, scorer, spec, job.device)[1]
         return Trial(params=params, state="complete", value=value, curve=fit.curves.get("validation", []))
 
     inputs = [fit_inputs(dataset, spec, job.study.seed), spec.settings.popularity_penalty, params, earlier]

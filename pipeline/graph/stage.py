@@ -17,14 +17,22 @@ from pipeline.storage.workspace import Record, Stage
 
 
 class GraphRecord(Record):
-    """Counts of distinct pairs, and the study's `exclude`, which made `past`."""
+    """Counts of distinct pairs, of further clicks on them and of sessions; and the `exclude` that made `past`."""
 
     clicks: int
     engaged: int
     likes: int
     non_clicks: int
     with_propensity: int
+    repeats: int
+    sessions: int
+    users_with_sessions: int
     exclude: Literal["clicked", "liked", "none"]
+
+    @property
+    def has_several_sessions(self) -> bool:
+        """Whether any user has. If not, sessions say nothing that users do not."""
+        return self.sessions > self.users_with_sessions
 
 
 @dataclass(frozen=True)
@@ -66,10 +74,12 @@ def _graph(job: Job, name: str, tables: Tables, source: Stage[Any], table: str) 
                 clicked, engaged, liked = edges.select(pl.sum(*Col.FLAGS)).row(0)
                 known = edges[Col.PROPENSITY].count() if Col.PROPENSITY in edges.columns else 0
                 counts.update(clicks=clicked, engaged=engaged, likes=liked)
-                counts.update(non_clicks=len(edges) - clicked, with_propensity=known)
+                counts.update(non_clicks=len(edges) - clicked, with_propensity=known, repeats=len(clicks) - clicked)
+                sessions = clicks.select(Col.USER, Col.SESSION).unique() if Col.SESSION in clicks else clicks.clear()
+                counts.update(sessions=len(sessions), users_with_sessions=sessions[Col.USER].n_unique())
         return GraphRecord(**counts, exclude=exclude)
 
-    stage = job.workspace.stage(name, GraphRecord, build, version=5, inputs=[source.digest(table), sizes, exclude])
+    stage = job.workspace.stage(name, GraphRecord, build, version=6, inputs=[source.digest(table), sizes, exclude])
     return Graph(stage, source.table(table), source.digest(table))
 
 

@@ -6,6 +6,7 @@ The rows are spread over ranges of users on disk, and each range is then sorted 
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 import polars.selectors as cs
@@ -19,11 +20,37 @@ from pipeline.storage import limits
 from pipeline.storage.workspace import CHECKPOINTS
 
 _HOUR = 3_600_000_000
+_MANY_REPEATS = 0.1
 
 
-def write_events(folder: Path, rows: pl.LazyFrame, census: Census, item_ids: pl.Series) -> tuple[int, int]:
-    """Returns how many pairs are clicked, and how many liked."""
-    sizes, clicks, likes, slate_count = Sizes(len(census.users), len(item_ids)), 0, 0, 0
+class Repeats(NamedTuple):
+    """Some events' distinct `pairs` of user and item, and how often a pair comes `again` at a later moment."""
+
+    pairs: int
+    again: int
+
+    @classmethod
+    def of(cls, events: pl.DataFrame) -> "Repeats":
+        pairs = events.n_unique(Col.PAIR)
+        return cls(pairs, events.n_unique([*Col.PAIR, Col.MOMENT]) - pairs)
+
+    def plus(self, other: "Repeats") -> "Repeats":
+        return Repeats(self.pairs + other.pairs, self.again + other.again)
+
+    @property
+    def share(self) -> float:
+        return self.again / max(1, self.pairs + self.again)
+
+    @property
+    def are_many(self) -> bool:
+        """From a tenth on, a user's own past items tend to be the best that can be listed."""
+        return self.share >= _MANY_REPEATS
+
+
+def write_events(folder: Path, rows: pl.LazyFrame, census: Census, item_ids: pl.Series) -> dict[str, Repeats]:
+    """Returns the counts of the clicks and of the likes."""
+    sizes, slate_count = Sizes(len(census.users), len(item_ids)), 0
+    totals = dict.fromkeys((Col.CLICK, Col.LIKE), Repeats(0, 0))
     rows = numbered(rows if census.timed else _with_file_order(rows), census.users[Col.USER_ID], item_ids)
     counts = census.users.select(pl.int_range(pl.len(), dtype=pl.Int32).alias(Col.USER), ROWS)
     pair = pl.col(Col.USER).cast(pl.Int64) * sizes.item + pl.col(Col.ITEM)
@@ -35,13 +62,13 @@ def write_events(folder: Path, rows: pl.LazyFrame, census: Census, item_ids: pl.
             events, slates = number_slates(piece, slate_count)
             events = schemas.only(schemas.EVENTS, events.with_columns(_moment(census).alias(Col.MOMENT)))
             # Any order of the same rows gives the same table.
-            of_policy = cs.by_name(Col.PROPENSITY, Col.POSITION, require_all=False)
-            events = events.sort(pair, Col.MOMENT, Col.SLATE, Col.PART, *Col.FLAGS, of_policy)
+            optional = cs.by_name(Col.PROPENSITY, Col.POSITION, Col.SESSION, Col.DISLIKE, require_all=False)
+            events = events.sort(pair, Col.MOMENT, Col.SLATE, Col.PART, *Col.FLAGS, optional)
             add_events(events)
             add_slates(slates)
-            clicked, liked = (events.filter(flag).select(pair.n_unique()).item() for flag in (Col.CLICK, Col.LIKE))
-            clicks, likes, slate_count = clicks + clicked, likes + liked, slate_count + len(slates)
-    return clicks, likes
+            totals = {flag: total.plus(Repeats.of(events.filter(flag))) for flag, total in totals.items()}
+            slate_count += len(slates)
+    return totals
 
 
 def event_pieces(table: Path, doing: str) -> Iterator[pl.DataFrame]:

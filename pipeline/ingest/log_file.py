@@ -18,10 +18,11 @@ from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold, keep_wanted
 from pipeline.ingest.slices import read_slices
 from pipeline.ingest.times import read_event_times
+from pipeline.scoring.request import session_key
 from pipeline.sources.file_stages import FileStages
 from pipeline.storage.workspace import Record, Workspace
 
-_CONDITIONS = ("where", *Col.FLAGS)
+_CONDITIONS = ("where", *Col.FLAGS, Col.DISLIKE)
 _QUOTED_LENGTH = 500
 _VALUE = pl.col("value")
 _RANGES: dict[str, tuple[str, pl.Expr, type[pl.DataType]]] = {
@@ -105,7 +106,7 @@ def _conditions(source: Source) -> dict[str, FileCondition]:
 
 def _values(source: Source) -> list[tuple[str, str]]:
     values = [("user", source.user), ("item", source.item), *(("time", text) for text in source.time_columns)]
-    return values + [(key, text) for key in _RANGES if (text := getattr(source, key))]
+    return values + [(key, text) for key in (*_RANGES, Col.SESSION) if (text := getattr(source, key))]
 
 
 def _wanted(source: Source) -> list[str]:
@@ -156,6 +157,8 @@ def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame
     rejected = _rejected(table, rows.select(pl.when("data").then(Col.REASON)).to_series())
     kept = rows["where"] & rows["data"] & ~rows["anonymous"] & rows[Col.REASON].is_null()
     usable = rows.filter(kept).with_columns(pl.any_horizontal(Col.FLAGS).alias(Col.CLICK))
+    if source.session:
+        usable = usable.with_columns(_session_keys(table.text(source.session).filter(kept)))
     kinds = _kinds_column(table, [conditions[key] for key in Col.FLAGS if key in conditions])
     span = usable.select(first=pl.min(Col.TIME), last=pl.max(Col.TIME)).row(0)
     record = FileRecord(
@@ -168,6 +171,12 @@ def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame
         span=span if span[0] else None,
     )
     return schemas.only(schemas.SOURCE_ROWS, usable), rejected, record
+
+
+def _session_keys(ids: pl.Series) -> pl.Series:
+    distinct = ids.drop_nulls().unique()
+    keys = pl.Series(map(session_key, distinct), dtype=pl.Int64)
+    return ids.replace_strict(distinct, keys, default=0, return_dtype=pl.Int64).cast(pl.Int64).alias(Col.SESSION)
 
 
 def _in_range(table: RawTable, source: Source, key: str) -> tuple[pl.Series, pl.Expr]:

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import polars as pl
+import polars.selectors as cs
 
 from data_contracts import Col, schemas, store
 from pipeline.config.errors import InputError
@@ -43,7 +44,9 @@ class LogFiles:
         runs = groupby(zip(self.stages, self.parts, self.sources, strict=True), lambda file: file[1:])
         scans = ((part, store.scan(*(file[0].table("rows") for file in files))) for (part, _), files in runs)
         tables = [rows.with_columns(pl.lit(part, schemas.Part).alias(Col.PART)) for part, rows in scans]
-        return pl.concat(tables, how="diagonal")
+        # A source without `session` has rows in no session, and one without `dislike` has no dislikes.
+        optional = cs.by_name(Col.SESSION, Col.DISLIKE, require_all=False)
+        return pl.concat(tables, how="diagonal").with_columns(optional.fill_null(strategy="zero"))
 
 
 class IngestedLog(NamedTuple):

@@ -15,7 +15,7 @@ from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec, Study
 from pipeline.ingest.catalogue import LISTED, catalogue
 from pipeline.ingest.census import census_of
-from pipeline.ingest.events import write_events
+from pipeline.ingest.events import Repeats, write_events
 from pipeline.ingest.freshness import first_rows, in_window, item_ages, newest_time
 from pipeline.ingest.impressions import known_before
 from pipeline.ingest.item_file import item_tables
@@ -58,9 +58,13 @@ class Counts(Record):
 
 
 class TablesRecord(Record):
-    """`catalogue` is the digest of the items' ids, and `rejections` counts the commonest reasons."""
+    """`catalogue` is the digest of the items' ids, and `rejections` counts the commonest reasons.
+
+    `repeats` has the counts of the clicks, and of the likes.
+    """
 
     data: Counts
+    repeats: dict[str, Repeats]
     kinds: list[Kind]
     sizes: Sizes
     catalogue: str
@@ -108,7 +112,7 @@ def tables_of(job: Job, log: IngestedLog, before: datetime | None = None) -> Tab
         "truth": content(study.truth, truth),
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(name, TablesRecord, build, version=9, inputs=inputs)
+    return job.workspace.stage(name, TablesRecord, build, version=10, inputs=inputs)
 
 
 def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) -> TablesRecord:
@@ -133,7 +137,7 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
     users = census.users.select(pl.int_range(pl.len(), dtype=pl.Int32).alias(Col.USER), Col.USER_ID)
     items, kept_columns, findings = catalogue(job, census.items, before)
     sizes = Sizes(len(users), len(items))
-    clicks, likes = write_events(folder, rows, census, items[Col.ITEM_ID])
+    repeats = write_events(folder, rows, census, items[Col.ITEM_ID])
     rejected = store.read(schemas.REJECTED, *(stage.table("rejected") for stage in (*log.stages, *randomised.stages)))
 
     written = [(schemas.REJECTED, rejected), (schemas.USERS, users)]
@@ -165,10 +169,16 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
 
     read = log.total
     counts = {"rows": read.rows, "rejected": read.rejected, "anonymous": read.anonymous}
-    counts |= {"users": sizes.user, "items": len(census.items), "clicks": clicks, "likes": likes}
+    counts |= {
+        "users": sizes.user,
+        "items": len(census.items),
+        "clicks": repeats[Col.CLICK].pairs,
+        "likes": repeats[Col.LIKE].pairs,
+    }
     first, last = (time and f"{time.isoformat()}Z" for time in (census.first, census.last))
     return TablesRecord(
         data=Counts(**counts, first_time=first, last_time=last),
+        repeats=repeats,
         kinds=read.kinds,
         sizes=sizes,
         catalogue=digest_of(items[Col.ITEM_ID].to_list()),

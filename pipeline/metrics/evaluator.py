@@ -14,6 +14,7 @@ from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.scorer import Scorer
 
 SEGMENTS = ("head", "middle", "tail", "new")
+REPEAT_KINDS = ("repeat", "discovery")
 
 
 class ViewMetrics(NamedTuple):
@@ -47,7 +48,7 @@ class Evaluator:
         """Every metric on each of the views of one period."""
         scorer = scorer.current(next(iter(views.values())).known)
         # The views of the unseen catalogue differ only in what is relevant, so each user is ranked once for all.
-        masked = {name: view for name, view in views.items() if view.seen is not None and view.candidates is None}
+        masked = {name: view for name, view in views.items() if view.seen and not (view.candidates or view.brought)}
         if masked:
             everyone = torch.cat([view.queries for view in masked.values()]).unique()
             shared = self._rank(scorer, replace(next(iter(masked.values())), queries=everyone))[0]
@@ -83,6 +84,12 @@ class Evaluator:
         for name, within in segments(self.popularity).items():
             count = query[within[item]].bincount(minlength=len(lists))
             columns[f"{name}_recall@{self.main_k}"] = ranking.at_k("recall", self.main_k, hits & within[lists], count)
+        if view.repeats:
+            repeats = view.repeats.take(view.queries)
+            is_repeat = repeats.holds(lists)
+            found = (is_repeat, repeats.sizes), (hits & ~is_repeat, relevant - repeats.sizes)
+            for kind, of_kind in zip(REPEAT_KINDS, found, strict=True):
+                columns |= {f"{kind}_recall@{k}": ranking.at_k("recall", k, *of_kind) for k in self.ks}
         return columns
 
     def _catalogue_recall(self, scorer: Scorer, view: View) -> dict[str, Tensor]:

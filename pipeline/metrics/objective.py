@@ -16,6 +16,8 @@ _NEEDS: dict[str, str] = {
     Views.LIKED: "`like` under [log], and held-out likes",
     Views.POST_CLICK: "`like` or `engaged` under [log], and users who have held-out clicks both with and without it",
     Views.SLATE: "`slate` under [log], and held-out slates with both a click and a non-click",
+    Views.NEXT: "the `time`, `backtest`, `given` or `last` hold-out, and held-out clicks that follow a user's first",
+    Views.BASKET: "`session` under [log], and held-out sessions with several items",
     Views.RANDOMISED: "a [randomised_log] with relevant items for users who clicked in training",
     Views.OFF_POLICY: "`propensity` under [log] or a [served] log, and held-out impressions with and without a click",
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from pipeline.metrics import ranking
+from pipeline.scoring.history import History
 from pipeline.scoring.query import Known, Query
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.ranker import Offer, make_lists, queries_per_chunk
@@ -39,12 +40,31 @@ class Chunk(NamedTuple):
         return self.relevant.holds(self.offer.candidates), scores == 0
 
 
+class Brought(NamedTuple):
+    """Each query of `next` or `basket` brings the `clicks` from its `start` up to its `end`, and is asked at `now`."""
+
+    clicks: History
+    start: Tensor
+    end: Tensor
+    now: Tensor
+    are_baskets: bool
+
+    def added_to(self, query: Query, queries: Tensor) -> Query:
+        fresh, now = self.clicks.spans(self.start[queries], self.end[queries]), self.now[queries]
+        if self.are_baskets:
+            return query.followed_by(fresh, now, fresh.items)
+        # Parts that are given, or cut between slates, may overlap in time.
+        is_earlier = query.history.moments < now[query.history.items.rows]
+        return replace(query, history=query.history.only(is_earlier)).followed_by(fresh, now)
+
+
 @dataclass(frozen=True)
 class View:
-    """A query is a user, or in the `slate` view a slate: `owner` gives its user, and `queries` those in play.
+    """A query is a user, a slate, a session or a user's moment: `owner` gives its user, and `queries` those in play.
 
     Items are ranked among the query's `candidates` if there are any, and else in the catalogue. The user's `seen`
-    items and the `hidden` ones are never listed.
+    items and the `hidden` ones are never listed. `repeats` has the relevant items that the user has had before, if
+    those may be listed.
 
     `known` is the period's record. An item that is numbered past its catalogue came later: it cannot be listed, except
     last among candidates, as in serving.
@@ -60,25 +80,40 @@ class View:
     seen: Ragged | None = None
     hidden: Tensor | None = None
     catalogue: "View | None" = None
+    repeats: Ragged | None = None
+    brought: Brought | None = None
 
     def chunks(self, doing: str = "rank") -> Iterator[Chunk]:
         # A blend may read the whole catalogue even for a slate, so the catalogue bounds every chunk.
         width = self.known.items
         if self.candidates is not None:
             width = max(width, 32 * int(self.candidates.lengths(self.queries).max()))
+        if self.brought:
+            # Each query has its own copy of a history, and a click weighs about as much as eight scores.
+            stored = self.known.history.items.lengths(self.known.stored(self.owner[self.queries]))
+            width = max(width, int(8 * (stored + (self.brought.end - self.brought.start)[self.queries]).float().mean()))
         for queries in tqdm(self.queries.split(queries_per_chunk(width)), doing, leave=False, disable=None, delay=2):
             users, candidates = self.owner[queries], self.candidates.take(queries).padded() if self.candidates else None
-            offer = Offer(self.known.items, candidates, self.seen and self.seen.take(users), self.hidden)
-            yield Chunk(self.known.query(users), offer, self.relevant.take(queries))
+            query, excluded = self.known.query(users), self.seen and self.seen.take(users)
+            if self.brought:
+                query = self.brought.added_to(query, queries)
+                excluded = query.seen.union(query.basket) if query.basket else query.seen
+            yield Chunk(query, Offer(self.known.items, candidates, excluded, self.hidden), self.relevant.take(queries))
 
-    def sample(self, users: int) -> Self:
-        """The queries of a fixed random sample of users."""
-        everyone = self.owner[self.queries].unique()
-        if len(everyone) <= users:
-            return self
-        order = torch.randperm(len(everyone), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
-        chosen = everyone[order[:users].to(everyone.device)]
-        return replace(self, queries=self.queries[torch.isin(self.owner[self.queries], chosen)])
+    def sample(self, size: int) -> Self:
+        """The queries of a fixed random sample of this many users. Where queries bring clicks, it counts queries.
+
+        Each user in it then has a like share of them, drawn at random, so that the mean over users stays unbiased.
+        """
+        queries, everyone = self.queries, self.owner[self.queries].unique()
+        if len(everyone) > size:
+            queries = queries[torch.isin(self.owner[queries], _shuffled(everyone)[:size])]
+        if self.brought and len(queries) > size:
+            queries = _shuffled(queries)
+            users, order = self.owner[queries].sort(stable=True)
+            turn = torch.arange(len(users), device=users.device) - torch.searchsorted(users, users)
+            queries = queries[order[turn.argsort(stable=True)[:size]]].sort().values
+        return replace(self, queries=queries)
 
     def per_user(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The users, and the mean over each one's queries of `values` (queries, columns), leaving out NaN."""
@@ -88,3 +123,8 @@ class View:
             for terms in (values.nan_to_num(), (~values.isnan()).to(values.dtype))
         )
         return users, sums / counts
+
+
+def _shuffled(values: Tensor) -> Tensor:
+    order = torch.randperm(len(values), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    return values[order.to(values.device)]

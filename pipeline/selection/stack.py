@@ -106,10 +106,10 @@ def _guarded(stack: LearntWeights, allowed: list[int], shortfalls: Shortfalls) -
 
 def _examples(dataset: Dataset, scorers: Sequence[Scorer], device: str) -> Iterator[Examples]:
     """The labelled rows of each validation period, scored as serving would have scored them then."""
-    periods = dataset.split.periods[Parts.VALIDATION]
+    periods, labels = dataset.split.periods[Parts.VALIDATION], dataset.labels or ""
     for period in periods:
         parts = [Examples(np.zeros((0, len(scorers))), np.zeros(0, bool), np.zeros(0, np.int64))]
-        if whole := held_out.load_views(dataset, period, device).get(dataset.labels or ""):
+        if whole := held_out.load_views(dataset, period, device, [labels]).get(labels):
             view = affordable(whole, len(periods))
             current = [each.current(view.known) for each in scorers]
             for chunk in view.chunks():

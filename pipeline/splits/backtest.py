@@ -24,6 +24,7 @@ from pipeline.ingest.tables import Tables, randomised_pairs, read_optional, read
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
 from pipeline.splits.holdout import part_at
 from pipeline.splits.impressions import START, HeldOut, write_impressions
+from pipeline.splits.later_clicks import later_clicks
 from pipeline.splits.pairs import collapse, known_pairs, pairs_by_part, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import PartRecord, SlateCounts, SplitRecord, describe_part
@@ -66,8 +67,8 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
 
     known = [tables.digest(), *(span.known.digest() for span in spans)]
     inputs = [log.inputs, study.only_explores, known, bounds, study.split.balanced_share, study.seed]
-    inputs += [study.evaluation.exclude, study.evaluation.post_click, study.log.window]
-    stage = job.workspace.stage("split", SplitRecord, build, version=6, inputs=inputs)
+    inputs += [study.evaluation.exclude, study.evaluation.post_click, study.log.window, study.sessions_are_users]
+    stage = job.workspace.stage("split", SplitRecord, build, version=7, inputs=inputs)
     periods = {
         part: tuple(Period(stage, span.name, span.known, as_served=True) for span in spans if span.part == part)
         for part in Parts.HELD_OUT
@@ -146,10 +147,11 @@ def _write_period(
     if is_last and (pairs := randomised_pairs(study, log, until)) is not None:
         randomised = known_rows(pairs, known_users, known_items)
     known = _known(span, randomised)
-    builder = ViewBuilder(study, known, sizes, sampler, truth, signal)
+    builder = ViewBuilder(study, known, sizes, sampler, truth, signal, len(known_items))
     past = past_items(known.filter(pl.col(Col.USER).is_in(events[Col.USER].implode())), study.evaluation.exclude)
-    views, slates = builder.build(span.part, collapse(events), Slates.of(events, past), past, randomised)
-    written = {"": (schemas.VIEW_ROWS, views), "_past": (schemas.PAST, past)}
+    later = later_clicks(study, events.with_columns(moment=pl.col(Col.TIME).cast(pl.Int64)), pl.lit(True))
+    views, slates = builder.build(span.part, collapse(events), Slates.of(events, past), later, past, randomised)
+    written = {"": (schemas.VIEW_ROWS, views), "_past": (schemas.PAST, past), "_clicks": (schemas.LATER_CLICKS, later)}
     written |= {"_users": (schemas.USERS, users), "_items": (schemas.ITEMS, items)}
     for suffix, (schema, table) in written.items():
         store.write(schema, table, folder / f"{span.name}{suffix}.parquet", sizes)

@@ -8,6 +8,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from data_contracts import Col
+
 Hashes = NDArray[np.uint64]
 
 
@@ -25,7 +27,10 @@ def _mix(x: Hashes) -> Hashes:
 
 @dataclass(frozen=True)
 class HashSampler:
-    """`hashes` holds the hash of every id, by row number, for each of the columns `user`, `item` and `slate`."""
+    """`hashes` holds the hash of every id, by row number, for each of the columns `user`, `item` and `slate`.
+
+    A `session` is a hash already.
+    """
 
     seed: int
     hashes: dict[str, Hashes]
@@ -34,5 +39,6 @@ class HashSampler:
         """A uniform number in (0, 1) per row, from the ids in these columns. Each purpose draws independently."""
         state = hash_ids([f"{self.seed} {purpose}"])
         for column in columns:
-            state = _mix(state ^ self.hashes[column][rows[column].fill_null(0).to_numpy()])
+            values = rows[column].fill_null(0).to_numpy()
+            state = _mix(state ^ (values.astype(np.uint64) if column == Col.SESSION else self.hashes[column][values]))
         return ((state >> np.uint64(12)) + 0.5) / 2.0**52

@@ -1,4 +1,4 @@
-"""The four ways of giving each event a part."""
+"""The ways of giving each event a part, but for the backtest."""
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -18,6 +18,8 @@ from pipeline.splits.balance import draw_balanced
 from pipeline.splits.hash_sampler import HashSampler
 
 _HOUR = 3_600_000_000
+_SESSION = pl.col(Col.SESSION)
+_IN_ONE_OF_SEVERAL_SESSIONS = (_SESSION > 0) & (_SESSION.min() != _SESSION.max()).over(Col.USER)
 
 
 class Splitter(NamedTuple):
@@ -31,6 +33,8 @@ def splitter_of(events: pl.LazyFrame, holdout: Holdout, split: SplitSettings, sa
     """Whatever a hold-out must know of all the events is found here, once."""
     if holdout == "given":
         return Splitter(lambda piece: piece[Col.PART])
+    if holdout == "last":
+        return Splitter(_last)
     if holdout == "random":
         return Splitter(partial(_at_random, split, sampler))
     if holdout == "intervened":
@@ -67,9 +71,28 @@ def _named(numbers: pl.Series) -> pl.Series:
 
 def _at_random(split: SplitSettings, sampler: HashSampler, events: pl.DataFrame) -> pl.Series:
     uniform = sampler.draw("part", events, *Col.PAIR)
+    if Col.SESSION in events.columns:
+        is_one_of_several = events.select(_IN_ONE_OF_SEVERAL_SESSIONS).to_series()
+        uniform = np.where(is_one_of_several, sampler.draw("part", events, Col.USER, Col.SESSION), uniform)
     if events[Col.SLATE].count():
         uniform = np.where(events[Col.SLATE].is_null(), uniform, sampler.draw("part", events, Col.USER, Col.SLATE))
     return part_of_draw(uniform, split)
+
+
+def _last(events: pl.DataFrame) -> pl.Series:
+    """A user's last session with a click is test, and the one before is validation. Their first always trains.
+
+    Outside sessions, a slate or else a moment stands for one.
+    """
+    moment, start = pl.col(Col.MOMENT), pl.col("start")
+    starts = pl.when(pl.col(Col.SLATE).is_null()).then(moment).otherwise(moment.min().over(Col.SLATE))
+    if Col.SESSION in events.columns:
+        starts = pl.when(_IN_ONE_OF_SEVERAL_SESSIONS).then(moment.min().over(Col.USER, Col.SESSION)).otherwise(starts)
+    rows = events.select(Col.USER, Col.CLICK, start=starts)
+    clicked = rows.filter(Col.CLICK).unique().filter(start > start.min().over(Col.USER)).sort(start)
+    cuts = clicked.group_by(Col.USER).agg(test=start.last(), validation=start.tail(2).first())
+    rows = rows.join(cuts, Col.USER, "left", maintain_order="left")
+    return _named(rows.select(pl.sum_horizontal(start >= pl.col(*Parts.HELD_OUT))).to_series())
 
 
 def _cuts(events: pl.LazyFrame, split: SplitSettings) -> pl.Series:

@@ -103,4 +103,6 @@ def _with_known_clicks(study: Study, log: Tables, requests: pl.DataFrame, since:
     clicks = requests.select(key).unique().join(events.join(users, Col.USER).join(items, Col.ITEM), Col.USER_ID)
     known = clicks.filter(pl.col(Col.TIME) < pl.col(Col.KNOWN_UNTIL)).group_by(key).agg(pl.col(Col.ITEM_ID).sort())
     excluded = pl.concat_list(pl.col(Col.EXCLUDE).fill_null([]), pl.col(Col.ITEM_ID).fill_null([]))
+    wants_repeats = pl.col(Col.OPTIONS).str.json_path_match("$.repeats").is_in(["include", "only"]).fill_null(False)
+    excluded = pl.when(~wants_repeats).then(excluded).otherwise(Col.EXCLUDE)
     return requests.join(known, key, "left", maintain_order="left").with_columns(excluded).drop(Col.ITEM_ID)

@@ -12,12 +12,13 @@ def collapse(events: pl.DataFrame, *also_by: str) -> pl.DataFrame:
     keys = [*also_by, *Col.PAIR]
     pair = pl.col(Col.USER).cast(pl.Int64) * 2**31 + pl.col(Col.ITEM)
     # In this order a pair's repeats stand together, which spares a hash table of every pair.
-    rows = events.select(*keys, *Col.FLAGS)
+    names = [*Col.FLAGS, *[Col.DISLIKE] * (Col.DISLIKE in events.columns)]
+    rows = events.select(*keys, *names)
     if also_by or not rows.select(pair).to_series().is_sorted():
         rows = rows.sort(*also_by, pair)
     starts = rows.select(pl.any_horizontal(pl.col(keys).ne_missing(pl.col(keys).shift()))).to_series()
     at = np.flatnonzero(starts.to_numpy())
-    flags = {flag: np.logical_or.reduceat(rows[flag].to_numpy(), at) for flag in Col.FLAGS}
+    flags = {flag: np.logical_or.reduceat(rows[flag].to_numpy(), at) for flag in names}
     return rows.select(keys).filter(starts).with_columns(**flags)
 
 
@@ -28,14 +29,23 @@ def pairs_by_part(events: pl.DataFrame) -> pl.DataFrame:
 
 
 def known_pairs(pairs: pl.DataFrame, randomised: pl.DataFrame | None) -> pl.DataFrame:
-    """The pairs that views are built from: those clicked, and those that a randomised log has too."""
+    """The pairs that views are built from: those clicked or disliked, and those that a randomised log has too."""
+    is_kept = pl.col(Col.CLICK) | is_disliked(pairs)
     if randomised is None:
-        return pairs.filter(Col.CLICK)
+        return pairs.filter(is_kept)
     marked = pairs.join(randomised, Col.PAIR, "left", maintain_order="left")
-    return pairs.filter(marked[Col.CLICK] | marked[Col.RELEVANT].is_not_null())
+    return pairs.filter(is_kept | marked[Col.RELEVANT].is_not_null())
+
+
+def is_disliked(rows: pl.DataFrame) -> pl.Expr:
+    return pl.col(Col.DISLIKE) if Col.DISLIKE in rows.columns else pl.lit(False)
+
+
+def is_excluded(exclude: str) -> pl.Expr:
+    """Whether `[evaluation] exclude` keeps a row's item out of its user's later lists."""
+    return {"clicked": pl.col(Col.CLICK), "liked": pl.col(Col.LIKE), "none": pl.lit(False)}[exclude]
 
 
 def past_items(pairs: pl.DataFrame, exclude: str) -> pl.DataFrame:
-    """The pairs that `[evaluation] exclude` keeps out of every list."""
-    flag = {"clicked": pl.col(Col.CLICK), "liked": pl.col(Col.LIKE), "none": pl.lit(False)}[exclude]
-    return pairs.filter(flag).select(Col.PAIR).unique().sort(Col.PAIR)
+    """The pairs that are kept out of every list."""
+    return pairs.filter(is_excluded(exclude) | is_disliked(pairs)).select(Col.PAIR).unique().sort(Col.PAIR)

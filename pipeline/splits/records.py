@@ -82,12 +82,14 @@ class SplitRecord(Record):
     post_click: Signal
     bought_likes: bool = False
     explored: bool = False
+    sessions_are_users: bool = False
 
     @classmethod
     def of(
         cls, study: Study, cuts: list[datetime] | None, parts: list[PartRecord], signal: Signal, bought: bool
     ) -> "SplitRecord":
         read = {"holdout": study.holdout, "post_click": signal, "bought_likes": bought, "explored": study.only_explores}
+        read["sessions_are_users"] = study.sessions_are_users
         return cls.model_validate({"cuts": cuts, "validation": parts[0], "test": parts[1], **read})
 
     @property

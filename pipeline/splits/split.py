@@ -33,6 +33,10 @@ class Period:
         return self.split.table(f"{self.name}_past")
 
     @property
+    def later_clicks(self) -> Path:
+        return self.split.table(f"{self.name}_clicks")
+
+    @property
     def impressions(self) -> Path:
         return self.split.table(f"{self.name}_showings")
 
@@ -47,7 +51,8 @@ class Period:
         return own if own.exists() else self.tables.table(table)
 
     def digest(self) -> object:
-        return [self.split.digest(self.name, f"{self.name}_past"), self.as_served and self.tables.digest("item_ages")]
+        own = self.split.digest(self.name, f"{self.name}_past", f"{self.name}_clicks")
+        return [own, self.as_served and self.tables.digest("item_ages")]
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from pipeline.splits.backtest import split_by_periods
 from pipeline.splits.hash_sampler import HashSampler, hash_ids
 from pipeline.splits.holdout import Splitter, splitter_of
 from pipeline.splits.impressions import HeldOut, of_part, write_impressions
+from pipeline.splits.later_clicks import later_clicks
 from pipeline.splits.pairs import known_pairs, pairs_by_part, past_items
 from pipeline.splits.post_click import choose_signal
 from pipeline.splits.records import SplitRecord, describe_part
@@ -32,9 +33,14 @@ def split_events(job: Job, tables: Tables) -> Split:
         return split_by_periods(job, tables)
     inputs = [tables.digest("events", "users", "slates", "randomised", "truth", "showings", "requests")]
     settings = [study.split.but(holdout=study.holdout), study.seed, study.only_explores, tables.record.catalogue]
-    settings += [study.evaluation.exclude, study.evaluation.mask_validation, study.evaluation.post_click]
+    settings += [
+        study.evaluation.exclude,
+        study.evaluation.mask_validation,
+        study.evaluation.post_click,
+        study.sessions_are_users,
+    ]
     build = partial(_build, study=study, tables=tables)
-    stage = job.workspace.stage("split", SplitRecord, build, version=6, inputs=[inputs, settings])
+    stage = job.workspace.stage("split", SplitRecord, build, version=7, inputs=[inputs, settings])
     periods = {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT}
     return Split(tables, tables, stage, dict(periods), (stage, Parts.TRAIN))
 
@@ -44,7 +50,7 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
     randomised, truth = (read_optional(tables, schema) for schema in (schemas.RANDOMISED, schemas.TRUTH))
     sampler = _sampler(study, tables)
     splitter = splitter_of(not_explored(store.scan(tables.table("events"))), study.holdout, study.split, sampler)
-    cuts, (pairs, shown) = splitter.cuts, _write_parts(folder, tables, splitter, randomised)
+    cuts, (pairs, shown, later) = splitter.cuts, _write_parts(folder, study, tables, splitter, randomised)
     train = pairs.filter(part_of == Parts.TRAIN)
     clicks = train.filter(Col.CLICK)
     if clicks.is_empty():
@@ -52,7 +58,7 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
             f"The {study.holdout} hold-out leaves no clicks to train on. Check [split], or bring more rows."
         )
     signal, bought = choose_signal(study, train)
-    builder = ViewBuilder(study, train, sizes, sampler, truth, signal)
+    builder = ViewBuilder(study, train, sizes, sampler, truth, signal, sizes.item)
     unbalanced = builder.with_popularity(clicks) if study.holdout == "intervened" else None
     records = []
     for part in Parts.HELD_OUT:
@@ -61,11 +67,12 @@ def _build(folder: Path, study: Study, tables: Tables) -> SplitRecord:
         # The server's impressions are no events, so no slate keeps their clicks on their own side of the cut.
         until = cuts[1] if cuts and study.served and part == Parts.VALIDATION else None
         drawn = None if randomised is None else known_before(randomised, until)
-        views, slates = builder.build(part, pairs.filter(part_of == part), shown.pop(part), past, drawn)
+        views, slates = builder.build(part, pairs.filter(part_of == part), shown.pop(part), later[part], past, drawn)
         period = HeldOut(part, partial(of_part, study, cuts, part), tables, clicks, cuts[0] if cuts else None, until)
         record = describe_part(builder.with_popularity(views), slates, unbalanced)
         records.append(record.with_impressions(write_impressions(folder, study, tables, [period])))
         store.write(schemas.VIEW_ROWS, views, folder / f"{part}.parquet", sizes)
+        store.write(schemas.LATER_CLICKS, later[part], folder / f"{part}_clicks.parquet", sizes)
         store.write(schemas.PAST, past, folder / f"{part}_past.parquet", sizes)
     return SplitRecord.of(study, cuts, records, signal, bought)
 
@@ -81,11 +88,12 @@ def _sampler(study: Study, tables: Tables) -> HashSampler:
 
 
 def _write_parts(
-    folder: Path, tables: Tables, splitter: Splitter, randomised: pl.DataFrame | None
-) -> tuple[pl.DataFrame, dict[str, Slates]]:
-    """Write `train` and `pairs`. Returns the `known_pairs` of every part, and each held-out part's slates."""
+    folder: Path, study: Study, tables: Tables, splitter: Splitter, randomised: pl.DataFrame | None
+) -> tuple[pl.DataFrame, dict[str, Slates], dict[str, pl.DataFrame]]:
+    """Write `train` and `pairs`. Returns the `known_pairs` of every part, and the held-out slates and clicks."""
     sizes, part_of, known = tables.record.sizes, pl.col(Col.PART), []
     slates: dict[str, list[Slates]] = {part: [] for part in Parts.HELD_OUT}
+    later: dict[str, list[pl.DataFrame]] = {part: [] for part in Parts.HELD_OUT}
     with (
         store.writing(schemas.EVENTS, folder / "train.parquet", sizes) as add_train,
         store.writing(schemas.PAIRS, folder / "pairs.parquet", sizes) as add_pairs,
@@ -98,4 +106,7 @@ def _write_parts(
             known.append(known_pairs(pairs, randomised))
             for part, found in slates.items():
                 found.append(Slates.of(events.filter(part_of == part)))
-    return pl.concat(known), {part: Slates.joined(found) for part, found in slates.items()}
+                so_far = events.filter(part_of > Parts.TRAIN, part_of <= part)
+                later[part].append(later_clicks(study, so_far, part_of == part))
+    joined = {part: Slates.joined(found) for part, found in slates.items()}
+    return pl.concat(known), joined, {part: pl.concat(found) for part, found in later.items()}

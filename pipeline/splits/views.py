@@ -12,6 +12,8 @@ from data_contracts.store import Sizes
 from pipeline.config.study import Signal, Study
 from pipeline.splits.balance import draw_balanced
 from pipeline.splits.hash_sampler import HashSampler
+from pipeline.splits.later_clicks import among, basket_rows, next_rows
+from pipeline.splits.pairs import past_items
 from pipeline.splits.post_click import with_both_kinds
 from pipeline.splits.records import POPULARITY, SlateCounts
 from pipeline.splits.slates import Slates
@@ -24,7 +26,7 @@ _ALL_RELEVANT = pl.lit(True).alias(Col.RELEVANT)
 class ViewBuilder:
     """`train` has a model's `known_pairs`, and `sizes` says how many users and items there are.
 
-    `signal` marks the relevant clicks of the `post_click` view.
+    `signal` marks the relevant clicks of the `post_click` view. The model knows the first `catalogue` items.
     """
 
     study: Study
@@ -33,6 +35,7 @@ class ViewBuilder:
     sampler: HashSampler
     truth: pl.DataFrame | None
     signal: Signal
+    catalogue: int
 
     @cached_property
     def popularity(self) -> NDArray[np.int64]:
@@ -47,10 +50,16 @@ class ViewBuilder:
         return rows.with_columns(pl.Series(POPULARITY, self._popularity(rows)))
 
     def build(
-        self, part: str, pairs: pl.DataFrame, shown: Slates, past: pl.DataFrame, randomised: pl.DataFrame | None
+        self,
+        part: str,
+        pairs: pl.DataFrame,
+        shown: Slates,
+        later: pl.DataFrame,
+        past: pl.DataFrame,
+        randomised: pl.DataFrame | None,
     ) -> tuple[pl.DataFrame, SlateCounts | None]:
-        """The rows of every view, from the part's pairs and slates. Users without training clicks go to `cold`."""
-        intervened = self.study.holdout == "intervened"
+        """The rows of every view, from a part's pairs, slates and clicks. Users with no training click go to `cold`."""
+        intervened, exclude = self.study.holdout == "intervened", self.study.evaluation.exclude
         fresh = pairs.filter(Col.CLICK).join(past, Col.PAIR, "anti", maintain_order="left")
         is_warm = self._is_warm(fresh)
         clicks = fresh.filter(is_warm)
@@ -75,8 +84,20 @@ class ViewBuilder:
             rank = pl.col(Col.PROBABILITY).rank("ordinal", descending=True).over(Col.USER)
             best = self.truth.filter(rank <= max(1, round(TRULY_LIKED_SHARE * len(self.popularity))))
             views[Views.TRUTH] = best.filter(self._is_warm(best)).with_columns(_ALL_RELEVANT)
+        if self.study.has_order:
+            always = past_items(self.train, exclude)
+            views[Views.NEXT] = next_rows(later, self.train, always, exclude, self.warm, self.catalogue)
+        if Col.SESSION in later.columns and not intervened:
+            views[Views.BASKET] = basket_rows(later, past, self.sampler, self.catalogue)
 
-        return pl.concat(_as_rows_of(name, views[name]) for name in Views.ALL if name in views), slates
+        rows = pl.concat((_as_rows_of(name, views[name]) for name in Views.ALL if name in views), how="diagonal")
+        if exclude != "none":
+            return rows.drop(Col.REPEAT, strict=False), slates
+        had = pl.concat(
+            each.select(Col.PAIR) for each in (self.train.filter(Col.CLICK), later.filter(~pl.col(Col.HELD_OUT)))
+        )
+        is_repeat = among(rows, had)
+        return rows.with_columns(repeat=rows.get_column(Col.REPEAT, default=is_repeat).fill_null(is_repeat)), slates
 
     def _randomised(self, part: str, pairs: pl.DataFrame) -> pl.DataFrame:
         in_half = (self.sampler.draw("half", pairs, Col.USER) < 0.5) == (part == Parts.VALIDATION)
@@ -91,5 +112,6 @@ class ViewBuilder:
 
 
 def _as_rows_of(view: str, rows: pl.DataFrame) -> pl.DataFrame:
-    rows = rows if view == Views.SLATE else rows.sort(Col.PAIR).with_columns(slate=pl.lit(None, pl.Int32))
+    order = [name for name in (Col.USER, Col.QUERY, Col.ITEM) if name in rows.columns]
+    rows = rows if view == Views.SLATE else rows.sort(order).with_columns(slate=pl.lit(None, pl.Int32))
     return schemas.only(schemas.VIEW_ROWS, rows.with_columns(view=pl.lit(view, schemas.ViewName)))

@@ -1,11 +1,12 @@
 """What a fit is given besides its data and settings, and what it gives back."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pipeline.config.settings import Settings
 from pipeline.scoring.scorer import Scorer
 
 MAIN = ""
@@ -49,6 +50,24 @@ class FitContext:
         if self.validator is None:
             return next(iter(options))
         return max(((self.validator(option[1]), option) for option in options), key=operator.itemgetter(0))[1]
+
+    def sweep(
+        self, options: Mapping[str, Sequence[Any]], given: Settings | None, scorer_of: Callable[..., Scorer]
+    ) -> tuple[dict[str, Any], Scorer]:
+        """Choose each setting that is None in `given`, in turn and from its `options`. The others start at their first.
+
+        `scorer_of` is called with the settings as keywords.
+        """
+        options = {**options, **{key: [own] for key, own in given or () if key in options and own is not None}}
+        chosen = {key: values[0] for key, values in options.items()}
+        best = scorer_of(**chosen)
+        trials = [(key, value) for key, values in options.items() for value in values[1:]]
+        if self.validator and trials:
+            figure = self.validator(best)
+            for key, value in trials:
+                if (found := self.validator(scorer := scorer_of(**chosen | {key: value}))) > figure:
+                    chosen[key], best, figure = value, scorer, found
+        return chosen, best
 
 
 @dataclass(frozen=True)

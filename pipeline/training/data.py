@@ -33,6 +33,7 @@ class Timeline:
     moment: Tensor
     click: Tensor
     timed: bool
+    session: Tensor | None = None
 
 
 class _OnFirstUse:
@@ -98,7 +99,8 @@ class TrainingData:
         user, item, moment = (each[events.click] for each in (events.user, events.item, events.moment))
         pair = torch.searchsorted(self.user * self.items + self.item, user * self.items + item)
         marks = torch.stack([self.engaged, self.like], 1)[pair]
-        return History.of(user, item, moment, marks, self.users, self.timeline.timed)
+        session = None if events.session is None else events.session[events.click]
+        return History.of(user, item, moment, marks, self.users, events.timed, session)
 
     @property
     def passed_over(self) -> Ragged:
