@@ -43,7 +43,7 @@ def outcome_of(
 ) -> Outcome:
     """The steps of `flows.study_flow` up to the choice of champion."""
     dataset, recipe = prepare_data(job, incumbent.objective if incumbent else ""), incumbent and incumbent.recipe
-    plan = plan_for(job.study, dataset, MethodChoice(methods))
+    plan = plan_for(job.study, dataset, MethodChoice(methods), job.device)
     features = build_features(job, dataset.log, leaderboard.features_needed(dataset, plan, recipe))
     dataset = with_periods(job, dataset, features)
     past = incumbent and DataHistory(recent=(Vitals(clicks=incumbent.clicks),))

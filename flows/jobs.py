@@ -26,7 +26,7 @@ def check(study: Study, workspace: Workspace, choice: MethodChoice) -> CheckSumm
         job = Job(study, recorded)
         dataset = prepare_data(job, _champions_objective(study, workspace))
         dataset = dataset.with_health(check_health(job, dataset.log, dataset.features, None))
-    return check_summary(study, dataset, plan_for(study, dataset, choice).statuses)
+    return check_summary(study, dataset, plan_for(study, dataset, choice, choose_device("auto")).statuses)
 
 
 def run(study: Study, workspace: Workspace, choice: MethodChoice, device: str, dask: str | None) -> RunSummary:

@@ -37,7 +37,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     split = tasks.split_log(job, tables)
     graph = tasks.build_graph(job, split)
     dataset = assemble(job, split, graph, incumbent.objective if incumbent else "")
-    plan = plan_for(job.study, dataset, choice)
+    plan = plan_for(job.study, dataset, choice, job.device)
     features = tasks.extract_features(job, tables, features_needed(dataset, plan, recipe))
     dataset = dataset.with_health(tasks.check_health(job, tables, features, records.history(registry)))
     dataset = tasks.record_periods(job, dataset, features)

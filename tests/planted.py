@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import normalize, one_hot
 
 from pipeline.config.profile import FeatureType, Profile
-from pipeline.methods import causalrec, cr, cwmi, dice, funnel, hcr, mf, mmgcn, two_tower, visual
+from pipeline.methods import causalrec, cr, cwmi, dice, funnel, hcr, mf, mmgcn, sasrec, two_tower, visual
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.validator import Validator
 from pipeline.metrics.views import View
@@ -19,8 +19,8 @@ from pipeline.training.settings import TrainingSettings
 
 USERS, ITEMS, BLOCKS = 60, 48, 4
 FEATURES = {"image": FeatureType("image", "exposure"), "body": FeatureType("text", "content")}
-# These can learn nothing of the blocks, which show in the clicks and not in the likes.
-IMPERSONAL = ("random", "popularity", "trending", "ctr", "ctr-deep", "funnel-deep-only")
+# These can learn nothing of the blocks, which show neither in repeats nor in likes.
+IMPERSONAL = ("random", "popularity", "trending", "repeat", "ctr", "ctr-deep", "funnel-deep-only")
 BY_GRADIENT = [name for name, method in BUILT_IN.items() if issubclass(method.settings, TrainingSettings)]
 
 _MODELS = {
@@ -31,6 +31,7 @@ _MODELS = {
     cr.fit: cr.Cr,
     hcr.fit: hcr.Hcr,
     cwmi.fit: cwmi.Cwmi,
+    sasrec.fit: sasrec.Sasrec,
     funnel.fit: funnel.FunnelModel,
     two_tower.fit: two_tower.TwoTower,
 }

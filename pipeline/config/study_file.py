@@ -11,8 +11,8 @@ from pipeline.config.formats import with_format_defaults
 from pipeline.config.study import Study
 
 DEFAULT_METHODS = (
-    *("random", "popularity", "trending", "ctr", "ctr-deep", "ease", "ease-rescaled", "ease-deep"),
-    *("content", "content-deep", "mf", "mf-penalised", "two-tower"),
+    *("random", "popularity", "trending", "repeat", "covisit", "ctr", "ctr-deep", "ease", "ease-rescaled", "ease-deep"),
+    *("content", "content-deep", "mf", "mf-penalised", "two-tower", "sasrec"),
     *("mf-pnsm", "dice", "vbpr", "causalrec", "mmgcn-frozen", "cr", "mmgcn", "mmgcn-ct", "hcr"),
     *("multi-interest", "cwmi", "funnel-deep-only", "funnel", "blend", "stack"),
 )

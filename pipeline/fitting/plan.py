@@ -17,6 +17,8 @@ from pipeline.methods.registry import BUILT_IN, Methods
 
 BLEND, STACK = "blend", "stack"
 WITHOUT_CAUSAL = "no-causal"
+# A study that spells out an earlier default set still gets its substitutes.
+_JOINED_LATER = {"repeat", "covisit", "sasrec", "funnel-deep-only", "funnel"}
 _VARIANTS = {f"{name}-{variant.suffix}": name for name, method in BUILT_IN.items() for variant in method.readings} | {
     f"{STACK}-{WITHOUT_CAUSAL}": STACK
 }
@@ -69,7 +71,9 @@ class Plan:
     biases: dict[str, str]
 
 
-def plan_methods(study: Study, profile: Profile, choice: MethodChoice, *, labelled: bool = True) -> Plan:
+def plan_methods(
+    study: Study, profile: Profile, choice: MethodChoice, device: str = "cpu", *, labelled: bool = True
+) -> Plan:
     """Check the settings of the chosen methods, and find those that this data and this machine can train.
 
     `labelled` says whether validation has rows that a stack can learn from.
@@ -78,13 +82,16 @@ def plan_methods(study: Study, profile: Profile, choice: MethodChoice, *, labell
     if choice.only is not None:
         labels = dict.fromkeys(_label_of(name, listed, choice.known) for name in choice.only)
         asked = {label: listed.get(label) or _spec(label, {}, choice.known) for label in labels}
-    is_default = listed.keys() >= set(DEFAULT_METHODS)
-    asked, replaced = _with_substitutes(asked, study, profile) if choice.only is None and is_default else (asked, {})
+    is_default = choice.only is None and listed.keys() >= set(DEFAULT_METHODS) - _JOINED_LATER
+    asked, replaced = _with_substitutes(asked, study, profile) if is_default else (asked, {})
     candidates = [spec for spec in asked.values() if isinstance(spec, MethodSpec)]
     for spec in candidates:
         _check_features(spec, profile)
     _check_labels(asked)
     reasons = {spec.label: replaced.get(spec.label) or spec.obstacle(profile) for spec in candidates}
+    for spec in candidates if is_default and device == "cpu" else ():
+        if spec.label in DEFAULT_METHODS and not spec.fixed:
+            reasons[spec.label] = reasons[spec.label] or spec.method.too_slow(profile)
     specs = tuple(spec for spec in candidates if not reasons[spec.label])
     if not specs:
         why = "; ".join(f"{label} {reason}" for label, reason in reasons.items())
@@ -97,8 +104,8 @@ def plan_methods(study: Study, profile: Profile, choice: MethodChoice, *, labell
     return Plan(specs, combiners, tuple(statuses), choice.known, biases)
 
 
-def plan_for(study: Study, dataset: Dataset, choice: MethodChoice) -> Plan:
-    return plan_methods(study, dataset.profile, choice, labelled=dataset.labels is not None)
+def plan_for(study: Study, dataset: Dataset, choice: MethodChoice, device: str = "cpu") -> Plan:
+    return plan_methods(study, dataset.profile, choice, device, labelled=dataset.labels is not None)
 
 
 def _with_substitutes(asked: Asked, study: Study, profile: Profile) -> tuple[Asked, dict[str, str]]:

@@ -20,10 +20,13 @@ class Ingredient(Settings):
     weight: float
 
 
-# Format 2 changed these methods' defaults. The values here give the model that format 1 meant.
-_FORMAT_1: dict[str, dict[str, Any]] = {
-    "cr": {"direct_effect": "personal", "strength": 1.0},
-    **{name: {"ids": False, "item_bias": False} for name in ("cwmi", "multi-interest", "mean-history")},
+# Each later format changed some methods' defaults. The values here give the model that the one before it meant.
+_EARLIER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
+    1: {
+        "cr": {"direct_effect": "personal", "strength": 1.0},
+        **{name: {"ids": False, "item_bias": False} for name in ("cwmi", "multi-interest", "mean-history")},
+    },
+    2: {"two-tower": {"recency": 1.0}},
 }
 
 
@@ -33,7 +36,7 @@ class Recipe(Settings):
     The weights of a `stacked` model are learnt again whenever it is trained.
     """
 
-    format: Literal[2] = 2
+    format: Literal[3] = 3
     name: str
     ingredients: tuple[Ingredient, ...]
     blend_penalty: float | None
@@ -41,12 +44,12 @@ class Recipe(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_format_1(cls, stored: Any) -> Any:
-        if not isinstance(stored, dict) or stored.get("format") != 1:
-            return stored
-        old = stored["ingredients"]
-        ingredients = [each | {"settings": _FORMAT_1.get(each["method"], {}) | each["settings"]} for each in old]
-        return stored | {"format": 2, "ingredients": ingredients}
+    def _from_earlier_formats(cls, stored: Any) -> Any:
+        while isinstance(stored, dict) and (defaults := _EARLIER_DEFAULTS.get(stored.get("format", 0))):
+            old = stored["ingredients"]
+            ingredients = [each | {"settings": defaults.get(each["method"], {}) | each["settings"]} for each in old]
+            stored = stored | {"format": stored["format"] + 1, "ingredients": ingredients}
+        return stored
 
     @property
     def substance(self) -> object:

@@ -25,6 +25,10 @@ class Need(NamedTuple):
 
 LIKES = Need("likes", lambda profile, _: profile.likes)
 TIMES = Need("`time` under [log]", lambda profile, _: profile.timed)
+AN_ORDER = Need(
+    "times, sessions, repeats, or a hold-out that goes by the order of the rows",
+    lambda profile, _: profile.timed or profile.sessions or profile.repeats or profile.ordered,
+)
 A_FEATURE = Need("an item feature", lambda profile, _: profile.features)
 EXPOSURE = Need("an exposure feature", lambda profile, _: profile.named(role="exposure"))
 CONTENT = Need("a content feature", lambda profile, _: profile.named(role="content"))
@@ -98,6 +102,7 @@ class Method(Generic[S]):
         fair_views: The views that can credit its correction, best first, if the others prefer the bias. A `causal`
             method is stopped, tuned and compared on these alone.
         substitute: For a built-in method that does not suit a large catalogue, the one that does.
+        too_slow: For a built-in method, given the profile, why the default set leaves it out on a CPU, if it does.
     """
 
     name: str
@@ -116,3 +121,4 @@ class Method(Generic[S]):
     bias: str = ""
     fair_views: Sequence[str] = ()
     substitute: Substitute | None = None
+    too_slow: Callable[[Profile], str | None] = lambda _: None

@@ -40,7 +40,7 @@ class Methods:
         """A notebook redefines a method without raising its `version`, so a passed method's fits are never reused."""
         passed: dict[str, Method[Any]] = {}
         for method in methods:
-            if method.name in BUILT_IN or passed.setdefault(method.name, method) is not method:
+            if method.name in _RESERVED or passed.setdefault(method.name, method) is not method:
                 raise InputError(f"Another method is already called '{method.name}'. Give yours a name of its own.")
         return cls({name: replace(method, version=uuid.uuid4().int) for name, method in passed.items()})
 

@@ -23,6 +23,17 @@ def trending(data: TrainingData, half_life: str) -> Trending:
     return Trending.of(data.item, data.time, data.items, microseconds(half_life))
 
 
+def best_half_life(data: TrainingData, context: FitContext) -> str:
+    """That of `trending`, for a method that leans on it. It is "none" if validation cannot say."""
+    if data.time is None or not context.by_time:
+        return "none"
+    return context.best((each, trending(data, each)) for each in HALF_LIVES)[0]
+
+
+def in_microseconds(half_life: str) -> int | None:
+    return None if half_life in ("none", "") else microseconds(half_life)
+
+
 def fit(data: TrainingData, settings: TrendingSettings, context: FitContext) -> Fit:
     options = [settings.half_life] if settings.half_life else HALF_LIVES
     half_life, scorer = context.best((each, trending(data, each)) for each in options)

@@ -1,11 +1,12 @@
 """Two towers, where the user's tower reads their history, so that there is no table of users.
 
-    u = normalise(Σ_history e_i)        v_i = normalise(its own vector + a projection of its features)
+    u = normalise(Σ_history r^n·e_i)     v_i = normalise(its own vector + a projection of its features)
     train:  softmax over items of u·v_i / τ + log(1 + p_i)
     score = u·v_i / τ + b·log(1 + p_i)
 
 Each step splits a user's clicks at random into a history and targets. The offset takes up popularity, so b is a dial
-from pure interest (0) to clicks as logged (1).
+from pure interest (0) to clicks as logged (1). n counts the later moments at which the user clicked, and
+training has r = 1.
 """
 
 from collections.abc import Iterator
@@ -26,11 +27,12 @@ from pipeline.scoring.user_vectors import SumOfClicks
 from pipeline.training import MAIN, Fit, FitContext, Model, TrainingData, TrainingSettings, Width, lookup, table, train
 
 POPULARITY_WEIGHTS = (0.5, 0.0, 0.2, 0.3, 0.4, 0.6, 0.8, 1.0)
-_WORTH_SAMPLING = 4
+RECENCIES = (1.0, 0.95, 0.85, 0.7, 0.5)
+WORTH_SAMPLING = 4
 
 
 class TwoTowerSettings(TrainingSettings):
-    """`temperature` is τ. `popularity_weight` is b, and is chosen on validation when it is None.
+    """`temperature` is τ. `popularity_weight` is b and `recency` is r. Each is chosen on validation if it is None.
 
     A batch counts users. In a catalogue of over four times `negatives` items, the softmax is over that many drawn ones.
     `features` is all of them when it is None.
@@ -41,6 +43,7 @@ class TwoTowerSettings(TrainingSettings):
     temperature: PositiveFloat | None = None
     history_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
     popularity_weight: NonNegativeFloat | None = None
+    recency: Annotated[float, Field(gt=0, le=1)] | None = None
     features: tuple[str, ...] | None = None
 
     def defaults_for(self, profile: Profile) -> dict[str, Any]:
@@ -53,7 +56,7 @@ def _features(profile: Profile, settings: TwoTowerSettings) -> list[str]:
     return profile.named() if settings.features is None else list(settings.features)
 
 
-def _unit(rows: Tensor) -> Tensor:
+def unit(rows: Tensor) -> Tensor:
     """torch's `normalize`, with a gradient that costs half as much."""
     return rows * rows.square().sum(1, keepdim=True).clamp(min=1e-24).rsqrt()
 
@@ -106,7 +109,7 @@ class TwoTower(Model[TwoTowerSettings, TowerBatch]):
         turn = (place + (uniform(len(counts)) * counts).long()[row]) % counts[row]
         in_history = (turn == 0) | ((turn > 1) & (uniform(len(row)) < self.settings.history_share))
         sampled = None
-        if self.data.items > _WORTH_SAMPLING * self.settings.negatives:
+        if self.data.items > WORTH_SAMPLING * self.settings.negatives:
             sampled = torch.searchsorted(self.cumulative, (1 - uniform(self.settings.negatives)) * self.cumulative[-1])
         return TowerBatch(items, starts, row, in_history, sampled)
 
@@ -143,14 +146,14 @@ class TwoTower(Model[TwoTowerSettings, TowerBatch]):
         assert self.settings.temperature is not None
         sparse = rows is self.e and len(places) < len(rows)
         history = embedding_bag(places, rows, batch.starts, mode="sum", per_sample_weights=1 - is_target, sparse=sparse)
-        return _unit(history) / self.settings.temperature
+        return unit(history) / self.settings.temperature
 
     def item_vectors(self, items: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """v of these clicked items or of the whole catalogue, and their own vectors."""
         own = self.own * self.known[:, None] if items is None else lookup(self.own, items)
         if not self.features.shape[1]:
-            return _unit(own), own
-        return _unit(own + (self.features if items is None else self.features[items]) @ self.project), own
+            return unit(own), own
+        return unit(own + (self.features if items is None else self.features[items]) @ self.project), own
 
     def freeze(self) -> dict[str, Scorer]:
         assert self.settings.temperature is not None
@@ -162,17 +165,29 @@ class TwoTower(Model[TwoTowerSettings, TowerBatch]):
 
 def fit(data: TrainingData, settings: TwoTowerSettings, context: FitContext) -> Fit:
     fitted = train(TwoTower, data, settings, context)
-    scorer, offset = fitted.readings[MAIN], data.popularity.float().log1p()[:, None]
+    scorer = fitted.readings[MAIN]
     assert isinstance(scorer, Dot)
-    weights = POPULARITY_WEIGHTS if settings.popularity_weight is None else [settings.popularity_weight]
-    options = ((b, replace(scorer, items=torch.cat([scorer.items[:, :-1], b * offset], 1))) for b in weights)
-    b, best = context.best(options)
-    return replace(fitted, readings={MAIN: best}, chosen=fitted.chosen | {"popularity_weight": b})
+    users = scorer.users
+    assert isinstance(users, SumOfClicks)
+
+    def scorer_of(recency: float, popularity_weight: float) -> Scorer:
+        return with_popularity(replace(scorer, users=replace(users, decay=recency)), data, popularity_weight)
+
+    options = {"recency": RECENCIES if data.profile.ordered else [1.0], "popularity_weight": POPULARITY_WEIGHTS}
+    chosen, best = context.sweep(options, settings, scorer_of)
+    return replace(fitted, readings={MAIN: best}, chosen=fitted.chosen | chosen)
+
+
+def with_popularity(scorer: Dot, data: TrainingData, weight: float) -> Dot:
+    """The scorer with this weight on its last column, which is log(1 + clicks)."""
+    return replace(
+        scorer, items=torch.cat([scorer.items[:, :-1], weight * data.popularity.float().log1p()[:, None]], 1)
+    )
 
 
 def _bytes(profile: Profile, settings: TwoTowerSettings) -> int:
     """Two tables with Adam's moments, gradients and copies; a batch's logits; and the clicks."""
-    logits = 4 * 4 * 1024 * min(profile.items, _WORTH_SAMPLING * settings.negatives)
+    logits = 4 * 4 * 1024 * min(profile.items, WORTH_SAMPLING * settings.negatives)
     return 4 * 16 * profile.items * settings.dim + logits + 100 * profile.clicks
 
 
@@ -185,6 +200,6 @@ METHODS = [
         features=_features,
         space={"learning_rate": LogRange(1e-3, 2e-2), "temperature": LogRange(0.05, 0.5)},
         memory=_bytes,
-        version=2,
+        version=3,
     )
 ]

@@ -55,7 +55,18 @@ def test_the_default_set_skips_what_the_data_cannot_train(tmp_path):
     assert (statuses["dice"], statuses["causalrec"]) == (None, "needs an image feature")
     features = {"poster": FeatureType("image", "exposure"), "plot": FeatureType("text", "content")}
     rich = Profile(users=100, items=50, clicks=1000, likes=10, features=features, timed=True, non_clicks=9)
-    assert {row["status"] for row in plan(tmp_path, profile=rich).statuses} == {"ok"}
+    assert [row["method"] for row in plan(tmp_path, profile=rich).statuses if row["status"] != "ok"] == ["sasrec"]
+
+
+def test_sasrec_is_a_default_on_a_gpu_or_where_it_is_cheap_and_runs_if_it_is_asked_for(tmp_path):
+    def runs(profile, *overrides, only=None, device="cpu"):
+        study = load_study(write_study(tmp_path), overrides)
+        return "sasrec" in [spec.label for spec in plan_methods(study, profile, MethodChoice(only), device).specs]
+
+    long, short = Profile(600, 2000, 100_000, timed=True), Profile(20_000, 12_000, 150_000, ordered=True)
+    assert (runs(long), runs(short), runs(long, device="cuda")) == (False, True, True)
+    assert runs(long, "methods.sasrec.dim=32")
+    assert runs(long, only=["sasrec"])
 
 
 @pytest.mark.parametrize(("items", "gigabytes", "why"), [(46_000, 1000, "is slow"), (15_000, 2, "needs about 4.5 GB")])

@@ -141,7 +141,7 @@ def test_a_feature_row_of_zeros_stays_finite(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["vbpr", "dvbpr", "causalrec", "mmgcn-frozen", "cr", "hcr", "cwmi", "content", "two-tower"]
+    "name", ["vbpr", "dvbpr", "causalrec", "mmgcn-frozen", "cr", "hcr", "cwmi", "content", "two-tower", "sasrec"]
 )
 def test_an_item_without_clicks_is_scored_from_its_media(name):
     new = torch.arange(ITEMS - BLOCKS, ITEMS).expand(USERS, -1)

@@ -54,7 +54,7 @@ def test_the_fold_in_leaves_a_trained_users_scores_as_they_were(name):
         assert_close(scorer.score(query), trained[suffix].score(query), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", PERSONAL)
+@pytest.mark.parametrize("name", [name for name in PERSONAL if name not in ("covisit", "sasrec")])
 def test_a_method_of_distinct_pairs_is_not_moved_by_repeats(name):
     once, again = (variants(name)[MAIN].score(query) for query in (stranger(20, 9), stranger(20, 9, 20, 20)))
     assert_close(again, once)
@@ -65,7 +65,7 @@ def test_no_stored_scorer_keeps_lists_of_users_items(name, tmp_path):
     for scorer in variants(name).values():
         scorer.save(tmp_path, "model")
         # The one list of lists that is learnt is that of each item's targets.
-        assert (tmp_path / "model.json").read_text().count('"Ragged"') == name.startswith("ease-sparse")
+        assert (tmp_path / "model.json").read_text().count('"Ragged"') == name.startswith(("ease-sparse", "covisit"))
 
 
 @pytest.mark.parametrize("name", [*BUILT_IN, "blend"])
@@ -84,7 +84,7 @@ def test_a_user_with_no_new_click_keeps_their_scores_through_a_refresh_and_savin
         assert refreshed.explain(after, slates).keys() == scorer.explain(before).keys()
 
 
-@pytest.mark.parametrize("name", PERSONAL)
+@pytest.mark.parametrize("name", [name for name in PERSONAL if name != "covisit"])
 def test_a_refresh_places_new_items_by_their_first_clicks_or_their_features(name):
     # Items 48 to 51 are clicked by a user of each block, 52 to 55 have only features, and 56 has nothing.
     block = torch.arange(BLOCKS)
