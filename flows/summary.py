@@ -33,6 +33,7 @@ class CheckSummary(TypedDict):
     name: str
     objective: str
     data: dict[str, Any]
+    repeats: dict[str, float]
     overview: dict[str, Any]
     split: dict[str, Any]
     tables: dict[str, str]
@@ -46,6 +47,7 @@ class RunSummary(CheckSummary):
     results: list[Result]
     validation: list[Result]
     cold_users: list[Result]
+    baskets: list[Result]
     chance: list[Result]
     comparisons: list[dict[str, Any]]
     floors: list[dict[str, Any]]
@@ -78,6 +80,7 @@ def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) ->
         "name": study.name,
         "objective": str(dataset.objective),
         "data": dataset.log.record.data.model_dump(),
+        "repeats": {f"{flag}s": each.share for flag, each in dataset.log.record.repeats.items()},
         "overview": dataset.health.overview.as_json(),
         "split": dataset.split.record.model_dump(mode="json", exclude_none=True),
         "tables": {name: str(path) for name, path in tables.items()},
@@ -104,6 +107,7 @@ def run_summary(
         "results": [row for each in outcome.test.values() for row in each.results],
         "validation": [row for each in outcome.leaderboard.validation.values() for row in each.results],
         "cold_users": outcome.cold,
+        "baskets": outcome.baskets,
         "chance": outcome.floors[CHANCE].results,
         "comparisons": [asdict(each) for each in outcome.comparisons.methods],
         "floors": [asdict(each) for each in outcome.comparisons.floors],

@@ -62,6 +62,8 @@ def _show_overview(summary: CheckSummary) -> None:
         ids = overview[kind]
         busiest = f"The busiest, {ids['busiest']!r}, has {per_cent(ids['share'])} of the clicks."
         _say(f"{kind.capitalize()}s include {', '.join(map(repr, ids['examples']))}. {busiest}")
+    of_likes = f", and {per_cent(summary['repeats']['likes'])} of the likes" * bool(data["likes"])
+    _say(f"Repeats of a user's earlier items are {per_cent(summary['repeats']['clicks'])} of the clicks{of_likes}.")
     counts = ("rows", "clicks", "engaged", "likes")
     _table(["event", *counts], ([row["kind"], *(f"{row[key]:,}" for key in counts)] for row in overview["events"]))
 

@@ -61,7 +61,7 @@ def lures(data: TrainingData, seed: int) -> list[Bias]:
     if needs:
         why = f"{concentration} That may only mean that they are good, or are shown more."
         return [
-            unknown(bias, " and ".join(needs), why * (bias == "popularity"))
+            unknown(bias, ", as well as ".join(needs), why * (bias == "popularity"))
             for bias in ("popularity", "visual", "clickbait")
         ]
     items = _halves(trial_fit(data, _SETTINGS.but(features=tuple(data.features)), FitContext(seed, label="biases"), 2))

@@ -167,9 +167,19 @@ def _of_methods(
     yield from against_baseline(winner, (objective,))
 
 
+def _is_the_champions(results: TestResults, view: str) -> bool:
+    """Baskets may be answered in its place, and a session that straddles a cut is no user who came back."""
+    split = results.dataset.split.record
+    if split.sessions_are_users and results.dataset.objective.view == Views.NEXT and split.cuts:
+        return view in Views.WITH_HISTORIES
+    return not (view == Views.BASKET and results.baskets)
+
+
 def _trades(results: TestResults, winner: str) -> Iterator[_Pair]:
     """Each view's baseline is the best on test, so that no loss hides behind a weak one. Nothing is chosen by it."""
     for view, metric in results.headlines.items():
+        if not _is_the_champions(results, view):
+            continue
         listed = best_baseline(results.test, view, metric, besides=winner)
         rivals = [_Pair(winner, name, "trade", view) for name in (listed, POPULARITY) if name and name != winner]
         if rivals:

@@ -6,8 +6,10 @@ import numpy as np
 import polars as pl
 
 from data_contracts import Col
+from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.logged import OWN_ITEM, replay
+from pipeline.fitting.baskets import Baskets
 from pipeline.metrics.objective import REWARDS
 from pipeline.metrics.off_policy import Floats, Rows, estimates, guessed_rewards, support
 from pipeline.scoring.ragged import PADDING
@@ -17,11 +19,12 @@ EFFECTIVE_ROWS, NO_SUPPORT = "effective_rows", "no_support"
 
 
 def replayed(
-    dataset: Dataset, part: str, scorers: Iterable[Scorer], device: str
+    dataset: Dataset, part: str, scorers: Iterable[Scorer], device: str, baskets: Baskets | None = None
 ) -> tuple[pl.DataFrame, dict[str, float]]:
     """A row of metrics for each user, and those that are not means. What the log cannot tell is null throughout."""
     periods = zip(dataset.split.periods[part], scorers, strict=True)
-    logged = (replay(dataset, period, scorer, device) for period, scorer in periods)
+    together = baskets.scorer(tensors.known_of(dataset, device)) if baskets else None
+    logged = (replay(dataset, period, scorer, device, together) for period, scorer in periods)
     rows = pl.concat(_weighted(each) for each in logged if len(each))
     users, weights = _users(rows), rows["weight"].to_numpy()
     covered = support(users, weights)

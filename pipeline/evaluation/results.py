@@ -9,7 +9,7 @@ from pipeline.config.errors import InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.objectives import usual_objective
 from pipeline.evaluation.stage import Evaluation, Measurement, Result, cutoffs, measure
-from pipeline.evaluation.untrained import CHANCE, measure_fallback, measure_floors
+from pipeline.evaluation.untrained import CHANCE, measure_baskets, measure_fallback, measure_floors
 from pipeline.fitting.trained import TrainedModel
 from pipeline.storage.job import Executor, Job, in_turn
 from pipeline.storage.workspace import Record
@@ -19,7 +19,7 @@ from pipeline.storage.workspace import Record
 class TestResults:
     """`test` has every model by name, and `floors` chance and popularity. `headlines` has each view's metric.
 
-    `cold` has the fallback's metrics for the users whom it has to serve.
+    `cold` has the fallback's metrics for the users whom it has to serve, and `baskets` those of `bought-together`.
     """
 
     dataset: Dataset
@@ -27,6 +27,7 @@ class TestResults:
     floors: dict[str, Measurement]
     headlines: dict[str, str]
     cold: list[Result]
+    baskets: list[Result]
     per_user: Path
 
 
@@ -48,7 +49,8 @@ def measure_all(job: Job, dataset: Dataset, models: list[TrainedModel], executor
         raise InputError(
             f"No test user has a value for {dataset.objective}. Set another `objective` under [evaluation]."
         )
-    return TestResults(dataset, test, floors, headlines, measure_fallback(job, dataset), joined.table("per_user"))
+    cold, baskets = measure_fallback(job, dataset), measure_baskets(job, dataset)
+    return TestResults(dataset, test, floors, headlines, cold, baskets, joined.table("per_user"))
 
 
 def _headlines(job: Job, dataset: Dataset) -> dict[str, str]:

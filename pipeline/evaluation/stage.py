@@ -16,6 +16,7 @@ from pipeline.dataset import held_out
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.logged import logged_inputs
 from pipeline.evaluation.off_policy import replayed
+from pipeline.fitting.baskets import choose_baskets
 from pipeline.fitting.trained import TrainedModel
 from pipeline.metrics.evaluator import Evaluator
 from pipeline.metrics.statistics import Sample, estimate
@@ -24,6 +25,9 @@ from pipeline.scoring.scorer import Scorer
 from pipeline.splits.split import Period
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
+
+_OBJECTIVE_QUERIES: dict[str, int] = {Parts.VALIDATION: 20_000, Parts.TEST: 100_000}
+_OTHER_QUERIES = 4000
 
 
 class Result(TypedDict):
@@ -116,7 +120,9 @@ def _inputs(job: Job, dataset: Dataset, part: str) -> object:
         [each.tables.digest("users", "truth"), each.split.digest(f"{each.name}_users")]
         for each in dataset.split.periods[part]
     ]
-    return [held_out.view_inputs(dataset, part), logged_inputs(dataset, part), periods, cutoffs(job, dataset)]
+    logged = (replayed_rows := logged_inputs(dataset, part)) and [replayed_rows, choose_baskets(job, dataset)]
+    sizes = [_most_queries(dataset, part, view) for view in Views.WITH_HISTORIES if view in dataset.views(part)]
+    return [held_out.view_inputs(dataset, part), logged, periods, cutoffs(job, dataset), sizes]
 
 
 class _ViewTable(NamedTuple):
@@ -132,9 +138,11 @@ def _metrics(
     """Metrics on these views, from a scorer for each period. Each user's values are averaged over the periods."""
     found: dict[str, list[_ViewTable]] = {name: [] for name in names if name != Views.OFF_POLICY}
     for period, scorer in zip(dataset.split.periods[part], scorers, strict=True):
-        views = {name: view for name, view in held_out.load_views(dataset, period, job.device).items() if name in names}
+        views = held_out.load_views(dataset, period, job.device, names)
         if not views:
             continue
+        for name in views.keys() & Views.WITH_HISTORIES:
+            views[name] = views[name].sample(_most_queries(dataset, part, name) // len(scorers))
         user_ids = store.read(schemas.USERS, period.ids("users"))[Col.USER_ID]
         for name, metrics in _evaluator(job, dataset, period, views).measure(scorer, views).items():
             columns = {key: pl.Series(each.cpu().numpy(), nan_to_null=True) for key, each in metrics.per_user.items()}
@@ -142,8 +150,15 @@ def _metrics(
             found[name].append(_ViewTable(rows, metrics.overall))
     tables = {name: _over_periods(periods) for name, periods in found.items()}
     if Views.OFF_POLICY in names:
-        tables[Views.OFF_POLICY] = _ViewTable(*replayed(dataset, part, scorers, job.device))
+        tables[Views.OFF_POLICY] = _ViewTable(
+            *replayed(dataset, part, scorers, job.device, choose_baskets(job, dataset))
+        )
     return tables
+
+
+def _most_queries(dataset: Dataset, part: str, view: str) -> int:
+    """A view with a query for each click can cost many times what the others do, so a large one is sampled."""
+    return _OTHER_QUERIES if view != dataset.objective.view else _OBJECTIVE_QUERIES[part]
 
 
 def _over_periods(periods: Sequence[_ViewTable]) -> _ViewTable:

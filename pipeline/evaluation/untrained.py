@@ -1,4 +1,4 @@
-"""The lists that need no training, measured in every run: chance, the most clicked items, and the fallback."""
+"""The lists that need no training, measured in every run: chance, the most clicked items, the fallback and baskets."""
 
 from collections.abc import Iterable
 
@@ -6,6 +6,7 @@ from data_contracts import Parts, Views
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Measurement, Result, measure_untrained
+from pipeline.fitting.baskets import TOGETHER, choose_baskets
 from pipeline.fitting.fallback import fallback_half_life, fallback_scorer
 from pipeline.methods.chance import chance_scorer
 from pipeline.scoring.rules.counts import Popularity
@@ -33,3 +34,12 @@ def measure_fallback(job: Job, dataset: Dataset) -> list[Result]:
     half_life = fallback_half_life(job, dataset)
     scorer = fallback_scorer(tensors.known_of(dataset, job.device), half_life)
     return measure_untrained(job, dataset, FALLBACK, scorer, [Views.COLD], half_life).results
+
+
+def measure_baskets(job: Job, dataset: Dataset) -> list[Result]:
+    """Test metrics of what answers a basket in the champion's place, if anything does."""
+    baskets = choose_baskets(job, dataset)
+    if not (baskets and baskets.answers_baskets and Views.BASKET in dataset.split.record.test.views):
+        return []
+    scorer = baskets.scorer(tensors.known_of(dataset, job.device))
+    return measure_untrained(job, dataset, TOGETHER, scorer, [Views.BASKET], baskets).results

@@ -7,8 +7,11 @@ from typing_extensions import TypedDict
 
 from data_contracts import Views
 from pipeline.config.wording import listed
+from pipeline.dataset.data_findings import HIDDEN_REPEATS
 from pipeline.evaluation.comparisons import Comparison
 from pipeline.evaluation.untrained import CHANCE, POPULARITY
+from pipeline.fitting.spec import MethodSpec
+from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.objective import REWARDS
 from pipeline.report.forecast import change_in
 from pipeline.report.glossary import change, few, view_words
@@ -24,6 +27,7 @@ TRADE_VERBS = {
 }
 # A loss that the test part is too small to confirm is still a risk, if it may be this large.
 _RISKY_LOSS = 0.1
+_CHEAP = ("trending", "ctr", "covisit")
 _BASELINE = "a standard method with no causal part"
 _FLOORS = {CHANCE: "chance", POPULARITY: "popularity (the same most-clicked list for everyone)"}
 
@@ -75,9 +79,27 @@ def advise(outcome: Outcome) -> Decision:
         return Decision(advice="test", reason=f"{lead}, but would get fewer {listed(fewer)} than the logged lists did.")
     if few(users):
         return Decision(advice="test", reason=f"{lead}, but that rests on {few(users)}.")
+    if missing := listed(_cheap_and_not_run(outcome)):
+        return Decision(advice="test", reason=f"{lead}, but was not compared with {missing}, which may do as well.")
+    if any(each.kind == HIDDEN_REPEATS for each in outcome.dataset.findings):
+        doubt = "lists no repeats, and this log has many. Set `exclude` under [evaluation] to say whether it should"
+        return Decision(advice="test", reason=f"{lead}, but {doubt}.")
     if gains or outcome.winner.is_plain:
         return Decision(advice="ship", reason=f"{lead}, and clearly loses on nothing that was measured.")
     return Decision(advice="test", reason=f"{lead}, but is not clearly better than the best standard method.")
+
+
+def _cheap_and_not_run(outcome: Outcome) -> list[str]:
+    """The baselines that only count, that this data allows, and that have no figures."""
+    dataset, components = (
+        outcome.dataset,
+        (each for tested in outcome.test.values() for each in tested.model.components),
+    )
+    run = {each.spec.method.name for each in components}
+    # Where no repeat can be listed, `repeat` is `trending`.
+    has_repeats = dataset.profile.repeats and dataset.graph.stage.record.exclude != "clicked"
+    specs = (MethodSpec.of(name, BUILT_IN[name], {}) for name in (*_CHEAP, *["repeat"] * bool(has_repeats)))
+    return [spec.label for spec in specs if spec.label not in run and not spec.unmet_need(dataset.profile)]
 
 
 def trade_sentence(outcome: Outcome) -> str:

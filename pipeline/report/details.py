@@ -9,16 +9,16 @@ from scipy.stats import kendalltau
 from data_contracts import Views, schemas, store
 from pipeline.config.findings import sentences
 from pipeline.evaluation.off_policy import EFFECTIVE_ROWS, NO_SUPPORT
-from pipeline.evaluation.stage import Measurement, cutoffs
+from pipeline.evaluation.stage import Measurement, Result, cutoffs
 from pipeline.evaluation.untrained import CHANCE
 from pipeline.fitting.criterion import criterion_of
-from pipeline.metrics.evaluator import SEGMENTS
+from pipeline.metrics.evaluator import REPEAT_KINDS, SEGMENTS
 from pipeline.metrics.objective import REWARDS
 from pipeline.metrics.ranking import CATALOGUE_RECALL
 from pipeline.report import charts
 from pipeline.report.bias import describe_bias
 from pipeline.report.forecast import change_in
-from pipeline.report.glossary import metric_note, view_words
+from pipeline.report.glossary import metric_note, repeats_view, view_words
 from pipeline.report.samples import sample_lists
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
@@ -45,6 +45,8 @@ def details(job: Job, outcome: Outcome) -> dict[str, Any]:
         "segment_view": view,
         "k": k,
         "segments": {name: [each.find(view, metric) for metric in by_segment] for name, each in tested.items()},
+        "repeats_view": repeats_view(outcome),
+        "repeats": _repeats(outcome, k),
         "bias": describe_bias(dataset, items),
         "agreement": _agreement(outcome),
         "curves": _curves(outcome),
@@ -79,6 +81,15 @@ def _board(outcome: Outcome, view: str, metric: str) -> dict[str, Any]:
     about = "Items shown at random." if metric.startswith(CATALOGUE_RECALL) else view_words(outcome.dataset, view).note
     note = " ".join([about, metric_note(metric), metric_note("auc") if rows[0]["auc"] else ""])
     return {"view": view, "metric": metric, "note": note, "rows": rows, "scale": scale}
+
+
+def _repeats(outcome: Outcome, k: int) -> dict[str, list[Result | None]]:
+    """Each model's recall of repeats and of new items, if repeats may be listed and there are any."""
+    view = repeats_view(outcome)
+    rows = {
+        name: [each.find(view, f"{kind}_recall@{k}") for kind in REPEAT_KINDS] for name, each in outcome.test.items()
+    }
+    return {name: cells for name, cells in rows.items() if cells[0]}
 
 
 def _replays(outcome: Outcome) -> list[dict[str, Any]]:

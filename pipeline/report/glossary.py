@@ -6,6 +6,7 @@ from data_contracts import Col, Views
 from pipeline.config.wording import per_cent
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.comparisons import Comparison
+from pipeline.evaluation.results import TestResults
 
 FEW_USERS = 30
 
@@ -51,6 +52,15 @@ _VIEWS: dict[str, ViewWords] = {
         "Each logged impression at which a model would have shown the same item counts for 1 over its "
         "propensity. That assumes that a click depends only on the item and its position.",
     ),
+    Views.NEXT: ViewWords(
+        "the next click",
+        "Each held-out click, from all that its user did before it, as the server would be asked. Visitors whom the "
+        "model has never seen count too, from their second click on.",
+    ),
+    Views.BASKET: ViewWords(
+        "the rest of a basket",
+        "Half of the items of each held-out session, from the other half.",
+    ),
     Views.TRUTH: ViewWords(
         "the simulator's true likes",
         "The simulator's own probability of a like, over the whole catalogue. No real log has it, "
@@ -72,6 +82,12 @@ _METRICS = {
 def view_words(dataset: Dataset, view: str) -> ViewWords:
     signal = "likes" if dataset.split.record.post_click == Col.LIKE else "engagement"
     return ViewWords(*(text.format(signal=signal) for text in _VIEWS[view]))
+
+
+def repeats_view(results: TestResults) -> str:
+    """The view on which repeats and new items are told apart: the objective's, if it ranks the catalogue."""
+    view = results.dataset.objective.view
+    return Views.NATURAL if view in (*Views.WITH_CANDIDATES, Views.OFF_POLICY) else view
 
 
 def metric_note(metric: str) -> str:

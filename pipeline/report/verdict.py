@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from data_contracts import Views
 from pipeline.config.findings import Finding, sentences
-from pipeline.config.wording import figure, listed
+from pipeline.config.wording import figure, listed, per_cent
 from pipeline.evaluation.comparisons import Comparison
+from pipeline.evaluation.stage import cutoffs
 from pipeline.evaluation.untrained import CHANCE
+from pipeline.metrics.evaluator import REPEAT_KINDS
 from pipeline.report.decision import TRADE_VERBS, stack_sentences, unbeaten_floors
-from pipeline.report.glossary import change, few
+from pipeline.report.glossary import change, few, repeats_view
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
 
@@ -17,6 +19,7 @@ _VERBS = {"better": "is better than", "worse": "is worse than", "no clear differ
 
 def verdict(job: Job, outcome: Outcome) -> list[str]:
     of_champion = *_champion(outcome), *sentences(model_findings(outcome)), *_standing(outcome)
+    of_champion += (*_repeats(job, outcome), *_baskets(outcome))
     return [*of_champion, *_methods(outcome), *stack_sentences(outcome), *_limits(job, outcome)]
 
 
@@ -82,6 +85,27 @@ def _standing(outcome: Outcome) -> Iterator[str]:
         )
 
 
+def _repeats(job: Job, outcome: Outcome) -> Iterator[str]:
+    view, k = repeats_view(outcome), cutoffs(job, outcome.dataset)[1]
+    repeat, new = (outcome.test[outcome.winner.name].find(view, f"{kind}_recall@{k}") for kind in REPEAT_KINDS)
+    if repeat and new:
+        yield (
+            f"Its first {k} items hold {per_cent(repeat['value'])} of what a user went on to have again, and "
+            f"{per_cent(new['value'])} of what was new to them. A list of repeats looks accurate, and may sell nothing "
+            "extra: people would have come back for those anyway. A request's `repeats` gives either kind alone."
+        )
+
+
+def _baskets(outcome: Outcome) -> Iterator[str]:
+    metric = outcome.headlines.get(Views.BASKET, "")
+    if row := next((each for each in outcome.baskets if each["metric"] == metric), None):
+        own = figure(outcome.test[outcome.winner.name].value(Views.BASKET, metric))
+        yield (
+            f"A basket that is sent as the history is answered by what shares sessions with it ({row['method']}). That "
+            f"reaches {figure(row['value'])} in {Views.BASKET}/{metric}, where the champion itself would reach {own}."
+        )
+
+
 def _methods(outcome: Outcome) -> Iterator[str]:
     judged: dict[tuple[str, str], list[Comparison]] = {}
     for each in outcome.comparisons.methods:
@@ -117,6 +141,11 @@ def _limits(job: Job, outcome: Outcome) -> Iterator[str]:
             "remove, so it favours the model that keeps it. A small randomised log can. Show a few hundred users about "
             "ten items each, picked uniformly at random, record what they like, and name that file under "
             "[randomised_log]. Or let `recause serve --explore` draw them."
+        )
+    if outcome.dataset.split.record.holdout == "last":
+        yield (
+            "The last hold-out flatters: a model trains on other users' clicks from after the click that it is tested "
+            "on. It is for comparing with papers, and for logs without times."
         )
     seeds = job.study.evaluation.seeds
     if seeds == 1:

@@ -27,7 +27,9 @@ def refresh_model(job: Job, model: Recommender, digest: str, today: Snapshot) ->
     stage = known_stage(job, today, Trained(model.user_ids, model.item_ids, model.modelled, model.known.clicks, digest))
 
     def build(folder: Path) -> RefreshRecord:
-        pack(today.tables, load_known(stage, "cpu"), model.scorer, model.fallback).save(folder, FILE_NAME)
+        pack(today.tables, load_known(stage, "cpu"), model.scorer, model.fallback, model.together).save(
+            folder, FILE_NAME
+        )
         return RefreshRecord(data=served_data(today), **stage.record.model_dump())
 
     inputs = [digest, stage.digest(), served_data(today)]

@@ -62,7 +62,8 @@ def test_the_summary(summary):
     assert not any(stage["reused"] for stage in summary["stages"])
     for part in ("results", "validation"):
         assert list(summary[part][0]) == ["method", "view", "metric", "users", "value", "low", "high"]
-    assert (summary["decision"]["advice"], summary["chance"][0]["method"]) == ("ship", "random")
+    assert (summary["decision"]["advice"], summary["chance"][0]["method"]) == ("test", "random")
+    assert "was not compared with trending and covisit" in summary["decision"]["reason"]
     assert "It is live now as version 1" in Path(summary["report"]).read_text(encoding="utf-8")
     assert all(Path(path).is_file() for path in [summary["report"], *summary["tables"].values()])
 
@@ -201,7 +202,7 @@ def test_a_second_run_reuses_every_stage_and_registers_nothing(summary, cli):
     assert [stage["name"] for stage in again["stages"] if not stage["reused"]] == ["register"]
     assert (again["champion"]["version"], again["champion"]["promoted"]) == (1, False)
     assert "Nothing has changed since the last run" in Path(again["report"]).read_text(encoding="utf-8")
-    assert re.search(r"random \(chance\).*The champion is ease.*Decision: ship it", cli("run", "study.toml"), re.S)
+    assert re.search(r"random \(chance\).*The champion is ease.*Decision: test it", cli("run", "study.toml"), re.S)
 
 
 def test_check_gives_the_objective_that_a_run_would_keep(summary, cli):

@@ -13,8 +13,8 @@ from pipeline.report.verdict import model_findings, verdict
 from tests.studies import TIMED, job_of, shop_log, write_study
 
 
-def outcome_on(folder, rows, methods, **tables):
-    study = write_study(folder, TIMED, methods=methods, **tables)
+def outcome_on(folder, rows, methods, log=TIMED, **tables):
+    study = write_study(folder, log, methods=methods, **tables)
     rows.write_csv(folder / "log.csv")
     return compare(study)[0]
 
@@ -22,7 +22,8 @@ def outcome_on(folder, rows, methods, **tables):
 @pytest.fixture(scope="module")
 def clear(tmp_path_factory):
     methods = {"ease": {}, "weak": {"method": "mf", "epochs": 2, "dim": 2}}
-    return outcome_on(tmp_path_factory.mktemp("shop"), shop_log(), methods)
+    # With times, `ship` would also need the baselines that read them.
+    return outcome_on(tmp_path_factory.mktemp("shop"), shop_log(), methods, {"like": "rating >= 4"})
 
 
 def test_a_clear_winner_ships(clear):

@@ -7,7 +7,6 @@ import torch
 
 from benchmarks.common import compare, outcome_of
 from pipeline.config.errors import InputError
-from pipeline.config.findings import sentences
 from pipeline.dataset import held_out, tensors
 from pipeline.dataset.assembly import prepare_data
 from pipeline.fitting.recipe import Incumbent
@@ -113,7 +112,7 @@ def test_a_study_keeps_its_champions_objective_until_it_names_another(study):
     def next_run(champions, **evaluation):
         incumbent = Incumbent(recipe=first.winner.recipe, clicks=1, objective=champions, value=0)
         dataset = outcome_of(job_of(study(LIKES, evaluation=evaluation)), ["ease"], incumbent).dataset
-        return str(dataset.objective), " ".join(sentences(dataset.findings))
+        return str(dataset.objective), " ".join(each.sentence for each in dataset.findings if each.kind == "objective")
 
     objective, warnings = next_run("balanced/ndcg@20")
     assert (objective, "the default for this data is post_click/auc" in warnings) == ("balanced/ndcg@20", True)
