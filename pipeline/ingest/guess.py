@@ -17,9 +17,9 @@ from pipeline.config.wording import printable
 from pipeline.ingest import guess_keys as keys
 from pipeline.ingest.guess_columns import Columns, has_header, is_a_list_a_line
 from pipeline.ingest.guess_keys import Line
+from pipeline.ingest.guess_kind import suited_to, without_reading
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.log_file import read_source
-from pipeline.ingest.periods import suited_period
 from pipeline.ingest.raw import LIST_SEPARATOR, RawTable
 from pipeline.sources.listing import files_named
 from pipeline.sources.remote import here
@@ -41,14 +41,6 @@ _LOG_KEYS = """\
 # min_user_clicks = 5
 # min_item_clicks = 5
 """
-_EVALUATION = '# [evaluation]\n# objective = "balanced/ndcg@20"\n'
-_FOR_PURCHASES = """\
-[evaluation]
-objective = "liked/ndcg@20"       # the goal is to list what will be bought
-exclude = "liked"                 # what was only viewed, or put in the cart, may be listed again
-"""
-# With fewer, validation or test may have none.
-_FEWEST_PURCHASES = 100
 _OTHER_TABLES = """\
 # [randomised_log]                # items shown at random: the only fair test of a correction
 # path = "random.csv"
@@ -98,15 +90,20 @@ def _draft(name: str, given: str, paths: list[Path]) -> str:
     lines += [Line("layout", spec.layout)] * bool(spec.layout)
     lines += [Line("columns", spec.columns, "the file has no header")] * bool(spec.columns)
     lines += _log_lines(paths, spec, table, columns)
-    split, rejections, likes = _tried(paths, lines)
+    rows, rejections = _tried(paths, lines)
     lines += rejections
     for line in (line for line in lines if line.doubt):
         log.warning(f"`{line.key}`: {line.comment.rstrip('.')}.")
     for role, what in _POLICY_COLUMNS.items():
         lines += [Line(role, column, f"seems to hold {what}", used=False) for column in columns.named(role)[:1]]
-    is_goal = any(line.is_goal for line in lines) and likes >= _FEWEST_PURCHASES
-    tables = _LOG_KEYS, split, _FOR_PURCHASES if is_goal else _EVALUATION, _OTHER_TABLES
-    return "\n".join([f"name = {_toml(name)}", "", "[log]", *map(_written, lines), *tables])
+    if rows is None:
+        suited = without_reading(timed=any(line.key == "time" and line.used for line in lines))
+    else:
+        is_goal = any(line.is_goal for line in lines)
+        suited = suited_to(rows, of_orders=columns.are_orders and not rows[Col.LIKE].any(), likes_are_purchases=is_goal)
+    head = f"# {suited.kind}", f"name = {_toml(name)}", ""
+    tables = _table("split", suited.split), _table("evaluation", suited.evaluation)
+    return "\n".join([*head, "[log]", *map(_written, lines), _LOG_KEYS, *tables, _OTHER_TABLES])
 
 
 def _shape_of(path: Path) -> tuple[FileSpec, RawTable]:
@@ -125,7 +122,8 @@ def _shape_of(path: Path) -> tuple[FileSpec, RawTable]:
 
 def _log_lines(paths: list[Path], spec: FileSpec, table: RawTable, columns: Columns) -> Iterator[Line]:
     ids = keys.id_columns(columns, by_place=bool(spec.columns))
-    wanted = [name for name in (*(str(line.value) for line in ids.values()), columns.event) if name and name != UNKNOWN]
+    named = *(str(line.value) for line in ids.values()), columns.event, columns.amount
+    wanted = [name for name in named if name and name != UNKNOWN]
     # Another day's file may have other kinds of event, or spell its ids in another way.
     tables = [table, *(read_table(path, path.as_posix(), spec, wanted) for path in paths[1:])]
     texts = {name: pl.concat(each.text(name) for each in tables) for name in wanted}
@@ -134,8 +132,14 @@ def _log_lines(paths: list[Path], spec: FileSpec, table: RawTable, columns: Colu
         yield keys.tidied(line, values[str(line.value)]) if line.value in values else line
     if (user := str(ids["user"].value)) in values:
         yield from keys.anonymous_line(values[user])
+    if columns.session:
+        yield Line("session", columns.session, "the rows of one visit or order")
+    kept = [keys.returns_line(tables, columns.amount)] if columns.amount else []
     if (item := str(ids["item"].value)) in values and columns.event and values[item].has_nulls():
-        yield Line("where", f"{keys.sql(item)} IS NOT NULL", f"{values[item].null_count():,} events have no item")
+        kept.append(
+            Line("where", f"{keys.sql(item)} IS NOT NULL", f"{values[item].null_count():,} events have no item")
+        )
+    yield from keys.all_of([line for line in kept if line])
     yield from keys.time_lines(columns)
 
     # MovieLens' order is the one that files without a header keep to.
@@ -147,35 +151,20 @@ def _log_lines(paths: list[Path], spec: FileSpec, table: RawTable, columns: Colu
     yield Line("slate", next(iter(columns.named("slate")), "request_id"), "rows that were shown together", used=False)
 
 
-def _tried(paths: list[Path], lines: list[Line]) -> tuple[str, list[Line], int]:
-    """The `[split]` table, any key for rejected rows and the likes, from reading the log as these lines say.
-
-    A log with times is replayed, as a live feed would meet it.
-    """
+def _tried(paths: list[Path], lines: list[Line]) -> tuple[pl.DataFrame | None, list[Line]]:
+    """The usable rows, if the log can be read as these lines say, and any key for the rejected ones."""
     source = Source.model_validate({line.key: line.value for line in lines if line.used})
-    period, likes, why = None, 0, "random, time, intervened, given or backtest"
-    rejections: list[Line] = []
     try:
         usable, rejected, records = zip(*(read_source(source, path, path.as_posix()) for path in paths), strict=True)
-        limit = Log.model_fields["max_rejected_share"].default
-        rejections += keys.rejections_line(pl.concat(rejected), sum(record.rows for record in records), limit)
-        likes = sum(int(rows[Col.LIKE].sum()) for rows in usable)
-        if source.time:
-            clicks = pl.concat(usable).filter(Col.CLICK).select(pl.col(Col.USER_ID).rank("dense"), Col.TIME)
-            period = suited_period(*clicks.cast(pl.Int64).to_numpy().T)
-            why = "too few users return in the last part of this log"
     except InputError:
-        why = "choose its `period` once `recause check` reads the log"
-    if period is None:
-        return f'# [split]\n# holdout = "backtest"            # {why}\n', rejections, likes
-    return (
-        (
-            '[split]\nholdout = "backtest"              # replays the last periods, with a refresh before each\n'
-            f"{f'period = {_toml(period)}':34}# best set to how often you will refresh\n"
-        ),
-        rejections,
-        likes,
-    )
+        return None, []
+    limit = Log.model_fields["max_rejected_share"].default
+    rejections = keys.rejections_line(pl.concat(rejected), sum(record.rows for record in records), limit)
+    return pl.concat(usable), list(rejections)
+
+
+def _table(name: str, lines: list[Line]) -> str:
+    return "\n".join([f"{'' if any(line.used for line in lines) else '# '}[{name}]", *map(_written, lines), ""])
 
 
 def _written(line: Line) -> str:

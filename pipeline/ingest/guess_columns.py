@@ -1,4 +1,4 @@
-"""Which columns of a log are the user, the item and the time, by their names and by what they hold."""
+"""Which columns of a log are the user, the item, the session and the time, by their names and by what they hold."""
 
 import re
 from dataclasses import replace
@@ -13,19 +13,24 @@ from pipeline.ingest.kinds import MOST_KINDS, meaning_of
 from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text
 from pipeline.ingest.times import is_plausible, read_event_times
 
+_ORDER = "invoice|basket|receipt|(invoice|order|basket|transaction|receipt|bill|ticket)(id|key|no|number|num)"
 # Matched against a name in lower case with all but letters and digits removed. The earlier pattern wins.
 _NAMES = {
     "user": (
         "user(id|idx|key)?|uid",
-        "(customer|visitor|client|member|account|reader|reviewer|person|profile|listener|player)(id|key|no)?",
+        "(customer|visitor|client|member|account|reader|reviewer|person|profile|listener|player|buyer|shopper|household)"
+        "(id|key|no|number|code)?",
         ".*(user|customer|visitor)(pseudo)?id|anonymousid|deviceid",
-        "username|session(id|key)?|sid",
+        "username",
     ),
+    "session": (".*session(id|key|no|number)?|sid|visit(id|key|no|number)", _ORDER),
+    "amount": ("quantity|qty|units|.+(quantity|qty)", "amount|total|revenue|sales|(unit|total)?price"),
     "item": (
         "items?(id|idx|key)?s?|iid|aid",
         "(movie|film|product|video|article|news|song|track|book|content|post|artist|game|business|recipe|anime|app|job"
         "|course|listing|venue)(id|key|no|code)s?|sku|(parent)?asin|isbn",
         "(movie|product|video|article|song|track|book|artist|game)s?|stockcode|.*(item|article|product|content)ids?",
+        "(item|product|article)(name|description|title)",
     ),
     "time": ("timestamp|time|ts|timems|datetime|eventtime|createdat", ".*timestamp.*|.+edat|.*time", "date|day|.+date"),
     "click": ("(is|was|has)?click(ed)?", "label"),
@@ -60,6 +65,7 @@ class Columns:
         self.names = [name for name in dict.fromkeys(table.header) if name and name not in objects]
         self.cells = {name: _elements(rows[name]) for name in self.names}
         self._table = replace(table, rows=rows, ends_open=False)
+        self._first_rows = pl.DataFrame({name: as_text(table.rows[name].head(_SAMPLE_ROWS)) for name in self.names})
 
     def named(self, role: str) -> list[str]:
         """The columns whose names suit a role and that hold something, the likeliest first."""
@@ -84,6 +90,51 @@ class Columns:
         return len(cells) < _MANY_ROWS or 11 < cells.n_unique() < len(cells)
 
     @cached_property
+    def session(self) -> str | None:
+        """An id that most rows have, and that a visit's or an order's rows share. A row's own number is none."""
+        named = (name for name in self.named("session") if self.filled(name) > 0.5 and name not in self.times)
+        rows = self._first_rows
+        return next((name for name in named if not rows[name].is_unique().all() or not self.named("user")), None)
+
+    @cached_property
+    def amount(self) -> str | None:
+        """The column that is negative for a return."""
+        return next(iter(self.named("amount")), None)
+
+    @property
+    def are_orders(self) -> bool:
+        """Whether every row is a purchase."""
+        has_orders = self.session and re.fullmatch(_ORDER, _bare(self.session))
+        has_quantities = self.amount and (_rank(self.amount, "amount") or 0) < 2
+        return bool(has_orders or has_quantities) and not self.event and not self.named("click")
+
+    def user_among(self, names: list[str], item: str | None) -> str | None:
+        """The one that behaves as a person does: it stays the same within a session, and is not settled by the item.
+
+        A country behaves so too, but has fewer values.
+        """
+        rows = self._first_rows
+
+        def is_settled(name: str, by: list[str]) -> bool:
+            """Whether nearly all rows that share `by` with an earlier one also share this column with it."""
+            groups = rows.n_unique(by)
+            return rows.n_unique([*by, name]) - groups < 0.1 * (len(rows) - groups)
+
+        names = [name for name in names if name not in self.named("amount")]
+        possible = [name for name in names if item is None or not is_settled(name, [item])]
+        visit = [self.session] if self.session else self.time_columns()[0]
+        steady = [name for name in possible if visit and is_settled(name, visit)]
+        if self.session:
+            # Of a visit, much else is steady: its start, its device, its region. A person has only a few visits.
+            sessions = rows[self.session].n_unique()
+            steady = [name for name in steady if rows[name].n_unique() > sessions**0.6 and self.filled(name) > 0.3]
+        elif item is None:
+            return None
+        elif not steady and len(possible) == 1:
+            return possible[0]
+        return max(steady, key=lambda name: rows[name].n_unique(), default=None)
+
+    @cached_property
     def event(self) -> str | None:
         """A column of a few words that mostly name kinds of event, or else one whose name says that it has them."""
         few = [name for name in self.names if self.cells[name].n_unique() <= MOST_KINDS and self.filled(name)]
@@ -97,7 +148,7 @@ class Columns:
     def times(self) -> dict[str, int | InputError]:
         """The columns that hold times, the likeliest first: each with its number of different times, or its doubt."""
         found: dict[str, int | InputError] = {}
-        ids = self.named("user") + self.named("item")
+        ids = self.named("user") + self.named("item") + self.named("session")
         for name in self.names:
             cells, is_named = self.cells[name].drop_nulls(), _rank(name, "time") is not None
             is_number = cells.head(200).str.contains(r"^[1-9]\d{7,18}(\.\d*)?$").sum() > 0.5 * min(len(cells), 200)

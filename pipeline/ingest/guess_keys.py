@@ -11,7 +11,7 @@ from pipeline.config.errors import InputError
 from pipeline.config.study import NO_USER, UNKNOWN
 from pipeline.config.wording import listed
 from pipeline.ingest.guess_columns import Columns
-from pipeline.ingest.kinds import is_purchase, meaning_of
+from pipeline.ingest.kinds import is_dislike, is_purchase, meaning_of
 from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.raw import RawTable
 
@@ -41,8 +41,14 @@ def id_columns(columns: Columns, *, by_place: bool) -> dict[str, Line]:
     """Those that no name settles go by their order, if no other column could be one or they come first of all."""
     named = {role: columns.id_column(role) for role in ("user", "item")}
     lines = {role: Line(role, name) for role, name in named.items() if name}
+    taken = *named.values(), columns.session
+    others = [name for name in columns.names if name not in taken and columns.could_be_id(name)]
+    if "user" not in lines and (user := columns.user_among(others, named["item"])):
+        lines["user"] = Line("user", user, "a guess from the column's values: check it", doubt=True)
+        others.remove(user)
+    elif "user" not in lines and columns.session:
+        lines["user"] = Line("user", columns.session, "no column names a person, so each session is a user")
     missing = [role for role in named if role not in lines]
-    others = [name for name in columns.names if name not in named.values() and columns.could_be_id(name)]
     is_clear = len(others) == len(missing) or (by_place and others[:2] == columns.names[:2])
     for number, role in enumerate(missing):
         lines[role] = (
@@ -122,6 +128,8 @@ def event_lines(column: str, events: pl.Series) -> dict[str, Line]:
     lines = {"click": Line("click", among(clicks), seen + left_out, doubt=bool(unknown))}
     # Beside a purchase, a like or a favourite is only a step on the way.
     bought = [kind for kind in likes if is_purchase(spellings[kind])]
+    if disliked := [kind for kind in counts if is_dislike(spellings[kind])]:
+        lines["dislike"] = Line("dislike", among(disliked), "never listed to that user again")
     return lines | ({"like": Line("like", among(bought or likes), is_goal=bool(bought))} if likes else {})
 
 
@@ -144,6 +152,34 @@ def joined(events: dict[str, Line], flags: dict[str, Line]) -> dict[str, Line]:
     if click is None or not click.used or click.value == UNKNOWN or "click" in flags:
         return events | flags
     return {key: line._replace(value=f"{line.value} AND {click.value}") for key, line in flags.items()} | events
+
+
+def returns_line(tables: list[RawTable], column: str) -> Line | None:
+    """The `where` that leaves out the rows with a negative quantity or amount, if there are any."""
+    try:
+        numbers = pl.concat(read_numbers(table, table.column(column), "")[0] for table in tables)
+    except InputError:
+        return None
+    if not (returns := (numbers < 0).sum()):
+        return None
+    # In a log of several kinds of event, a view has no quantity, or 0.
+    kept = f"({sql(column)} >= 0 OR {sql(column)} IS NULL)" if numbers.has_nulls() else f"{sql(column)} >= 0"
+    return Line(
+        "where",
+        kept,
+        f"{returns:,} rows have a negative {column}. They look like returns, and are left out",
+        doubt=True,
+    )
+
+
+def all_of(conditions: list[Line]) -> Iterator[Line]:
+    """One line in place of several for the same key."""
+    if conditions:
+        value, comment = (
+            " AND ".join(str(each.value) for each in conditions),
+            ". ".join(each.comment for each in conditions),
+        )
+        yield Line(conditions[0].key, value, comment, doubt=any(each.doubt for each in conditions))
 
 
 def rejections_line(rejected: pl.DataFrame, rows: int, limit: float) -> Iterator[Line]:

@@ -17,6 +17,7 @@ EVENT_COLUMNS = [
     for suffix in ("_type", "type", " type", "_name", "name", " name", "")
 ]
 _PURCHASES = r"purchas\w+|buy|bought|order(s|ed)?|transaction|convert\w*|conversions?|booked|booking"
+_DISLIKES = r"dislike[ds]?|not interested|hid(e|den)|down ?vot\w+|vote down|thumbs? ?down|hate[ds]?"
 # Matched against whole words of the name. The earlier meaning wins, so `remove_from_cart` is no click.
 _WORDS: dict[Meaning, str] = {
     "no click": (
@@ -51,6 +52,10 @@ def meaning_of(kind: str) -> Meaning | None:
 def is_purchase(name: str) -> bool:
     """Whether a kind of event, or a column of flags, is a goal that was reached and not an opinion."""
     return meaning_of(name) == "like" and bool(re.search(rf"\b({_PURCHASES})\b", _words_in(name)))
+
+
+def is_dislike(name: str) -> bool:
+    return bool(re.search(rf"\b({_DISLIKES})\b", _words_in(name)))
 
 
 def _words_in(name: str) -> str:

@@ -28,24 +28,28 @@ def boundaries(times: Numbers, period: str, count: int) -> Numbers:
     return np.arange(end - count, end + 1) * length
 
 
-def suited_period(users: Numbers, times: Numbers) -> str | None:
-    """The shortest period whose last eight hold enough of these clicks, by users who had clicked before.
+def suited_period(
+    users: Numbers, times: Numbers, counted: NDArray[np.bool_] | None = None, *, in_visits: bool = False
+) -> str | None:
+    """The shortest period whose last eight hold enough of these clicks, by users who had clicked before the period.
 
-    If none holds enough, the longest that leaves most of the log for training. None if nobody returns in any.
+    Enough of the `counted` ones, if those are given. `in_visits`, any earlier click will do. If no period holds enough,
+    it is the longest that leaves most of the log for training, and None if nobody returns in any.
     """
     if not len(times):
         return None
     first = np.full(users.max() + 1, times.max())
     np.minimum.at(first, users, times)
-    enough, usable = min(_RETURNING_USERS, len(np.unique(users)) / 3), None
+    counted = np.ones(len(times), bool) if counted is None else counted
+    enough, usable = min(_RETURNING_USERS, len(np.unique(users[counted])) / 3), None
     for period in _LENGTHS:
         start, middle, end = boundaries(times, period, _PERIODS)[:: _PERIODS // 2]
         held_out = np.mean(times >= start)
         if held_out > _HELD_OUT[1]:
             break
-        returning = first[users] < times - times % microseconds(period)
+        returning = first[users] < (times if in_visits else times - times % microseconds(period))
         halves = (times >= start) & (times < middle), (times >= middle) & (times < end)
-        fewest = min(len(np.unique(users[returning & half])) for half in halves)
+        fewest = min(len(np.unique(users[counted & returning & half])) for half in halves)
         if fewest > 1:
             usable = period
             if fewest >= enough and held_out >= _HELD_OUT[0]:

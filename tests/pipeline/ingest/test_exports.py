@@ -274,5 +274,5 @@ def test_what_holds_more_than_one_table_is_refused(name, message, tmp_path):
 def test_where_there_are_enough_purchases_they_are_the_goal(columns, likes, objective, tmp_path):
     cells = {name: pl.lit(pl.Series(values * (400 // len(values)))) for name, values in columns.items()}
     study, tables = drafted(tmp_path, {"log.csv": csv(USER, ITEM, **cells)})
-    expected = {"objective": objective, "exclude": "liked"} if objective else None
+    expected = {"objective": objective, "exclude": "liked"} if objective else {"exclude": "clicked"}
     assert (tables.record.data.likes, tomllib.loads(study).get("evaluation")) == (likes, expected)

@@ -99,4 +99,4 @@ def test_init_chooses_a_backtest_that_runs_from_all_the_logs_files(tmp_path):
 def test_init_does_not_choose_a_backtest_in_which_nobody_returns(tmp_path):
     feed_log().with_columns(user="page").write_csv(tmp_path / "log.csv")
     draft = draft_study(str(tmp_path / "log.csv"))
-    assert ("split" in tomllib.loads(draft), "too few users return" in draft) == (False, True)
+    assert ("split" in tomllib.loads(draft), "too few users click again" in draft) == (False, True)
