@@ -43,7 +43,8 @@ def row_of(page, start):
 @pytest.mark.parametrize("text", [block for page in PAGES.values() for block in blocks("toml", page)], ids=len)
 @pytest.mark.slow
 def test_a_study_file_in_the_docs_runs(text, tmp_path):
-    shop_log(items=16).with_columns(pl.col("time") * 2 - 1_700_000_000).write_csv(tmp_path / "clicks.csv")
+    clicks = shop_log(items=16).with_columns(pl.col("time") * 2 - 1_700_000_000, order=pl.col("time") // 6000)
+    clicks.write_csv(tmp_path / "clicks.csv")
     shop_log(items=16).head(30).select(buyer="user", item="item").write_csv(tmp_path / "orders.csv")
     ids = [f"{number:03}" for number in range(16)]
     items = {"id": ids, "stock": 1, "description": [f"Model {item}" for item in ids], "tags": "new|blue"}
