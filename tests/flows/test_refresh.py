@@ -37,14 +37,15 @@ def trained(tmp_path_factory, prefect_url):
         split={"holdout": "backtest", "period": "12h", "periods": 4},
         evaluation={"objective": "natural/recall@5"},
         refresh={"keep": 1},
-        methods={"trending": {}, "ease": {}, "blend": {}},
+        # With its penalty, `ease` is a blend of a trained model and a counted one.
+        methods={"popularity": {}, "ease": {"popularity_penalty": 0.7}},
     )
     for day in range(TRAINED_DAYS):
         add_day(folder, day)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFECT_API_URL", prefect_url)
         patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("home")))
-        assert recause.run(study, workspace=folder / "workspace")["champion"]["method"] == "blend"
+        assert recause.run(study, workspace=folder / "workspace")["champion"]["method"] == "ease"
     return folder
 
 
@@ -137,7 +138,7 @@ def test_a_refresh_serves_the_new_days_users_and_items_and_trains_nothing(cli, t
     add_day(tmp_path, TRAINED_DAYS)
     summary = cli("refresh", "study.toml", "--json")
     assert summary["champion"] == {
-        "method": "blend",
+        "method": "ease",
         "version": 2,
         "promoted": True,
         "reason": "a refresh of version 1",
@@ -165,7 +166,7 @@ def test_a_refresh_serves_the_new_days_users_and_items_and_trains_nothing(cli, t
 
     assert "nothing has changed" in cli("refresh", "study.toml")
     carried_on = cli("run", "study.toml", "--methods", "trending", "--json")
-    assert (carried_on["champion"]["method"], carried_on["champion"]["version"]) == ("blend", 3)
+    assert (carried_on["champion"]["method"], carried_on["champion"]["version"]) == ("ease", 3)
 
 
 def test_old_refreshes_leave_no_version_file_or_stage_unless_they_have_an_alias(cli, tmp_path):
