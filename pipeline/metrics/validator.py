@@ -14,15 +14,15 @@ from pipeline.scoring.scorer import Scorer
 _MOST_SCORES = 5 * 10**7
 _FEWEST_USERS = 2000
 # Of a view whose queries bring clicks. Each has few relevant items, and so says less than a user does.
-_QUERIES = 5000
+_QUERIES, _MOST_CLICKS = 5000, 500_000
 # A short list must be this many times shorter than the catalogue.
 _SHORT = 5
 
 
 def affordable(view: View, periods: int) -> View:
     """A view, or if it is large a fixed sample of it."""
-    size = _QUERIES if view.brought else max(_FEWEST_USERS, _MOST_SCORES // view.known.items)
-    return view.sample(size // periods)
+    size = min(_QUERIES, _MOST_CLICKS // view.mean_history) if view.brought else _MOST_SCORES // view.known.items
+    return view.sample(max(_FEWEST_USERS, size) // periods)
 
 
 class Validator:

@@ -83,6 +83,14 @@ class View:
     repeats: Ragged | None = None
     brought: Brought | None = None
 
+    @property
+    def mean_history(self) -> int:
+        """How many clicks a query has, on average and at least 1."""
+        lengths = self.known.history.items.lengths(self.known.stored(self.owner[self.queries]))
+        if self.brought:
+            lengths = lengths + (self.brought.end - self.brought.start)[self.queries]
+        return max(1, int(lengths.float().mean()))
+
     def chunks(self, doing: str = "rank") -> Iterator[Chunk]:
         # A blend may read the whole catalogue even for a slate, so the catalogue bounds every chunk.
         width = self.known.items
@@ -90,8 +98,7 @@ class View:
             width = max(width, 32 * int(self.candidates.lengths(self.queries).max()))
         if self.brought:
             # Each query has its own copy of a history, and a click weighs about as much as eight scores.
-            stored = self.known.history.items.lengths(self.known.stored(self.owner[self.queries]))
-            width = max(width, int(8 * (stored + (self.brought.end - self.brought.start)[self.queries]).float().mean()))
+            width = max(width, 8 * self.mean_history)
         for queries in tqdm(self.queries.split(queries_per_chunk(width)), doing, leave=False, disable=None, delay=2):
             users, candidates = self.owner[queries], self.candidates.take(queries).padded() if self.candidates else None
             query, excluded = self.known.query(users), self.seen and self.seen.take(users)
