@@ -157,9 +157,10 @@ def test_the_addresses_that_ui_prints_open_on_the_runs_the_registry_and_the_grap
 
 def test_the_demo_runs_every_causal_method_and_its_champion_beats_mf_and_ease_on_the_truth(tmp_path):
     summary = recause(tmp_path, "demo")
-    assert {row["status"] for row in summary["methods"]} == {"ok"}
+    # A CPU leaves `sasrec` out of a log like this one.
+    assert {row["status"] for row in summary["methods"] if row["method"] != "sasrec"} == {"ok"}
     truth = dict(pl.DataFrame(summary["results"]).filter(metric="true_like@20").select("method", "value").rows())
-    assert {"dice", "causalrec", "cr", "hcr", "cwmi"} <= truth.keys()
+    assert {"dice", "causalrec", "cr", "hcr", "cwmi", "funnel"} <= truth.keys()
     assert summary["objective"] == "randomised/ndcg@5"
     assert truth[summary["champion"]["method"]] > max(truth["mf"], truth["ease"])
     assert recause(tmp_path, "recommend", "demo", "--user", "u1", "--explain")[0]["parts"]
