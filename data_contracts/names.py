@@ -13,6 +13,8 @@ class Col:
     ITEM_ID: Final = "item_id"
     SLATE_ID: Final = "slate_id"
     SESSION: Final = "session"
+    VALUE: Final = "value"
+    CONTEXT: Final = "context"
 
     TIME: Final = "time"
     MOMENT: Final = "moment"

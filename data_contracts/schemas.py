@@ -30,6 +30,10 @@ _PART = pa.Column(Part, nullable=True)
 _ANY_FLAG = pa.Column(pl.Boolean, required=False)
 _ANY_SESSION = {Col.SESSION: pa.Column(pl.Int64, pa.Check.ge(0), required=False)}
 _ANY_DISLIKE = {Col.DISLIKE: _ANY_FLAG}
+_ANY_DETAILS = {
+    Col.VALUE: pa.Column(pl.Float64, pa.Check.ge(0), nullable=True, required=False),
+    Col.CONTEXT: pa.Column(pl.String, nullable=True, required=False),
+}
 _ANY_TIME = pa.Column(Time, nullable=True, required=False)
 
 
@@ -77,7 +81,8 @@ _VECTOR_CHECKS = (
 
 _LOGGED = {Col.USER_ID: _ID, Col.ITEM_ID: _ID, Col.TIME: _TIME, Col.SLATE_ID: _TEXT}
 _OF_POLICY = {Col.POSITION: _ANY_POSITION, Col.PROPENSITY: _ANY_PROPENSITY}
-SOURCE_ROWS = _table("source_rows", {**_LOGGED, **_FLAGS, **_OF_POLICY, **_ANY_SESSION, **_ANY_DISLIKE}, _IMPLIED_CLICK)
+_OPTIONAL = {**_OF_POLICY, **_ANY_SESSION, **_ANY_DISLIKE, **_ANY_DETAILS}
+SOURCE_ROWS = _table("source_rows", {**_LOGGED, **_FLAGS, **_OPTIONAL}, _IMPLIED_CLICK)
 JOINED_ROWS = _table(
     "joined_rows", {**SOURCE_ROWS.columns, Col.MOMENT: pa.Column(pl.UInt32), Col.PART: _PART, Col.DRAWN: _ANY_FLAG}
 )
@@ -85,6 +90,7 @@ REJECTED = _table(
     "rejected", {Col.FILE: _ID, Col.LINE: pa.Column(pl.Int64, pa.Check.ge(1)), Col.REASON: _ID, Col.TEXT: _TEXT}
 )
 USERS = _table("users", {Col.USER: _NUMBER, Col.USER_ID: _ID}, _numbered(Col.USER), _unique(Col.USER_ID))
+USER_ATTRIBUTES = _table("user_attributes", {Col.USER_ID: _ID, Col.CONTEXT: _ID}, _unique(Col.USER_ID))
 _ITEM = {Col.ITEM: _NUMBER, Col.ITEM_ID: _ID, Col.TITLE: _TEXT, Col.AVAILABLE: _FLAG}
 ITEMS = _table("items", _ITEM, _numbered(Col.ITEM), _unique(Col.ITEM_ID))
 ITEM_TRAITS = _table("item_traits", {Col.ITEM: _NUMBER, Col.CATEGORY: _TEXT, Col.PUBLISHED: _TIME}, _numbered(Col.ITEM))
@@ -98,9 +104,7 @@ SLATES = _table(
     _holds("slate counts the rows", pl.col(Col.SLATE).diff() == 1),
 )
 _EVENT = {**_PAIR, Col.TIME: _TIME, Col.MOMENT: pa.Column(pl.Int64), Col.SLATE: _SLATE, **_FLAGS, Col.PART: _PART}
-EVENTS = _table(
-    "events", {**_EVENT, **_OF_POLICY, **_ANY_SESSION, **_ANY_DISLIKE, Col.DRAWN: _ANY_FLAG}, _IMPLIED_CLICK
-)
+EVENTS = _table("events", {**_EVENT, **_OPTIONAL, Col.DRAWN: _ANY_FLAG}, _IMPLIED_CLICK)
 SERVED = _table(
     "served",
     {
@@ -176,10 +180,16 @@ CLICK_TIMES = _table(
     _ASCENDING_PAIRS,
     _holds("the first click is not after the last", pl.col(Col.FIRST_CLICK) <= pl.col(Col.LAST_CLICK)),
 )
-CLICKS = _table(
-    "clicks", {**_PAIR, Col.MOMENT: pa.Column(pl.Int64), Col.ENGAGED: _FLAG, Col.LIKE: _FLAG, **_ANY_SESSION}
+_CLICK = {**_PAIR, Col.MOMENT: pa.Column(pl.Int64), Col.ENGAGED: _FLAG, Col.LIKE: _FLAG}
+CLICKS = _table("clicks", {**_CLICK, **_ANY_SESSION, **_ANY_DETAILS})
+_WHERE_SHOWN = {
+    Col.SLATE: pa.Column(pl.Int32, _SLATE.checks, nullable=True, required=False),
+    Col.POSITION: _ANY_POSITION,
+}
+LATER_CLICKS = _table("later_clicks", {**CLICKS.columns, **_WHERE_SHOWN, Col.HELD_OUT: _FLAG})
+SHOWN = _table(
+    "shown", {Col.ITEM: _NUMBER, Col.POSITION: _ANY_POSITION, **{name: _COUNTS[name] for name in ("rows", "clicks")}}
 )
-LATER_CLICKS = _table("later_clicks", {**CLICKS.columns, Col.HELD_OUT: _FLAG})
 VECTORS = _table(
     "vectors",
     {Col.ITEM: _NUMBER, Col.PRESENT: _FLAG, Col.FIRST_TAG: _TEXT, Col.VECTOR: pa.Column()},

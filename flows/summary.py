@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pipeline.evaluation.stage import Result
     from pipeline.fitting.plan import Status
     from pipeline.ingest.tables import Tables
+    from pipeline.report.cohorts import CohortResult
     from pipeline.report.decision import Decision
     from pipeline.report.forecast import Forecast
     from pipeline.report.page import ReportRecord
@@ -48,6 +49,7 @@ class RunSummary(CheckSummary):
     validation: list[Result]
     cold_users: list[Result]
     baskets: list[Result]
+    cohorts: list[CohortResult]
     chance: list[Result]
     comparisons: list[dict[str, Any]]
     floors: list[dict[str, Any]]
@@ -108,6 +110,7 @@ def run_summary(
         "validation": [row for each in outcome.leaderboard.validation.values() for row in each.results],
         "cold_users": outcome.cold,
         "baskets": outcome.baskets,
+        "cohorts": report.cohorts,
         "chance": outcome.floors[CHANCE].results,
         "comparisons": [asdict(each) for each in outcome.comparisons.methods],
         "floors": [asdict(each) for each in outcome.comparisons.floors],

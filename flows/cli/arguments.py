@@ -70,6 +70,16 @@ def _entry(text: str) -> Any:
     return text
 
 
+class _AddPair(argparse.Action):
+    """Gathers each `name=value` into one object."""
+
+    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, text: Any, _: Any = None) -> None:
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise argparse.ArgumentError(self, "takes NAME=VALUE, such as device=phone")
+        setattr(given, self.dest, (getattr(given, self.dest) or {}) | {name: value})
+
+
 # How each type of a request's field is given. Any other is given as JSON.
 _AS_JSON: dict[str, Any] = {"type": json.loads, "metavar": "JSON"}
 _AS_FLAG: dict[Any, dict[str, Any]] = {
@@ -77,6 +87,7 @@ _AS_FLAG: dict[Any, dict[str, Any]] = {
     request.Ids | None: {"action": "append", "metavar": "ID"},
     request.Entries | None: {"action": "append", "type": _entry, "metavar": "ID"},
     request.Time | None: {"metavar": "TIME"},
+    request.Values | None: {"action": _AddPair, "metavar": "NAME=VALUE"},
     str | None: {"metavar": "TEXT"},
     int: {"type": _whole_number(1), "metavar": "N"},
     bool: {"action": "store_true"},
@@ -126,7 +137,7 @@ def build_parser() -> argparse.ArgumentParser:
     for field in fields(request.Request):
         flag = field.metadata.get("flag") or f"--{field.name.replace('_', '-')}"
         options = _AS_FLAG.get(field.type, _AS_JSON)
-        about = field.metadata["about"] + "; may be repeated" * (options.get("action") == "append")
+        about = field.metadata["about"] + "; may be repeated" * (options.get("action") in ("append", _AddPair))
         about += _DEFAULT * bool(field.default)
         sub.add_argument(flag, dest=field.name, default=field.default, help=about, **options)
     sub.add_argument("--version", type=_whole_number(1), metavar="N", help="use this version in place of the champion")

@@ -80,8 +80,10 @@ def refresh(arguments: Namespace) -> None:
 
 
 def recommend(arguments: Namespace) -> None:
-    if not (arguments.user or arguments.all or arguments.history or arguments.similar_to is not None):
-        raise InputError("Give --user, --all, --history or --similar-to. See `recause recommend --help`.")
+    if not (
+        arguments.user or arguments.all or arguments.history or arguments.context or arguments.similar_to is not None
+    ):
+        raise InputError("Give --user, --all, --history, --context or --similar-to. See `recause recommend --help`.")
     from flows.mlflow.registry import open_registry
 
     model = open_registry(arguments.name, arguments.workspace, to_read=True).load(arguments.version)

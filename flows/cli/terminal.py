@@ -18,6 +18,8 @@ from flows.summary import (
 )
 from pipeline.config.wording import per_cent, printable
 
+_PARTS_SHOWN = 8
+
 
 def _console() -> Console:
     # With markup on, an id such as [red] would vanish.
@@ -93,6 +95,12 @@ def show_refresh(summary: RefreshSummary) -> None:
     _say(*_counts(summary), *_warnings(summary), registration_sentence(summary["name"], summary["champion"]))
 
 
+def _largest(parts: dict[str, float]) -> str:
+    """A ranker has a part for each kind of feature, so a long list is cut to those that matter most."""
+    shown = parts if len(parts) <= _PARTS_SHOWN else sorted(parts, key=lambda name: -abs(parts[name]))[:_PARTS_SHOWN]
+    return ", ".join(f"{name} {parts[name]:.3g}" for name in shown)
+
+
 def show_recommendations(rows: Sequence[dict[str, Any]], title_of: Callable[[str], str | None]) -> None:
     """A column that is empty in every row, such as the title in a model without any, is left out."""
 
@@ -105,7 +113,7 @@ def show_recommendations(rows: Sequence[dict[str, Any]], title_of: Callable[[str
             Col.SCORE: f"{row[Col.SCORE]:.4f}",
             Col.SOURCE: row[Col.SOURCE],
             "because you clicked": "; ".join(title_of(item) or item for item in row.get(Col.BECAUSE, ())),
-            Col.PARTS: ", ".join(f"{name} {part:.3g}" for name, part in row.get(Col.PARTS, {}).items()),
+            Col.PARTS: _largest(row.get(Col.PARTS, {})),
         }
 
     if table := [cells(row) for row in rows]:

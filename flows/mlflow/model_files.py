@@ -21,7 +21,7 @@ from pipeline.scoring.errors import RequestError
 from pipeline.scoring.recommender import FILE_NAME, Recommender, Row
 from pipeline.storage.digests import digest_of, digest_of_file
 
-_REQUIREMENTS = ("mlflow", "numpy", "pandas", "polars", "safetensors", "sqlglot", "torch")
+_REQUIREMENTS = ("lightgbm", "mlflow", "numpy", "pandas", "polars", "safetensors", "sqlglot", "torch")
 _ARTIFACT = "recommender"
 _IDS = Array(DataType.string)
 

@@ -31,7 +31,8 @@ class ServedRecommender(PythonModel):
         columns["user_id"] = request.Id | None
         self.texts = {name for name, kind in columns.items() if kind in (request.Id | None, str | None)}
         self.lists = {name for name, kind in columns.items() if kind in (request.Ids | None, request.Entries | None)}
-        _let_the_server_read_csv(set(columns), self.lists)
+        objects = {name for name, kind in columns.items() if kind == request.Values | None}
+        _let_the_server_read_csv(set(columns), self.lists | objects)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         params = {name: value.item() if hasattr(value, "item") else value for name, value in (params or {}).items()}
@@ -64,8 +65,8 @@ class ServedRecommender(PythonModel):
             given[key] = [each if isinstance(each, dict) else str(each) for each in given[key]]
             if any(each in self.nulls for each in given[key] if isinstance(each, str)):
                 raise refusal(f"{key} holds a null. Each of its ids must be text.")
-        if not given.keys() & {"user_id", "history", "similar_to"}:
-            raise refusal("Each record needs a user_id, a history or similar_to.")
+        if not given.keys() & {"user_id", "history", "similar_to", "context"}:
+            raise refusal("Each record needs a user_id, a history, a context or similar_to.")
         return given
 
 

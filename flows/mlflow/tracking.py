@@ -21,6 +21,7 @@ from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Result
+from pipeline.evaluation.untrained import FALLBACK
 from pipeline.fitting.tuning import Tuning
 from pipeline.selection.leaderboard import MethodRun
 from pipeline.selection.outcome import Outcome
@@ -121,7 +122,8 @@ class Tracker:
         params |= {"champion": winner, "data_fingerprint": dataset.fingerprint}
         counts = {f"data/{key}": value for key, value in dataset.log.record.data.numbers.items()}
         counts |= {f"balanced/{key}": value for key, value in dataset.split.record.test.balance}
-        metrics = counts | _metrics(Parts.TEST, [*outcome.test[winner].results, *outcome.cold])
+        of_fallback = (row for row in outcome.cold if row["method"] == FALLBACK)
+        metrics = counts | _metrics(Parts.TEST, [*outcome.test[winner].results, *of_fallback])
         self._log(self.run, _Values(params, metrics), now)
         study = public_values(job.study.model_dump(mode="json", exclude_unset=True))
         self.client.log_dict(self.run, study, "study.json")

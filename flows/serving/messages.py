@@ -18,6 +18,7 @@ _OVER_HTTP: dict[Any, Any] = {
     request.Ids | None: Annotated[list[_Id], _FEW_ENOUGH] | None,
     request.Entries | None: Annotated[list[_Id | dict[str, Any]], _FEW_ENOUGH] | None,
     request.Time | None: str | float | None,
+    request.Values | None: dict[str, Any] | None,
     int: Annotated[int, Field(ge=1, le=MOST_ITEMS)],
 }
 _FIELDS: dict[str, Any] = {

@@ -23,6 +23,7 @@ Signal = Literal["like", "engaged"]
 
 # What `init` writes where it cannot know.
 UNKNOWN = "?"
+MOST_ATTRIBUTES = 64
 NO_USER = ("NA", "N/A", "#N/A", "<NA>", "NaN", "NULL", "(null)", "None", "undefined", "(not set)", "\\N")
 
 
@@ -108,6 +109,8 @@ class Source(FileSpec):
     engaged: Condition = ""
     like: Condition = ""
     dislike: Condition = ""
+    value: str = ""
+    context: Annotated[OneOrMore, Field(max_length=MOST_ATTRIBUTES)] = ()
     part: Part | None = None
 
     @property
@@ -176,6 +179,14 @@ class Items(FileSpec):
         if self.path and not self.id:
             raise ValueError("set `id`")
         return self
+
+
+class Users(FileSpec):
+    """Here `columns` are the attributes to use, so a file without a header has its names under `header`."""
+
+    id: Annotated[str, Field(min_length=1)]
+    columns: Annotated[OneOrMore, Field(max_length=MOST_ATTRIBUTES)] = ()
+    header: tuple[str, ...] = ()
 
 
 class FeatureSpec(FileSpec):
@@ -276,6 +287,7 @@ class Study(Settings):
     served: Served | None = None
     truth: FileSpec | None = None
     items: Items | None = None
+    users: Users | None = None
     features: dict[Name, FeatureSpec] = Field(default_factory=dict)
     split: SplitSettings = SplitSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
@@ -330,6 +342,15 @@ class Study(Settings):
         return any(source.session for source in self.log.all_sources)
 
     @property
+    def has_values(self) -> bool:
+        return any(source.value for source in self.log.all_sources)
+
+    @property
+    def context(self) -> list[str]:
+        """The columns that any source names."""
+        return list(dict.fromkeys(name for source in self.log.all_sources for name in source.context))
+
+    @property
     def sessions_are_users(self) -> bool:
         return all(source.session == source.user for source in self.log.all_sources)
 
@@ -361,7 +382,7 @@ class Study(Settings):
         if self.randomised_log is None:
             return None
         source = self.randomised_log.inheriting(self.log).but(time="", slate=(), position="", propensity="")
-        source = source.but(session="", dislike="")
+        source = source.but(session="", dislike="", value="", context=())
         return source.but(click="", engaged="") if source.like else source
 
     @model_validator(mode="after")
@@ -385,9 +406,11 @@ class Study(Settings):
                 raise ValueError(f"{key} needs `time` under [log]")
         if self.served and any(source.propensity for source in sources):
             raise ValueError("give [served] or `propensity` under [log], not both, or impressions would count twice")
-        for key in ("randomised_log", "truth"):
+        for key in ("randomised_log", "truth", "users"):
             if (table := getattr(self, key)) and not table.path:
                 raise ValueError(f"[{key}] needs a `path`")
+        if len({name.strip().casefold() for name in self.context}) < len(self.context):
+            raise ValueError("`context` names one column in two spellings")
         for name, feature in self.features.items():
             if feature.column and not (self.item_file or (feature.path and feature.id)):
                 raise ValueError(

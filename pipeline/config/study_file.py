@@ -14,7 +14,7 @@ DEFAULT_METHODS = (
     *("random", "popularity", "trending", "repeat", "covisit", "ctr", "ctr-deep", "ease", "ease-rescaled", "ease-deep"),
     *("content", "content-deep", "mf", "mf-penalised", "two-tower", "sasrec"),
     *("mf-pnsm", "dice", "vbpr", "causalrec", "mmgcn-frozen", "cr", "mmgcn", "mmgcn-ct", "hcr"),
-    *("multi-interest", "cwmi", "funnel-deep-only", "funnel", "blend", "stack"),
+    *("multi-interest", "cwmi", "funnel-deep-only", "funnel", "blend", "stack", "ranker"),
 )
 
 

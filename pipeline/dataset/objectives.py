@@ -6,6 +6,7 @@ from data_contracts import Col, Views
 from pipeline.config.findings import Finding
 from pipeline.config.study import Study
 from pipeline.metrics.objective import Objective, parse_objective
+from pipeline.metrics.ranking import VALUE
 from pipeline.splits.records import SplitRecord
 
 # One user's AUC has a deviation of about 0.35, so the mean of this many has a standard error of about 0.05.
@@ -54,16 +55,16 @@ def labelled_view(split: SplitRecord, objective: Objective) -> str | None:
 def choose_objective(study: Study, split: SplitRecord, champions: str, counts: str) -> tuple[Objective, list[Finding]]:
     """The study's objective, else that of its champion, else the default for the data; and any finding about that."""
     if study.evaluation.objective:
-        return parse_objective(study.evaluation.objective, split.views, counts), []
+        return parse_objective(study.evaluation.objective, split.views, counts, has_values=study.has_values), []
     default = parse_objective(str(default_objective(split)), split.views, counts)
     if champions in ("", str(default)):
         return default, []
-    if champions.partition("/")[0] not in split.views:
+    if champions.partition("/")[0] not in split.views or (f"/{VALUE}@" in champions and not study.has_values):
         lost = f"The data no longer gives the champion's objective, {champions}, so {default} takes its place."
         return default, [Finding("objective", lost)]
     kept = f"The study keeps its champion's objective, {champions}, though the default for this data is {default}."
     advice = "Set `objective` under [evaluation] to change it, or to keep it without this warning."
-    return parse_objective(champions, split.views), [Finding("objective", f"{kept} {advice}")]
+    return parse_objective(champions, split.views, has_values=True), [Finding("objective", f"{kept} {advice}")]
 
 
 def guard_of(study: Study, split: SplitRecord, objective: Objective) -> GuardRule | None:

@@ -47,8 +47,14 @@ def known_stage(job: Job, today: Snapshot, trained: Trained | None) -> Stage[Kno
 
     features = [stage.digest("vectors") for stage in today.features.stages.values()]
     placing = trained and [trained.digest, today.tables.digest("users"), today.tables.record.catalogue, features]
-    inputs = [today.tables.digest("item_traits"), today.graph.stage.digest(), today.graph.stage.record, placing]
-    return job.workspace.stage("known", KnownRecord, build, version=2, inputs=inputs)
+    inputs = [
+        today.tables.digest("item_traits", "user_attributes"),
+        today.graph.stage.digest(),
+        today.graph.stage.record,
+        placing,
+    ]
+    inputs += [today.tables.digest("users"), today.tables.record.attributes, today.tables.record.context]
+    return job.workspace.stage("known", KnownRecord, build, version=3, inputs=inputs)
 
 
 def load_known(stage: Stage[KnownRecord], device: str) -> Known:

@@ -12,10 +12,12 @@ from torch.nn.functional import pad
 
 from data_contracts import Col, schemas, store
 from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.cohorts import attributes_in, attributes_of, cohorts_in
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.features.stage import FeatureRecord
 from pipeline.ingest.numbering import rows_by
 from pipeline.ingest.tables import Tables, read_optional, read_table
+from pipeline.scoring.exposure import NO_POSITION, Exposure
 from pipeline.scoring.history import MARKS, History
 from pipeline.scoring.item_columns import ItemColumn
 from pipeline.scoring.query import Known
@@ -120,7 +122,8 @@ def click_counts(snapshot: Snapshot, device: str) -> tuple[Tensor, Tensor]:
 def known_of(snapshot: Snapshot, device: str) -> Known:
     """The record of a snapshot, for a model that was trained on it."""
     stage, users = snapshot.graph.stage, snapshot.tables.record.sizes.user
-    history = history_of(read_table(stage, schemas.CLICKS), users, snapshot.tables.record.timed, device)
+    rows = read_table(stage, schemas.CLICKS)
+    history = history_of(rows, users, snapshot.tables.record.timed, device)
     sessions = history.sessions if stage.record.has_several_sessions else None
     history = replace(history, may_repeat=stage.record.repeats > 0, sessions=sessions)
     published = times(store.read(schemas.ITEM_TRAITS, snapshot.tables.table("item_traits"))[Col.PUBLISHED], device)
@@ -128,14 +131,37 @@ def known_of(snapshot: Snapshot, device: str) -> Known:
     disliked = (
         lists(edges.filter(Col.DISLIKE).collect(), users, device) if Col.DISLIKE in edges.collect_schema() else None
     )
-    return Known(history, seen_items(snapshot, device), clicks, stage.record.exclude, published, disliked=disliked)
+    known = Known(history, seen_items(snapshot, device), clicks, stage.record.exclude, published, disliked=disliked)
+    if stage.table("shown").exists():
+        known = replace(known, exposure=exposure_of(read_table(stage, schemas.SHOWN), known.items, device))
+    return _with_cohorts(known, snapshot.tables, rows, device)
+
+
+def _with_cohorts(known: Known, tables: Tables, clicks: pl.DataFrame, device: str) -> Known:
+    if names := tables.record.attributes:
+        attributes = attributes_in(
+            described := attributes_of(read_table(tables, schemas.USERS)[Col.USER_ID], tables), names
+        )
+        known = replace(known, attributes=tuple(attributes), user_cohorts=cohorts_in(described, attributes, device))
+    if names := tables.record.context:
+        attributes = attributes_in(clicks[Col.CONTEXT], names)
+        history = replace(known.history, contexts=cohorts_in(clicks[Col.CONTEXT], attributes, device))
+        known = replace(known, attributes=(*known.attributes, *attributes), history=history)
+    return known
+
+
+def exposure_of(shown: pl.DataFrame, items: int, device: str) -> Exposure:
+    position = pl.col(Col.POSITION).fill_null(NO_POSITION) if Col.POSITION in shown.columns else pl.lit(NO_POSITION)
+    return Exposure.of(*(tensor(each, device) for each in shown.select(Col.ITEM, position, "rows", "clicks")), items)
 
 
 def history_of(clicks: pl.DataFrame, users: int, timed: bool, device: str) -> History:
     """From clicks that are in the order of their users and moments."""
     marks = torch.stack([tensor(clicks[mark], device) for mark in MARKS], 1)
     sessions = tensor(clicks[Col.SESSION], device) if Col.SESSION in clicks else None
-    return History(lists(clicks, users, device), tensor(clicks[Col.MOMENT], device), marks, timed, sessions=sessions)
+    values = tensor(clicks[Col.VALUE].fill_null(0), device).float() if Col.VALUE in clicks else None
+    moments = tensor(clicks[Col.MOMENT], device)
+    return History(lists(clicks, users, device), moments, marks, timed, sessions=sessions, values=values)
 
 
 def non_click_counts(snapshot: Snapshot, device: str) -> Tensor:

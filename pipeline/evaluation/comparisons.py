@@ -162,7 +162,7 @@ def _of_methods(
         elif model.role == "corrected" and name == model.components[0].name and spec.label in singles:
             yield pair(name, spec.label, "uncorrected", fair_views or (Views.RANDOMISED,))
     for name, each in results.test.items():
-        if each.model.role == "stack" and (without := f"{name}-{WITHOUT_CAUSAL}") in results.test:
+        if each.model.role in ("stack", "ranker") and (without := f"{name}-{WITHOUT_CAUSAL}") in results.test:
             yield _Pair(name, without, "ablation", objective)
     yield from against_baseline(winner, (objective,))
 

@@ -7,7 +7,7 @@ from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Measurement, Result, measure_untrained
 from pipeline.fitting.baskets import TOGETHER, choose_baskets
-from pipeline.fitting.fallback import fallback_half_life, fallback_scorer
+from pipeline.fitting.fallback import Fallback, choose_fallback
 from pipeline.methods.chance import chance_scorer
 from pipeline.scoring.rules.counts import Popularity
 from pipeline.storage.job import Job
@@ -15,6 +15,7 @@ from pipeline.storage.job import Job
 CHANCE = "random"
 POPULARITY = "popularity"
 FALLBACK = "fallback"
+PLAIN_FALLBACK = "fallback-no-attributes"
 
 
 def measure_floors(job: Job, dataset: Dataset, tested: Iterable[Evaluation]) -> dict[str, Measurement]:
@@ -28,12 +29,18 @@ def measure_floors(job: Job, dataset: Dataset, tested: Iterable[Evaluation]) -> 
 
 
 def measure_fallback(job: Job, dataset: Dataset) -> list[Result]:
-    """Test metrics of the users with no earlier clicks, who get the fallback whatever the method."""
+    """Test metrics of the users with no earlier clicks, who get the fallback whatever the method.
+
+    If that uses attributes, the same without them follows.
+    """
     if Views.COLD not in dataset.split.record.test.views:
         return []
-    half_life = fallback_half_life(job, dataset)
-    scorer = fallback_scorer(tensors.known_of(dataset, job.device), half_life)
-    return measure_untrained(job, dataset, FALLBACK, scorer, [Views.COLD], half_life).results
+    chosen, known = choose_fallback(job, dataset), tensors.known_of(dataset, job.device)
+    options = {FALLBACK: chosen} | ({PLAIN_FALLBACK: Fallback(half_life=chosen.half_life)} if chosen.attributes else {})
+    measured = (
+        measure_untrained(job, dataset, name, each.scorer(known), [Views.COLD], each) for name, each in options.items()
+    )
+    return [row for each in measured for row in each.results]
 
 
 def measure_baskets(job: Job, dataset: Dataset) -> list[Result]:

@@ -2,21 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from data_contracts import Views
+from pipeline.config.durations import microseconds
 from pipeline.config.errors import FitError
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.replay import replayed, usual_period, views_to_learn_from
 from pipeline.fitting.criterion import criterion_of
+from pipeline.fitting.half_life import half_life_of_clicks
 from pipeline.fitting.spec import MethodSpec
+from pipeline.methods.trees import TREES
+from pipeline.metrics.ranking import VALUE
 from pipeline.scoring.rules.wrappers import OnSignal
 from pipeline.scoring.scorer import Scorer
 from pipeline.scoring.variants import Variants
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import CHECKPOINTS, Record, Stage
 from pipeline.training import MAIN, Fit, FitContext, TrainingData
+from pipeline.training.context import Replay
 from pipeline.training.fold_in import rough_fold_in, with_fold_in
 
 _FILE_NAME = "variants"
@@ -31,13 +38,18 @@ class FitRecord(Record):
     diagnostics: dict[str, float]
 
 
-def fit_inputs(dataset: Dataset, spec: MethodSpec, seed: int) -> object:
+def fit_inputs(job: Job, dataset: Dataset, spec: MethodSpec, seed: int) -> object:
     """All that a fit depends on. The label and the penalty are not in it, so `mf` and `mf-penalised` share one."""
     method = spec.method
     validation = None if dataset.whole else [criterion_of(dataset, spec).inputs(dataset), dataset.split.record.holdout]
     code = [method.fit.__module__, method.fit.__qualname__, method.version]
     data = tensors.training_inputs(dataset, spec.features(dataset.profile))
     settings = spec.settings.model_dump(exclude={"popularity_penalty"})
+    if method is TREES:
+        # The trees never read validation, but they do read all that the record of the training span holds.
+        described = dataset.tables.digest("users", "item_traits", "user_attributes"), dataset.tables.record.context
+        lessons = views_to_learn_from(job.study, dataset), str(dataset.objective), dataset.split.record.post_click
+        validation = [described, lessons, job.study.split, job.study.holdout, job.study.seed]
     return [code, settings, seed if method.seeded else None, data, validation]
 
 
@@ -69,6 +81,7 @@ def run_fit(
         by_time=dataset.split.record.cuts is not None,
         fair=criterion.fair,
         stop_on=criterion.variant,
+        replay=_replay(job, dataset) if spec.method is TREES else None,
     )
     fit = spec.method.fit(data, spec.settings, context)
     if missing := {MAIN, *(variant.suffix for variant in spec.variants(dataset.profile))} - fit.readings.keys():
@@ -77,6 +90,12 @@ def run_fit(
         raise FitError("its weights are not finite; try a lower learning_rate")
     variants = {suffix: served(scorer) for suffix, scorer in fit.readings.items()}
     return replace(fit, readings=variants, chosen=fit.chosen | ({"signal": mark} if mark else {}))
+
+
+def _replay(job: Job, dataset: Dataset) -> Replay:
+    known, memory = tensors.known_of(dataset, job.device), microseconds(half_life_of_clicks(job, dataset) or "")
+    views, by_value = partial(replayed, job.study, dataset, known), dataset.objective.metric.startswith(VALUE)
+    return Replay(known, views, usual_period(job.study, dataset), memory, by_value)
 
 
 def train_stage(job: Job, dataset: Dataset, spec: MethodSpec, seed: int) -> Stage[FitRecord]:
@@ -88,7 +107,7 @@ def train_stage(job: Job, dataset: Dataset, spec: MethodSpec, seed: int) -> Stag
         return FitRecord(chosen=fit.chosen, curves=fit.curves, diagnostics=fit.diagnostics)
 
     name = f"{'refit' if dataset.whole else 'train'}:{spec.label}"
-    return job.workspace.stage(name, FitRecord, build, version=3, inputs=fit_inputs(dataset, spec, seed))
+    return job.workspace.stage(name, FitRecord, build, version=3, inputs=fit_inputs(job, dataset, spec, seed))
 
 
 def load_variant(fit: Stage[FitRecord], suffix: str, device: str) -> Scorer:

@@ -14,13 +14,14 @@ from pipeline.config.study_file import DEFAULT_METHODS
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.registry import BUILT_IN, Methods
+from pipeline.methods.trees import TREES, TreeOptions, too_few_clicks
 
-BLEND, STACK = "blend", "stack"
+BLEND, STACK, RANKER = "blend", "stack", "ranker"
 WITHOUT_CAUSAL = "no-causal"
 # A study that spells out an earlier default set still gets its substitutes.
-_JOINED_LATER = {"repeat", "covisit", "sasrec", "funnel-deep-only", "funnel"}
+_JOINED_LATER = {"repeat", "covisit", "sasrec", "funnel-deep-only", "funnel", RANKER}
 _VARIANTS = {f"{name}-{variant.suffix}": name for name, method in BUILT_IN.items() for variant in method.readings} | {
-    f"{STACK}-{WITHOUT_CAUSAL}": STACK
+    f"{name}-{WITHOUT_CAUSAL}": name for name in (STACK, RANKER)
 }
 
 
@@ -42,9 +43,18 @@ class StackSettings(Settings):
     members: Annotated[int, Field(ge=1, le=16)] = 6
 
 
-Combiner = BlendSettings | StackSettings
+class RankerSettings(TreeOptions):
+    """`members` is the most trained methods that may join the trees."""
+
+    members: Annotated[int, Field(ge=0, le=3)] = 2
+
+    def of_trees(self, label: str) -> MethodSpec:
+        return MethodSpec.of(f"{label}-trees", TREES, self.model_dump(exclude={"members"}, exclude_unset=True))
+
+
+Combiner = BlendSettings | StackSettings | RankerSettings
 Asked = dict[str, MethodSpec | Combiner]
-_COMBINERS: dict[str, type[Combiner]] = {BLEND: BlendSettings, STACK: StackSettings}
+_COMBINERS: dict[str, type[Combiner]] = {BLEND: BlendSettings, STACK: StackSettings, RANKER: RankerSettings}
 _NO_LABELS = "needs labelled validation rows: a randomised log, slates, or clicks with `like` or `engaged`"
 
 
@@ -60,7 +70,7 @@ class MethodChoice:
 class Plan:
     """`statuses` has a row for everything that was asked for, and `specs` the methods that can run.
 
-    `combiners` are the blends and stacks, which follow them.
+    `combiners` are the blends, stacks and rankers, which follow them.
     `biases` says what each causal method among them removes, by label, whether or not it can run.
     """
 
@@ -95,11 +105,17 @@ def plan_methods(
     specs = tuple(spec for spec in candidates if not reasons[spec.label])
     if not specs:
         why = "; ".join(f"{label} {reason}" for label, reason in reasons.items())
-        raise InputError(f"No method can run: {why or 'name at least one besides the blend and the stack'}.")
+        raise InputError(
+            f"No method can run: {why or 'name at least one besides the blend, the stack and the ranker'}."
+        )
     reasons |= {label: _NO_LABELS for label, each in asked.items() if isinstance(each, StackSettings) and not labelled}
+    for label, each in asked.items():
+        if isinstance(each, RankerSettings):
+            is_unasked = is_default and label == RANKER and not each.model_fields_set
+            reasons[label] = each.of_trees(label).obstacle(profile) or (too_few_clicks(profile) if is_unasked else None)
     given = {label: reasons.get(label) for label in asked}
     statuses = (Status(method=label, status="skipped" if why else "ok", reason=why) for label, why in given.items())
-    combiners = {label: each for label, each in asked.items() if isinstance(each, Combiner) and label not in reasons}
+    combiners = {label: each for label, each in asked.items() if isinstance(each, Combiner) and not given[label]}
     biases = {spec.label: spec.method.bias for spec in candidates if spec.method.role == "causal"}
     return Plan(specs, combiners, tuple(statuses), choice.known, biases)
 
@@ -130,9 +146,9 @@ def _with_substitutes(asked: Asked, study: Study, profile: Profile) -> tuple[Ask
 def _spec(label: str, keys: Mapping[str, Any], known: Methods) -> MethodSpec | Combiner:
     settings = dict(keys)
     name = str(settings.pop("method", label))
-    if name in _VARIANTS:
+    if name in _VARIANTS and name not in known.names():
         raise InputError(f"'{name}' is a variant of '{_VARIANTS[name]}'. List that method, and both are reported.")
-    if name == BLEND or (name == STACK and name not in known.names()):
+    if name == BLEND or (name in _COMBINERS and name not in known.names()):
         return _COMBINERS[name].parse(settings, f"[methods.{label}]")
     if name not in BUILT_IN and name not in known.names():
         hint = "" if "method" in keys else ' A label of your own needs a key such as method = "dice".'
@@ -152,7 +168,7 @@ def _label_of(name: str, listed: Mapping[str, object], known: Methods) -> str:
 def _check_labels(asked: Asked) -> None:
     for label, each in asked.items():
         suffixes = [variant.suffix for variant in each.method.readings] if isinstance(each, MethodSpec) else []
-        for suffix in [WITHOUT_CAUSAL] if isinstance(each, StackSettings) else suffixes:
+        for suffix in [WITHOUT_CAUSAL] if isinstance(each, StackSettings | RankerSettings) else suffixes:
             if (name := f"{label}-{suffix}") in asked:
                 raise InputError(f"The label '{name}' is also the name of a variant of '{label}'. Choose another.")
 

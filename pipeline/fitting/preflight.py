@@ -14,6 +14,7 @@ from pipeline.config.study import Source
 from pipeline.dataset.assembly import prepare_data
 from pipeline.features.sources import check_features, gather_for
 from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.ingest.attributes import read_users, users_without_a_row
 from pipeline.ingest.catalogue import catalogue
 from pipeline.ingest.log_file import ingest_stages, read_source
 from pipeline.ingest.partitions import Partitions
@@ -57,6 +58,8 @@ def _try_on_sample(job: Job, choice: MethodChoice | None, scratch: Path) -> None
         _rows(job, panel, next(folders))
     if study.truth:
         read_truth(job, sampled(study.truth, list(local_files(job, study.truth))[:1], next(folders)))
+    if study.users:
+        users_without_a_row(read_users(job, study.users)[0], rows[Col.USER_ID].unique())
     if study.split.cuts:
         read_cuts(study.split)
     items = catalogue(job, rows[Col.ITEM_ID].unique())[0][Col.ITEM_ID].to_list()
@@ -78,7 +81,9 @@ def _try_on_sample(job: Job, choice: MethodChoice | None, scratch: Path) -> None
         Views.OFF_POLICY: study.has_propensities,
     }
     if study.evaluation.objective:
-        parse_objective(study.evaluation.objective, [view for view in possible if possible[view]])
+        parse_objective(
+            study.evaluation.objective, [view for view in possible if possible[view]], has_values=study.has_values
+        )
     categories, timed = bool(study.items and study.items.category), bool(rows[Col.TIME].count())
     counts = rows[Col.USER_ID].n_unique(), len(items), len(clicks), engaged, likes
     profile = Profile(*counts, categories, study.feature_types, timed, len(rows) - len(clicks))

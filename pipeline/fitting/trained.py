@@ -13,6 +13,7 @@ from pipeline.fitting.criterion import best_penalty, criterion_of
 from pipeline.fitting.fits import FitRecord, load_variant, train_stage
 from pipeline.fitting.recipe import Ingredient, Recipe
 from pipeline.fitting.spec import MethodSpec
+from pipeline.methods.trees import TREES
 from pipeline.metrics.folds import ByFold
 from pipeline.scoring.rules.blend import PENALTY, Blend, log_popularity
 from pipeline.scoring.scorer import Scorer
@@ -21,7 +22,17 @@ from pipeline.storage.workspace import Record, Stage
 from pipeline.training import MAIN
 
 Role = Literal[
-    "baseline", "causal", "other", "chance", "ablation", "uncorrected", "corrected", "variant", "blend", "stack"
+    "baseline",
+    "causal",
+    "other",
+    "chance",
+    "ablation",
+    "uncorrected",
+    "corrected",
+    "variant",
+    "blend",
+    "stack",
+    "ranker",
 ]
 Weights = tuple[float, ...]
 
@@ -72,7 +83,7 @@ class CrossFit(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """A row of the leaderboard. A blend or a stack has a `cross_fit`."""
+    """A row of the leaderboard. A blend, a stack or a ranker has a `cross_fit`."""
 
     name: str
     role: Role
@@ -82,7 +93,7 @@ class TrainedModel:
 
     @property
     def is_combined(self) -> bool:
-        """Whether it is a blend or a stack of other models."""
+        """Whether it is a blend, a stack or a ranker of other models."""
         return self.role == "blend" or self.cross_fit is not None
 
     @property
@@ -97,8 +108,20 @@ class TrainedModel:
 
     @property
     def size(self) -> int:
-        """How many components it has. A combiner's term for popularity is one."""
-        return len(self.components) + (self.is_combined and self.penalty != 0)
+        """How many components it has. A combiner's term for popularity is one, and the ranker's trees are three."""
+        return len(self.components) + (self.is_combined and self.penalty != 0) + 2 * bool(self.trees)
+
+    @property
+    def trees(self) -> Component | None:
+        """The trees of a ranker."""
+        return next((each for each in self.components if each.spec.method is TREES), None)
+
+    @property
+    def ever_weighted(self) -> list[Component]:
+        """Its components, and those that any fold of validation gave a weight."""
+        others, periods = self.cross_fit or ((), ())
+        used = (each for number, each in enumerate(others) if any(row[number] for row in chain(*periods)))
+        return [*self.components, *used]
 
     @property
     def weight_on_popularity(self) -> float:
@@ -156,8 +179,8 @@ def _weighted_sums(
     dataset: Dataset, components: Sequence[Component], weights: Sequence[Weights], device: str, seed_number: int
 ) -> list[Scorer]:
     """A scorer for each row of weights, whose last is that of popularity. The components are loaded once."""
-    if list(weights) == [(1.0, 0.0)]:
-        return [components[0].scorer(seed_number, device)]
+    if all(row[0] == 1 and not any(row[1:]) for row in weights):
+        return [components[0].scorer(seed_number, device)] * len(weights)
     scorers = terms_of(dataset, components, device, seed_number)
     names = [*(each.name for each in components), PENALTY]
 

@@ -134,7 +134,7 @@ def _trial(job: Job, dataset: Dataset, spec: MethodSpec, params: dict[str, Any],
         value = best_penalty(dataset, scorer, spec, job.device)[1]
         return Trial(params=params, state="complete", value=value, curve=fit.curves.get("validation", []))
 
-    inputs = [fit_inputs(dataset, spec, job.study.seed), spec.settings.popularity_penalty, params, earlier]
+    inputs = [fit_inputs(job, dataset, spec, job.study.seed), spec.settings.popularity_penalty, params, earlier]
     stage = partial(job.workspace.stage, f"trial:{spec.label}", Trial, build, version=4, inputs=inputs)
     started = time.time()
     outcome = isolate_failure(f"A trial of {spec.label}", stage)

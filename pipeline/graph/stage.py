@@ -37,7 +37,7 @@ class GraphRecord(Record):
 
 @dataclass(frozen=True)
 class Graph:
-    """The stage with `edges`, `clicks`, `click_times` and `past`, and the table of events that they were made from."""
+    """The stage with `edges`, `clicks`, `click_times`, `past` and any `shown`, and the events that they came from."""
 
     stage: Stage[GraphRecord]
     events: Path
@@ -77,10 +77,20 @@ def _graph(job: Job, name: str, tables: Tables, source: Stage[Any], table: str) 
                 counts.update(non_clicks=len(edges) - clicked, with_propensity=known, repeats=len(clicks) - clicked)
                 sessions = clicks.select(Col.USER, Col.SESSION).unique() if Col.SESSION in clicks else clicks.clear()
                 counts.update(sessions=len(sessions), users_with_sessions=sessions[Col.USER].n_unique())
+        all_events = store.scan(source.table(table))
+        if counts["non_clicks"] or Col.POSITION in all_events.collect_schema():
+            store.write(schemas.SHOWN, shown_counts(all_events), folder / "shown.parquet", sizes)
         return GraphRecord(**counts, exclude=exclude)
 
-    stage = job.workspace.stage(name, GraphRecord, build, version=6, inputs=[source.digest(table), sizes, exclude])
+    stage = job.workspace.stage(name, GraphRecord, build, version=7, inputs=[source.digest(table), sizes, exclude])
     return Graph(stage, source.table(table), source.digest(table))
+
+
+def shown_counts(events: pl.LazyFrame) -> pl.DataFrame:
+    """The rows and the clicks of each item, at each position if there are any."""
+    key = [name for name in (Col.ITEM, Col.POSITION) if name in events.collect_schema()]
+    counts = events.group_by(key).agg(rows=pl.len().cast(pl.Int64), clicks=pl.sum(Col.CLICK).cast(pl.Int64))
+    return counts.collect(engine="streaming").sort(key)
 
 
 def _edges_and_times(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -8,6 +8,7 @@ from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits, Study
 from pipeline.features.stage import Features
 from pipeline.health import whole
+from pipeline.health.attributes import check_attributes
 from pipeline.health.counts import Day, RowCounts, count_rows, days_of
 from pipeline.health.daily import daily_findings, split_off_future
 from pipeline.health.history import DataHistory, Vitals, hashes_of, sample_of
@@ -35,7 +36,8 @@ def check_health(job: Job, tables: Tables, features: Features, past: DataHistory
     """`past` is the champion's history. Without a champion there is nothing to fall back on, so nothing is severe."""
     study, limits, counts = job.study, job.study.health, count_rows(job, tables)
     days, findings = split_off_future(days_of(counts), job.started.date())
-    now = _vitals(job, tables, features, counts.record.whole, days)
+    now, described = _vitals(job, tables, features, counts.record.whole, days), check_attributes(job, tables)
+    now = now.model_copy(update={"users_lacking": described.users, "clicks_lacking": described.clicks})
     hashes = dict(zip(("users", "items"), map(hashes_of, ids_of(tables)), strict=True))
     definitions, thresholds = _definitions(study), digest_of([limits, study.promotion])
     # A change of limits is often how a fall was accepted, so the champions before it no longer count.
@@ -57,7 +59,7 @@ def check_health(job: Job, tables: Tables, features: Features, past: DataHistory
     kept = (*(each for each in recent if not each.is_refresh), now)[-limits.champions :]
     samples = {kind: sample_of(each) for kind, each in hashes.items()}
     history = DataHistory(recent=kept, samples=samples, accepted=accepted, definitions=definitions, limits=thresholds)
-    return Health((*_worst(findings), *counts.record.findings), history, counts.record.overview)
+    return Health((*_worst(findings), *counts.record.findings, *described.findings), history, counts.record.overview)
 
 
 def _definitions(study: Study) -> str:

@@ -16,7 +16,8 @@ class Vitals(Record):
     """A whole log and its catalogue, as one run or refresh saw them.
 
     `clicks` counts distinct pairs, and is all that a version of an earlier release knows. `span` is the first and the
-    last time. `missing` is the share of the items that lack each feature.
+    last time. `missing` is the share of the items that lack each feature. `users_lacking` and
+    `clicks_lacking` are the same for the attributes and for the context.
     """
 
     clicks: int
@@ -26,6 +27,8 @@ class Vitals(Record):
     servable: int = 0
     has_item_file: bool = False
     missing: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
+    users_lacking: dict[str, float] = {}  # noqa: RUF012
+    clicks_lacking: dict[str, float] = {}  # noqa: RUF012
     checked: datetime | None = None
     is_refresh: bool = False
 

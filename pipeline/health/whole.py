@@ -14,6 +14,11 @@ _WHERE = "in the log", "for recent champions"
 _STALE = timedelta(days=3)
 # The added rows may all be a few users', and it is not known whose.
 _ROWS_AS_ONE = 3
+_MAY_BE_MISSING = {
+    "missing": ("feature", "items"),
+    "users_lacking": ("attribute", "users"),
+    "clicks_lacking": ("context column", "newest clicks"),
+}
 
 
 def size_findings(study: Study, now: Vitals, recent: Sequence[Vitals]) -> Iterator[Finding]:
@@ -34,10 +39,11 @@ def size_findings(study: Study, now: Vitals, recent: Sequence[Vitals]) -> Iterat
     clause = f"{now.servable:,} items can be served, and recent champions had at least {servable:,}"
     yield from _fall("items", clause, servable, now.servable, limits)
 
-    for name, share in now.missing.items():
-        before = min((then.missing[name] for then in recent if name in then.missing), default=share)
-        clause = f"the feature '{name}' is missing for {per_cent(share)} of the items, up from {per_cent(before)}"
-        yield from graded(f"feature {name}", clause, share - before, limits.max_share_rise)
+    for field, (what, whose) in _MAY_BE_MISSING.items():
+        for name, share in getattr(now, field).items():
+            before = min(getattr(then, field).get(name, share) for then in recent)
+            clause = f"the {what} '{name}' is missing for {per_cent(share)} of the {whose}, up from {per_cent(before)}"
+            yield from graded(f"{what} {name}", clause, share - before, limits.max_share_rise)
 
 
 def row_findings(now: Vitals, recent: Sequence[Vitals], limits: HealthLimits) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """A study's SQL conditions and expressions, on a file whose cells are still text."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from pipeline.scoring.errors import RequestError
 
 
 class Tested(NamedTuple):
-    """Which rows meet the condition, and for each row that could not be tested, why."""
+    """Which rows meet the condition, or an expression's values; and for each row that could not be tested, why."""
 
     met: pl.Series
     fault: pl.Series
@@ -33,6 +33,14 @@ class FileCondition:
         self.columns, self.columns_of_words = self._condition.columns, self._condition.columns_of_words
 
     def on(self, table: RawTable, spec: FileSpec) -> Tested:
+        tested = self._evaluated(self._condition.met, table, spec)
+        self._warn_of_letter_case(table)
+        return tested
+
+    def value(self, table: RawTable, spec: FileSpec) -> Tested:
+        return self._evaluated(self._condition.value, table, spec)
+
+    def _evaluated(self, evaluate: Callable[..., pl.Series], table: RawTable, spec: FileSpec) -> Tested:
         fault = pl.repeat(None, len(table.rows), dtype=pl.String, eager=True)
 
         def read(column: str, use: Use) -> pl.Series:
@@ -44,16 +52,7 @@ class FileCondition:
             return values
 
         with _as_input_error():
-            met = self._condition.met(len(table.rows), read, self._time_of, table.name)
-        self._warn_of_letter_case(table)
-        return Tested(met, fault)
-
-    def value(self, table: RawTable, spec: FileSpec) -> pl.Series:
-        def read(column: str, use: Use) -> pl.Series:
-            return read_as(table, table.column(column, QUOTING), use, spec)[0]
-
-        with _as_input_error():
-            return self._condition.value(len(table.rows), read, self._time_of, table.name)
+            return Tested(evaluate(len(table.rows), read, self._time_of, table.name), fault)
 
     def _time_of(self, word: str) -> int | None:
         return read_times(pl.Series([word]), "", self._condition.name).cast(pl.Int64)[0]
@@ -85,11 +84,11 @@ def with_value(table: RawTable, key: str, text: str, spec: FileSpec) -> RawTable
         if fields := [name for name in table.header if fold(name).startswith(f"{fold(text)}.")]:
             raise InputError(f"{table.name}: '{text}' is an object. Set `{key}` to one of: {', '.join(fields[:20])}.")
         return table
-    return table.with_columns(FileCondition(key, text).value(table, spec).alias(text))
+    return table.with_columns(FileCondition(key, text).value(table, spec).met.alias(text))
 
 
 def _is_expression(text: str) -> bool:
-    return bool(re.search(r'[("|*/+]|^\s*case\s+when\s', text, re.IGNORECASE))
+    return bool(re.search(r'[("|*/+]| - |^\s*case\s+when\s', text, re.IGNORECASE))
 
 
 def read_as(table: RawTable, cells: pl.Series, use: Use, spec: FileSpec) -> tuple[pl.Series, pl.Series | None]:

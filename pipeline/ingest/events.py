@@ -62,7 +62,9 @@ def write_events(folder: Path, rows: pl.LazyFrame, census: Census, item_ids: pl.
             events, slates = number_slates(piece, slate_count)
             events = schemas.only(schemas.EVENTS, events.with_columns(_moment(census).alias(Col.MOMENT)))
             # Any order of the same rows gives the same table.
-            optional = cs.by_name(Col.PROPENSITY, Col.POSITION, Col.SESSION, Col.DISLIKE, require_all=False)
+            optional = cs.by_name(
+                Col.PROPENSITY, Col.POSITION, Col.SESSION, Col.DISLIKE, Col.VALUE, Col.CONTEXT, require_all=False
+            )
             events = events.sort(pair, Col.MOMENT, Col.SLATE, Col.PART, *Col.FLAGS, optional)
             add_events(events)
             add_slates(slates)

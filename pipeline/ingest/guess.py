@@ -15,9 +15,11 @@ from pipeline.config.paths import scheme_of
 from pipeline.config.study import UNKNOWN, FileSpec, Log, Source
 from pipeline.config.wording import printable
 from pipeline.ingest import guess_keys as keys
+from pipeline.ingest.conditions import columns_of
 from pipeline.ingest.guess_columns import Columns, has_header, is_a_list_a_line
 from pipeline.ingest.guess_keys import Line
 from pipeline.ingest.guess_kind import suited_to, without_reading
+from pipeline.ingest.guess_offers import context_line, users_lines, value_line
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.log_file import read_source
 from pipeline.ingest.raw import LIST_SEPARATOR, RawTable
@@ -96,13 +98,18 @@ def _draft(name: str, given: str, paths: list[Path]) -> str:
         log.warning(f"`{line.key}`: {line.comment.rstrip('.')}.")
     for role, what in _POLICY_COLUMNS.items():
         lines += [Line(role, column, f"seems to hold {what}", used=False) for column in columns.named(role)[:1]]
+    named = {line.key: line for line in lines if line.used}
+    user, item = (columns_of(str(named[key].value))[-1] for key in ("user", "item"))
+    lines += value_line(columns, named.get("like"))
+    lines += context_line(columns, [user, item, columns.session or "", columns.event or ""], user, item)
+    users = users_lines(paths, columns.cells.get(user, pl.Series(dtype=pl.String)))
     if rows is None:
         suited = without_reading(timed=any(line.key == "time" and line.used for line in lines))
     else:
         is_goal = any(line.is_goal for line in lines)
         suited = suited_to(rows, of_orders=columns.are_orders and not rows[Col.LIKE].any(), likes_are_purchases=is_goal)
     head = f"# {suited.kind}", f"name = {_toml(name)}", ""
-    tables = _table("split", suited.split), _table("evaluation", suited.evaluation)
+    tables = _table("split", suited.split), _table("evaluation", suited.evaluation), _table("users", users)
     return "\n".join([*head, "[log]", *map(_written, lines), _LOG_KEYS, *tables, _OTHER_TABLES])
 
 

@@ -25,6 +25,11 @@ _NAMES = {
     ),
     "session": (".*session(id|key|no|number)?|sid|visit(id|key|no|number)", _ORDER),
     "amount": ("quantity|qty|units|.+(quantity|qty)", "amount|total|revenue|sales|(unit|total)?price"),
+    "quantity": ("quantity|qty|units|.+(quantity|qty)",),
+    "price": ("(unit|item|product|sale)?price(usd|eur|gbp)?",),
+    "total": ("(line|total|order|purchase)?(amount|total|revenue|value)(usd|eur|gbp)?|sales|totalprice|spend",),
+    "context": (".*(device|platform|browser|channel|country|region|city|language|locale).*|os|tab|surface|placement",),
+    "afterwards": (".*(refer|dwell|duration|sessionsize|length).*",),
     "item": (
         "items?(id|idx|key)?s?|iid|aid",
         "(movie|film|product|video|article|news|song|track|book|content|post|artist|game|business|recipe|anime|app|job"
@@ -42,6 +47,8 @@ _NAMES = {
     "position": ("(item|list|display)?(position|pos|rank|slot)",),
     "propensity": (".*propensity.*|pscore|(action|logging|display)prob.*",),
 }
+# These match words that a cell may hold too, so they do not show that a row is a header.
+_OFFERED = ("quantity", "price", "total", "context", "afterwards")
 _NOT_AN_EVENTS_TIME = "birth|dob|releas|publi|regist|signup|joined|expir|launch"
 _CLOCK = r"^(1899-12-3\d )?\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?$"
 _WRITTEN_TIME = (
@@ -65,13 +72,19 @@ class Columns:
         self.names = [name for name in dict.fromkeys(table.header) if name and name not in objects]
         self.cells = {name: _elements(rows[name]) for name in self.names}
         self._table = replace(table, rows=rows, ends_open=False)
-        self._first_rows = pl.DataFrame({name: as_text(table.rows[name].head(_SAMPLE_ROWS)) for name in self.names})
+        self.first_rows = pl.DataFrame({name: as_text(table.rows[name].head(_SAMPLE_ROWS)) for name in self.names})
 
     def named(self, role: str) -> list[str]:
         """The columns whose names suit a role and that hold something, the likeliest first."""
         ranks = {name: rank for name in self.names if (rank := _rank(name, role)) is not None and self.filled(name)}
         distinct = {name: self.cells[name].n_unique() for name in ranks}
         return sorted(ranks, key=lambda name: (ranks[name], not _bare(name).endswith("id"), -distinct[name]))
+
+    def is_number(self, name: str) -> bool:
+        return self.cells[name].str.contains(r"^[+-]?[\d.,]+$").sum() > 0.9 * self.cells[name].count()
+
+    def numbers_named(self, role: str) -> list[str]:
+        return list(filter(self.is_number, self.named(role)))
 
     def filled(self, name: str) -> float:
         cells = self.cells[name].str.to_lowercase()
@@ -93,7 +106,7 @@ class Columns:
     def session(self) -> str | None:
         """An id that most rows have, and that a visit's or an order's rows share. A row's own number is none."""
         named = (name for name in self.named("session") if self.filled(name) > 0.5 and name not in self.times)
-        rows = self._first_rows
+        rows = self.first_rows
         return next((name for name in named if not rows[name].is_unique().all() or not self.named("user")), None)
 
     @cached_property
@@ -113,7 +126,7 @@ class Columns:
 
         A country behaves so too, but has fewer values.
         """
-        rows = self._first_rows
+        rows = self.first_rows
 
         def is_settled(name: str, by: list[str]) -> bool:
             """Whether nearly all rows that share `by` with an earlier one also share this column with it."""
@@ -211,7 +224,7 @@ def has_header(table: RawTable) -> bool:
     has_lines = table.rows[LINE].min() != 1
     if names == [str(place) for place in range(len(names))] or not has_lines:
         return True
-    known = (name for name in names if any(_rank(name, role) is not None for role in _NAMES))
+    known = (name for name in names if any(_rank(name, role) is not None for role in _NAMES if role not in _OFFERED))
     if any(not re.search(r"\d", name) and not _recurs(table, name) for name in known):
         return True
 

@@ -23,10 +23,12 @@ _TRIED_CELLS = 20
 _LIKE_A_TIME = r"^(\w{3,9},? ){0,2}\d+(\D{1,11}\d+){2}|^\d{5,}"
 
 
-def item_tables(job: Job, spec: FileSpec, id_column: str, columns: Sequence[str]) -> Iterator[RawTable]:
+def item_tables(job: Job, spec: FileSpec, id_column: str, columns: Sequence[str] | None) -> Iterator[RawTable]:
     """Each file's rows. An item file has no table of rejected rows, so a row that cannot be used is an error."""
     for path, name in local_files(job, spec).items():
-        table = read_table(path, name, spec, [*columns_of(id_column), *filter(None, columns)])
+        table = read_table(
+            path, name, spec, None if columns is None else [*columns_of(id_column), *filter(None, columns)]
+        )
         table = with_value(table, "id", id_column, spec)
         nameless = table.text(id_column).is_null()
         if len(table.faults):

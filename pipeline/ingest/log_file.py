@@ -11,6 +11,7 @@ import polars as pl
 from data_contracts import Col, schemas, store
 from pipeline.config.findings import Finding
 from pipeline.config.study import Source
+from pipeline.ingest.attributes import cells_of, packed
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
 from pipeline.ingest.kinds import EVENT_COLUMNS, Kind, count_kinds, merged
 from pipeline.ingest.layouts import read_table
@@ -18,7 +19,7 @@ from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold, keep_wanted
 from pipeline.ingest.slices import read_slices
 from pipeline.ingest.times import read_event_times
-from pipeline.scoring.request import session_key
+from pipeline.scoring.request import MOST_VALUE, session_key
 from pipeline.sources.file_stages import FileStages
 from pipeline.storage.workspace import Record, Workspace
 
@@ -62,7 +63,7 @@ class FileRecord(Record):
 
 def ingest_stages(workspace: Workspace, source: Source) -> FileStages[FileRecord]:
     """The stages of a source's files."""
-    return FileStages(workspace, "ingest", FileRecord, partial(_ingest, source), 6, source.but(path=(), part=None))
+    return FileStages(workspace, "ingest", FileRecord, partial(_ingest, source), 7, source.but(path=(), part=None))
 
 
 def _ingest(source: Source, path: Path, name: str, folder: Path) -> FileRecord:
@@ -111,6 +112,7 @@ def _values(source: Source) -> list[tuple[str, str]]:
 
 def _wanted(source: Source) -> list[str]:
     wanted = [*source.slate, *EVENT_COLUMNS, *(column for _, text in _values(source) for column in columns_of(text))]
+    wanted += [*source.context, *columns_of(source.value)]
     wanted += [column for condition in _conditions(source).values() for column in condition.columns]
     return list(filter(None, wanted))
 
@@ -124,6 +126,8 @@ def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame
     outcomes = {key: condition.on(table, source) for key, condition in conditions.items()}
     time = read_event_times(table, source.time_columns, source.time_format) if source.time else None
     numbers = {key: _in_range(table, source, key) for key in _RANGES if getattr(source, key)}
+    if source.value:
+        numbers[Col.VALUE] = _worth(table, source)
     slate = [pl.lit(table.text(column)) for column in source.slate]
 
     rows = pl.DataFrame({Col.USER_ID: user, Col.ITEM_ID: item} | {key: each.met for key, each in outcomes.items()})
@@ -159,6 +163,9 @@ def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame
     usable = rows.filter(kept).with_columns(pl.any_horizontal(Col.FLAGS).alias(Col.CLICK))
     if source.session:
         usable = usable.with_columns(_session_keys(table.text(source.session).filter(kept)))
+    if source.context:
+        contexts = packed(cells_of(table, source.context, source.decimal).filter(kept))
+        usable = usable.with_columns(pl.when(Col.CLICK).then(contexts).alias(Col.CONTEXT))
     kinds = _kinds_column(table, [conditions[key] for key in Col.FLAGS if key in conditions])
     span = usable.select(first=pl.min(Col.TIME), last=pl.max(Col.TIME)).row(0)
     record = FileRecord(
@@ -189,6 +196,17 @@ def _in_range(table: RawTable, source: Source, key: str) -> tuple[pl.Series, pl.
         wrong |= numbers.is_null() & propensities.is_not_null()
     fault = pl.when(pl.lit(wrong)).then(pl.lit(f"{column} is not {what}"))
     return numbers.set(wrong, None).cast(kind).alias(key), fault
+
+
+def _worth(table: RawTable, source: Source) -> tuple[pl.Series, pl.Expr]:
+    """Each row's value, and the fault of any. An empty one is worth nothing, and so is a refund."""
+    cells, fault = table.column(source.value) if table.has(source.value) else None, None
+    if cells is None:
+        cells, fault = FileCondition(Col.VALUE, source.value).value(table, source)
+    numbers, wrong = read_numbers(table, cells.alias(source.value), source.decimal)
+    wrong |= (numbers.abs() > MOST_VALUE).fill_null(False)
+    faults = pl.coalesce(pl.lit(fault, pl.String), pl.when(wrong).then(pl.lit(f"{source.value} is not a number")))
+    return numbers.set(wrong, None).clip(0).alias(Col.VALUE), faults
 
 
 def _one_item_a_row(table: RawTable, item: str) -> RawTable:

@@ -13,6 +13,7 @@ from data_contracts.store import Sizes
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec, Study
+from pipeline.ingest.attributes import read_users, users_without_a_row
 from pipeline.ingest.catalogue import LISTED, catalogue
 from pipeline.ingest.census import census_of
 from pipeline.ingest.events import Repeats, write_events
@@ -60,7 +61,7 @@ class Counts(Record):
 class TablesRecord(Record):
     """`catalogue` is the digest of the items' ids, and `rejections` counts the commonest reasons.
 
-    `repeats` has the counts of the clicks, and of the likes.
+    `repeats` has the counts of the clicks, and of the likes. `attributes` and `context` name those columns.
     """
 
     data: Counts
@@ -70,6 +71,8 @@ class TablesRecord(Record):
     catalogue: str
     timed: bool
     has_categories: bool
+    attributes: list[str]
+    context: list[str]
     rejections: dict[str, int]
     findings: list[Finding]
 
@@ -88,18 +91,18 @@ def tables_of(job: Job, log: IngestedLog, before: datetime | None = None) -> Tab
     study, panel = job.study, job.study.randomised_source
 
     def files() -> list[list[Path]]:
-        return [list(local_files(job, spec)) if spec else [] for spec in (study.items, study.truth)]
+        return [list(local_files(job, spec)) if spec else [] for spec in (study.items, study.truth, study.users)]
 
-    items, truth = files()
-    confirm = watch([*items, *truth])
+    items, truth, users = files()
+    confirm = watch([*items, *truth, *users])
 
     def build(folder: Path) -> TablesRecord:
         try:
             return _build(folder, job, log, before)
         finally:
             confirm()
-            if files() != [items, truth]:
-                raise FileChanged("The item files changed while they were being read. Try again.")
+            if files() != [items, truth, users]:
+                raise FileChanged("The item or user files changed while they were being read. Try again.")
 
     def content(spec: FileSpec | None, paths: list[Path]) -> object:
         return spec and [spec.but(path=()), list(file_digests(job.workspace, paths).values())]
@@ -110,9 +113,10 @@ def tables_of(job: Job, log: IngestedLog, before: datetime | None = None) -> Tab
         "minimums": [study.log.min_user_clicks, study.log.min_item_clicks],
         "items": content(study.items, items),
         "truth": content(study.truth, truth),
+        "users": [content(study.users, users), study.context],
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(name, TablesRecord, build, version=10, inputs=inputs)
+    return job.workspace.stage(name, TablesRecord, build, version=11, inputs=inputs)
 
 
 def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) -> TablesRecord:
@@ -144,6 +148,11 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
     written += [(schema, items.select(list(schema.columns))) for schema in (schemas.ITEMS, schemas.ITEM_TRAITS)]
     if study.item_file:
         written.append((schemas.UNLISTED_ITEMS, items.filter(~pl.col(LISTED)).select(Col.ITEM)))
+    attributes: list[str] = []
+    if study.users:
+        described, attributes, of_file = read_users(job, study.users)
+        written.append((schemas.USER_ATTRIBUTES, described))
+        findings += [] if before else [*of_file, *users_without_a_row(described, users[Col.USER_ID])]
     if kept_columns is not None:
         written.append((schemas.ITEM_COLUMNS, kept_columns))
     if firsts is not None:
@@ -184,6 +193,8 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
         catalogue=digest_of(items[Col.ITEM_ID].to_list()),
         timed=bool(census.timed),
         has_categories=bool(items[Col.CATEGORY].count()),
+        attributes=attributes,
+        context=study.context,
         rejections=dict(rejected[Col.REASON].value_counts().sort("count", Col.REASON, descending=True).head(10).rows()),
         findings=[*_of_files(study, files), *findings],
     )

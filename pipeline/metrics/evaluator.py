@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from data_contracts import Views
 from pipeline.metrics import ranking
@@ -84,6 +85,10 @@ class Evaluator:
         for name, within in segments(self.popularity).items():
             count = query[within[item]].bincount(minlength=len(lists))
             columns[f"{name}_recall@{self.main_k}"] = ranking.at_k("recall", self.main_k, hits & within[lists], count)
+        if view.values is not None:
+            worth = pad(view.values[view.relevant.places(view.queries)[1]], (0, 1))
+            listed, total = worth[view.relevant.take(view.queries).find(lists)], query.bincount(worth[:-1], len(lists))
+            columns |= {f"{ranking.VALUE}@{k}": ranking.at_k(ranking.VALUE, k, listed, total) for k in self.ks}
         if view.repeats:
             repeats = view.repeats.take(view.queries)
             is_repeat = repeats.holds(lists)

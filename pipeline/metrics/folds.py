@@ -1,6 +1,7 @@
 """Measuring a model that has learnt from validation rows, without letting it see the user whom it scores."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import torch
@@ -17,6 +18,8 @@ class ByFold(Scorer):
     scorers: tuple[Scorer, ...]
 
     def score(self, query: Query, candidates: Tensor | None = None) -> Tensor:
+        if len(set(self.scorers)) == 1:
+            return self.scorers[0].score(query, candidates)
         folds = [(query.users % len(self.scorers) == fold).nonzero()[:, 0] for fold in range(len(self.scorers))]
         scores = [
             scorer.score(query.take(rows), None if candidates is None else candidates[rows])
@@ -26,4 +29,4 @@ class ByFold(Scorer):
         return torch.cat(scores)[torch.cat(folds).argsort()]
 
     def recounted(self, known: Known) -> Self:
-        return replace(self, scorers=tuple(scorer.recounted(known) for scorer in self.scorers))
+        return replace(self, scorers=tuple(map(cache(lambda each: each.recounted(known)), self.scorers)))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from data_contracts import Col, Views
 from pipeline.config.errors import InputError, suggest
-from pipeline.metrics.ranking import AT_K, CATALOGUE_RECALL
+from pipeline.metrics.ranking import AT_K, CATALOGUE_RECALL, VALUE
 
 REWARDS = {"clicks": Col.CLICK, "likes": Col.LIKE}
-_METRICS = (*AT_K, "auc", CATALOGUE_RECALL)
+_METRICS = (*AT_K, VALUE, "auc", CATALOGUE_RECALL)
 _NEEDS: dict[str, str] = {
     Views.NATURAL: "held-out clicks of users who clicked in training, under a hold-out other than `intervened`",
     Views.BALANCED: "held-out clicks of users who clicked in training",
@@ -36,7 +36,7 @@ class Objective:
         return int(self.metric.partition("@")[2] or 0) or None
 
 
-def parse_objective(text: str, views: Collection[str], counts: str = "") -> Objective:
+def parse_objective(text: str, views: Collection[str], counts: str = "", *, has_values: bool = False) -> Objective:
     """The objective that a study names. `views` are those that both held-out parts have.
 
     `counts` says how much data there is, in case that is too little.
@@ -56,6 +56,8 @@ def parse_objective(text: str, views: Collection[str], counts: str = "") -> Obje
         problem = "`auc` takes no k, and exists only in the `post_click`, `slate` and `randomised` views."
     elif name == CATALOGUE_RECALL and view != Views.RANDOMISED:
         problem = f"`{name}` exists only in the `randomised` view."
+    elif name == VALUE and (view == Views.RANDOMISED or not has_values):
+        problem = "It needs `value` under [log], and a view of that log's own clicks."
     elif name not in ("auc", *REWARDS) and not re.fullmatch(r"\w+@([1-9]\d{0,2}|1000)", metric):
         problem = f"It needs a k from 1 to 1000, as in {name}@20."
     elif view not in views:

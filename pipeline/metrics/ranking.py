@@ -5,14 +5,18 @@ from torch import Tensor
 
 AT_K = ("recall", "precision", "hit", "ndcg", "mrr")
 CATALOGUE_RECALL = "catalogue_recall"
+VALUE = "value"
 
 
 def at_k(name: str, k: int, hits: Tensor, relevant: Tensor) -> Tensor:
-    """`hits` (Q, any) marks the relevant items of each list, best first, and `relevant` (Q) counts all there are."""
+    """`hits` (Q, any) marks the relevant items of each list, best first, and `relevant` (Q) counts all there are.
+
+    For `value`, they are those items' values and the sum of all.
+    """
     hits = hits[:, :k].double()
     position = torch.arange(1, hits.shape[1] + 1, device=hits.device, dtype=torch.float64)
     match name:
-        case "recall":
+        case "recall" | "value":
             return hits.sum(1) / relevant
         case "precision":
             return hits.sum(1) / k
@@ -27,10 +31,13 @@ def at_k(name: str, k: int, hits: Tensor, relevant: Tensor) -> Tensor:
 
 
 def auc(scores: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    """The share of (positive, negative) pairs in the right order, a tie counting half. NaN without such a pair."""
+    """The share of (positive, negative) pairs in the right order, a tie counting half. NaN without such a pair.
+
+    `positive` may give each a weight.
+    """
     ordered = scores.masked_fill(~negative, torch.inf).sort().values
     beaten = torch.searchsorted(ordered, scores) + torch.searchsorted(ordered, scores, right=True)
-    return (beaten * positive).sum(1).double() / (2 * positive.sum(1) * negative.sum(1))
+    return (beaten * positive).sum(1).double() / (2 * (positive > 0).sum(1) * negative.sum(1))
 
 
 def gini(counts: Tensor) -> float:

@@ -29,12 +29,13 @@ class Validator:
     """Call it with a scorer to get the metric. A large view is cut to a fixed sample of users, but never of items.
 
     There is a view, or None, for each period, and the metric is the mean over every user of every period.
+    If it is `corrected`, a click counts for more where few users look.
     """
 
-    def __init__(self, views: View | Sequence[View | None], metric: str) -> None:
+    def __init__(self, views: View | Sequence[View | None], metric: str, *, corrected: bool = False) -> None:
         periods = [views] if isinstance(views, View) else views
         self._name, _, k = metric.partition("@")
-        self._k = int(k or 0)
+        self._k, self._corrected = int(k or 0), corrected
         if self._name == ranking.CATALOGUE_RECALL:
             self._name, periods = "recall", [view and view.catalogue for view in periods]
         count = sum(view is not None for view in periods)
@@ -49,12 +50,17 @@ class Validator:
         )
 
     def __call__(self, scorer: Scorer) -> float:
+        return means(self.per_user(scorer))[0]
+
+    def per_user(self, scorer: Scorer) -> Tensor:
+        """One column, with the `rows`."""
+
         def values(view: View) -> Iterator[Tensor]:
             current = scorer.current(view.known)
             for chunk in view.chunks():
                 yield self._values(chunk, current.score(chunk.query, chunk.offer.to_score))[:, None]
 
-        return means(self._per_user(values))[0]
+        return self._per_user(values)
 
     def blends(self, components: Sequence[Scorer], weights: Sequence[Sequence[float]]) -> Tensor:
         """Each user's metric under the blend of each row of `weights`, with every component scored only once.
@@ -77,9 +83,8 @@ class Validator:
 
     def _values(self, chunk: Chunk, scores: Tensor) -> Tensor:
         if self._name == "auc":
-            return chunk.auc(scores)
-        hits = chunk.relevant.holds(chunk.lists(scores, self._k))
-        return ranking.at_k(self._name, self._k, hits, chunk.relevant.sizes)
+            return chunk.auc(scores, corrected=self._corrected)
+        return chunk.at_k(self._name, self._k, chunk.lists(scores, self._k), corrected=self._corrected)
 
     def _per_user(self, values: Callable[[View], Iterator[Tensor]]) -> Tensor:
         return torch.cat([view.per_user(torch.cat(list(values(view))))[1] for view in self._views.values()])

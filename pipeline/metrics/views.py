@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from tqdm import tqdm
 
 from pipeline.metrics import ranking
@@ -16,22 +17,37 @@ from pipeline.scoring.ranker import Offer, make_lists, queries_per_chunk
 
 
 class Chunk(NamedTuple):
-    """A few of a view's queries, with what may be listed and what is relevant for each."""
+    """A few of a view's queries, with what may be listed and what is relevant for each. The rest is as in `View`."""
 
     query: Query
     offer: Offer
     relevant: Ragged
+    values: Tensor | None = None
+    weights: Tensor | None = None
+
+    def gains(self, items: Tensor, *, by_value: bool = False, corrected: bool = False) -> Tensor:
+        """What each of these items gains its query: if it is relevant 1 or its value, and if `corrected` weighted."""
+        worth = self.values if by_value and self.values is not None else torch.ones_like(self.relevant.values)
+        worth = worth * self.weights if corrected and self.weights is not None else worth
+        return pad(worth.double(), (0, 1))[self.relevant.find(items)]
+
+    def at_k(self, name: str, k: int, lists: Tensor, *, corrected: bool = False) -> Tensor:
+        """A metric of these lists."""
+        total = self.relevant.sizes
+        if name == ranking.VALUE and self.values is not None:
+            total = self.values.new_zeros(len(total)).index_add_(0, self.relevant.rows, self.values)
+        return ranking.at_k(name, k, self.gains(lists, by_value=name == ranking.VALUE, corrected=corrected), total)
 
     def lists(self, scores: Tensor, k: int) -> Tensor:
         """The top `k` items of each query. Masks `scores` in place."""
         return make_lists(scores, self.query, self.offer, k).items
 
-    def auc(self, scores: Tensor, only: Tensor | None = None) -> Tensor:
+    def auc(self, scores: Tensor, only: Tensor | None = None, *, corrected: bool = False) -> Tensor:
         """AUC among the candidates. `only` marks the items that may count as positives. Masks `scores` in place."""
         assert self.offer.candidates is not None
-        relevant, scores = self.relevant.holds(self.offer.candidates), self.offer.mask(scores)
-        positive = relevant if only is None else relevant & only[self.offer.candidates]
-        return ranking.auc(scores, positive, ~relevant & (scores != -torch.inf))
+        gains, scores = self.gains(self.offer.candidates, corrected=corrected), self.offer.mask(scores)
+        positive = gains if only is None else gains * only[self.offer.candidates]
+        return ranking.auc(scores, positive, (gains == 0) & (scores != -torch.inf))
 
     def labels(self) -> tuple[Tensor, Tensor]:
         """Which of the candidates are relevant, and which of them a scorer's opinion can move."""
@@ -69,6 +85,9 @@ class View:
     `known` is the period's record. An item that is numbered past its catalogue came later: it cannot be listed, except
     last among candidates, as in serving.
 
+    Where the log has values or positions, each relevant item has its value in `values`, and in `weights` 1 over the
+    examination of its position. Where there are attributes or a context, `cohorts` has a row for each query.
+
     The `randomised` view has a twin, `catalogue`, which looks for the same users' relevant items in the catalogue.
     """
 
@@ -82,6 +101,9 @@ class View:
     catalogue: "View | None" = None
     repeats: Ragged | None = None
     brought: Brought | None = None
+    values: Tensor | None = None
+    weights: Tensor | None = None
+    cohorts: Tensor | None = None
 
     @property
     def mean_history(self) -> int:
@@ -102,10 +124,14 @@ class View:
         for queries in tqdm(self.queries.split(queries_per_chunk(width)), doing, leave=False, disable=None, delay=2):
             users, candidates = self.owner[queries], self.candidates.take(queries).padded() if self.candidates else None
             query, excluded = self.known.query(users), self.seen and self.seen.take(users)
+            if self.cohorts is not None:
+                query = replace(query, cohorts=self.cohorts[queries])
             if self.brought:
                 query = self.brought.added_to(query, queries)
                 excluded = query.seen.union(query.basket) if query.basket else query.seen
-            yield Chunk(query, Offer(self.known.items, candidates, excluded, self.hidden), self.relevant.take(queries))
+            offer, places = Offer(self.known.items, candidates, excluded, self.hidden), self.relevant.places(queries)[1]
+            worth = (None if each is None else each[places] for each in (self.values, self.weights))
+            yield Chunk(query, offer, self.relevant.take(queries), *worth)
 
     def sample(self, size: int) -> Self:
         """The queries of a fixed random sample of this many users. Where queries bring clicks, it counts queries.

@@ -140,11 +140,12 @@ def what_helped(outcome: Outcome) -> Iterator[Help]:
 
 
 def stack_sentences(outcome: Outcome) -> Iterator[str]:
-    """What the causal methods add to each stack, against the same stack learnt without them."""
+    """What the causal methods add to each stack and ranker, against the same one learnt without them."""
     for each in (each for each in outcome.comparisons.methods if each.kind == "ablation"):
-        components = outcome.test[each.method].model.components
-        used = listed(part.name for part in components if part.spec.method.role == "causal")
-        lead = f"{each.method}, a learnt mix of the other models,"
+        model = outcome.test[each.method].model
+        used = listed(part.name for part in model.components if part.spec.method.role == "causal")
+        what = "boosted trees that other models may join" if model.trees else "a learnt mix of the other models"
+        lead = f"{each.method}, {what},"
         if not used:
             yield f"{lead} found no use for any causal method."
             continue

@@ -47,6 +47,7 @@ def details(job: Job, outcome: Outcome) -> dict[str, Any]:
         "segments": {name: [each.find(view, metric) for metric in by_segment] for name, each in tested.items()},
         "repeats_view": repeats_view(outcome),
         "repeats": _repeats(outcome, k),
+        "rankers": _rankers(outcome),
         "bias": describe_bias(dataset, items),
         "agreement": _agreement(outcome),
         "curves": _curves(outcome),
@@ -90,6 +91,12 @@ def _repeats(outcome: Outcome, k: int) -> dict[str, list[Result | None]]:
         name: [each.find(view, f"{kind}_recall@{k}") for kind in REPEAT_KINDS] for name, each in outcome.test.items()
     }
     return {name: cells for name, cells in rows.items() if cells[0]}
+
+
+def _rankers(outcome: Outcome) -> dict[str, dict[str, float]]:
+    """For each ranker, the share of its trees' gain that each group of features gave."""
+    eligible = (each.model for each in outcome.test.values() if each.model.eligible)
+    return {model.name: model.trees.fits[0].record.diagnostics for model in eligible if model.trees}
 
 
 def _replays(outcome: Outcome) -> list[dict[str, Any]]:

@@ -75,6 +75,7 @@ _METRICS = {
     "mrr": "MRR@{k} is 1 over the position of the first relevant item, or 0 past position {k}.",
     "auc": "AUC is how often a relevant item is ranked above one that is not, so chance is 0.5.",
     "catalogue_recall": "Catalogue recall@{k} is the share of the relevant ones in the top {k} of all items.",
+    "value": "Value@{k} is the share of a user's held-out value that goes to the items in the first {k} positions.",
     "true_like": "True like@{k} is the mean probability of a like over the first {k} positions.",
 }
 

@@ -15,6 +15,7 @@ from pipeline.biases.bias import Bias
 from pipeline.biases.stage import measure_biases
 from pipeline.config.findings import Finding
 from pipeline.config.wording import figure, per_cent
+from pipeline.report.cohorts import CohortResult, by_cohort
 from pipeline.report.decision import HEADINGS, Decision, Help, advise, stack_sentences, trade_sentence, what_helped
 from pipeline.report.details import details
 from pipeline.report.forecast import Forecast, forecast
@@ -38,6 +39,7 @@ class ReportRecord(Record):
     trades: str
     forecast: Forecast
     biases: list[Bias]
+    cohorts: list[CohortResult]
     helped: list[Help]
     stacks: list[str]
     verdict: list[str]
@@ -49,21 +51,22 @@ class ReportRecord(Record):
 
 
 def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
-    dataset = outcome.dataset
+    dataset, cohorts = outcome.dataset, by_cohort(outcome)
     record = ReportRecord(
         name=job.study.name,
         decision=advise(outcome),
         trades=trade_sentence(outcome),
         forecast=forecast(dataset, outcome.test[outcome.winner.name]),
         biases=measure_biases(job, dataset),
+        cohorts=cohorts,
         helped=list(what_helped(outcome)),
         stacks=list(stack_sentences(outcome)),
-        verdict=verdict(job, outcome),
+        verdict=verdict(job, outcome, cohorts),
         findings=list(model_findings(outcome)),
     )
 
     def build(folder: Path) -> ReportRecord:
-        values = {"verdict": record.verdict, "biases": record.biases, **details(job, outcome)}
+        values = {"verdict": record.verdict, "biases": record.biases, "cohorts": cohorts, **details(job, outcome)}
         html = _templates().get_template("details.html.jinja").render(values)
         (folder / _DETAILS).write_text(html, encoding="utf-8")
         _write_page(record, folder, None, folder, ())
@@ -75,7 +78,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         [each.digest() for each in dataset.features.stages.values()],
         [(each.stage.folder.name, each.model.components[0].fits[0].record) for each in outcome.test.values()],
     ]
-    return job.workspace.stage("report", ReportRecord, build, version=8, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=9, inputs=inputs)
 
 
 def write_final_page(

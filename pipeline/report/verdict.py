@@ -8,18 +8,22 @@ from pipeline.config.wording import figure, listed, per_cent
 from pipeline.evaluation.comparisons import Comparison
 from pipeline.evaluation.stage import cutoffs
 from pipeline.evaluation.untrained import CHANCE
+from pipeline.fitting.fallback import choose_fallback
 from pipeline.metrics.evaluator import REPEAT_KINDS
+from pipeline.report.cohorts import CohortResult, worst_served
 from pipeline.report.decision import TRADE_VERBS, stack_sentences, unbeaten_floors
 from pipeline.report.glossary import change, few, repeats_view
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
 
+_FEATURES_NAMED = 4
 _VERBS = {"better": "is better than", "worse": "is worse than", "no clear difference": "shows no clear difference from"}
 
 
-def verdict(job: Job, outcome: Outcome) -> list[str]:
+def verdict(job: Job, outcome: Outcome, cohorts: list[CohortResult]) -> list[str]:
     of_champion = *_champion(outcome), *sentences(model_findings(outcome)), *_standing(outcome)
-    of_champion += (*_repeats(job, outcome), *_baskets(outcome))
+    of_champion += (*_repeats(job, outcome), *_baskets(outcome), *_trees(outcome))
+    of_champion += (*worst_served(outcome, cohorts), *_strangers(job, outcome))
     return [*of_champion, *_methods(outcome), *stack_sentences(outcome), *_limits(job, outcome)]
 
 
@@ -104,6 +108,26 @@ def _baskets(outcome: Outcome) -> Iterator[str]:
             f"A basket that is sent as the history is answered by what shares sessions with it ({row['method']}). That "
             f"reaches {figure(row['value'])} in {Views.BASKET}/{metric}, where the champion itself would reach {own}."
         )
+
+
+def _trees(outcome: Outcome) -> Iterator[str]:
+    if trees := outcome.winner.trees:
+        shares = list(trees.fits[0].record.diagnostics.items())[:_FEATURES_NAMED]
+        if named := listed(f"“{name}” ({per_cent(share)})" for name, share in shares):
+            yield f"Its trees learnt most from {named}."
+
+
+def _strangers(job: Job, outcome: Outcome) -> Iterator[str]:
+    if not (outcome.dataset.log.record.attributes or outcome.dataset.log.record.context):
+        return
+    if not (used := choose_fallback(job, outcome.dataset).attributes):
+        yield "No attribute or context clearly told what people click, so every stranger gets the same list."
+        return
+    metric = f"ndcg@{cutoffs(job, outcome.dataset)[1]}"
+    rows = [row for row in outcome.cold if row["metric"] == metric]
+    gain = " For the {users:,} strangers in test, that gives {metric} {}, where one list for all gives {}."
+    gain = gain.format(*(figure(row["value"]) for row in rows), **rows[0]) if rows else ""
+    yield f"A stranger gets what is being clicked by people with the same {listed(used)}.{gain}"
 
 
 def _methods(outcome: Outcome) -> Iterator[str]:

@@ -28,7 +28,7 @@ _PAIRS_AT_ONCE = 2**20
 # Adding up in a dense block beats sorting the pairs, unless it has this many times as many cells.
 _SPARSE = 12
 # A backtest asks again and again for the counts of each of its periods.
-_REMEMBERED = 12
+_REMEMBERED = 24
 
 
 class Following(Frozen):

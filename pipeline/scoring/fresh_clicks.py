@@ -17,7 +17,7 @@ def with_fresh_clicks(query: Query, requests: Sequence[Request], item_rows: Mapp
     stored, newest = query.history, query.known.newest
     items, moments, marks = stored.items.values.tolist(), stored.moments.tolist(), stored.marks.clone()
     fresh: list[tuple[int, ...]] = []
-    nows, baskets = [], []
+    nows, baskets, values = [], [], []
     for row, (request, (start, end)) in enumerate(zip(requests, pairwise(stored.items.offsets.tolist()), strict=True)):
         clicks = [click for click in request.clicks if click.item_id in item_rows]
         now = microseconds("now", request.now)
@@ -33,11 +33,13 @@ def with_fresh_clicks(query: Query, requests: Sequence[Request], item_rows: Mapp
                 marks[at[item, click.time]] |= marks.new_tensor(said)
             else:
                 fresh.append((row, item, moment, session_key(click.session), *said))
+                values.append(click.value or 0.0)
         nows.append(now if stored.timed else newest)
         baskets.append({item_rows[click.item_id] for click in clicks if click.time is None})
     table = query.users.new_tensor(fresh).view(-1, 4 + len(MARKS))
     whose, which, when, session = table[:, :4].T.contiguous()
-    brought = History.of(whose, which, when, table[:, 4:].to(torch.bool), len(query), stored.timed, session)
+    flags, worth = table[:, 4:].to(torch.bool), table.new_tensor(values, dtype=torch.float32)
+    brought = History.of(whose, which, when, flags, len(query), stored.timed, session, values=worth)
     basket = Ragged.of(map(sorted, baskets), query.users.device)
     return replace(query, history=replace(stored, marks=marks)).followed_by(
         brought, query.users.new_tensor(nows), basket

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from .ragged import Ragged, spanned
 
 Mark = Literal["engaged", "like"]
 MARKS: tuple[Mark, ...] = ("engaged", "like")
+# What only some logs say of a click. In each, 0 stands for "not known".
+_DETAILS = ("sessions", "values", "contexts")
 
 
 class History(Frozen):
@@ -22,7 +24,7 @@ class History(Frozen):
     `moments` has a value for each click: microseconds since 1970 if the log is `timed`, and else its row in the files.
     `marks` has a row for each click and a column for each of `MARKS`. `may_repeat` is false where it is known that
     nobody has clicked an item twice, which saves looking. `sessions` has each click's `session_key`, if any user has
-    several sessions.
+    several sessions. `values` has what each click was worth, and `contexts` its cohort in each column of the context.
     """
 
     items: Ragged
@@ -31,6 +33,8 @@ class History(Frozen):
     timed: bool
     may_repeat: bool = True
     sessions: Tensor | None = None
+    values: Tensor | None = None
+    contexts: Tensor | None = None
 
     @classmethod
     def of(
@@ -41,14 +45,20 @@ class History(Frozen):
         marks: Tensor | None,
         users: int,
         timed: bool,
-        session: Tensor | None = None,
+        sessions: Tensor | None = None,
+        **details: Tensor,
     ) -> Self:
         """From a value for each click. Clicks at one moment keep their order. Without `marks`, a click has them all."""
         order = moment.argsort(stable=True)
         order = order[user[order].argsort(stable=True)]
         marks = item.new_ones(len(item), len(MARKS), dtype=torch.bool) if marks is None else marks[order]
         items = Ragged.from_sorted(user[order], item[order], users)
-        return cls(items, moment[order], marks, timed, sessions=None if session is None else session[order])
+        given = {name: each[order] for name, each in {"sessions": sessions, **details}.items() if each is not None}
+        return cls(items, moment[order], marks, timed, True, **given)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return {name: values for name in _DETAILS if (values := getattr(self, name)) is not None}
 
     def take(self, users: Tensor) -> Self:
         """The histories of these users. That of `PADDING` is empty."""
@@ -61,8 +71,8 @@ class History(Frozen):
     def regrouped(self, rows: Tensor, clicks: Tensor, users: int) -> Self:
         """The clicks with these numbers, as this many users' histories. `rows` ascends, and says whose each is."""
         items = Ragged.from_sorted(rows, self.items.values[clicks], users)
-        sessions = None if self.sessions is None else self.sessions[clicks]
-        return replace(self, items=items, moments=self.moments[clicks], marks=self.marks[clicks], sessions=sessions)
+        details = {name: values[clicks] for name, values in self.details.items()}
+        return replace(self, items=items, moments=self.moments[clicks], marks=self.marks[clicks], **details)
 
     def spans(self, starts: Tensor, ends: Tensor) -> Self:
         """A history for each run of clicks, from the one numbered `start` to the one before `end`."""
@@ -72,9 +82,11 @@ class History(Frozen):
         """Each user's clicks in both, by time. Within one moment, those of `other` come last."""
         both = ((each.items.rows, each.items.values, each.moments, each.marks) for each in (self, other))
         user, item, moment, marks = map(torch.cat, zip(*both, strict=True))
-        brought = torch.zeros_like(other.moments) if other.sessions is None else other.sessions
-        session = None if self.sessions is None else torch.cat([self.sessions, brought])
-        return History.of(user, item, moment, marks, len(self.items.sizes), self.timed, session)
+        details = {
+            name: torch.cat([own, other.details.get(name, own.new_zeros(len(other.moments), *own.shape[1:]))])
+            for name, own in self.details.items()
+        }
+        return History.of(user, item, moment, marks, len(self.items.sizes), self.timed, **details)
 
     def by_session(self) -> "History":
         """With a row for each session in place of each user, and without the clicks that are in none."""
@@ -126,7 +138,7 @@ class History(Frozen):
             return self
         return replace(self, marks=self._pair_marks, may_repeat=False).only(self._is_first)
 
-    @property
+    @cached_property
     def latest(self) -> Tensor:
         """For each click of `distinct`, the moment of that user's last click on its item."""
         return self.of_last_clicks(self.moments)

@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from .attributes import NO_COHORT, Attribute
+from .exposure import Exposure
 from .frozen import Frozen
 from .history import MARKS, History, Mark
 from .ragged import PADDING, Ragged
@@ -23,6 +25,8 @@ class Known(Frozen):
         trained_users: Each user's row in the trained model, or `PADDING`.
         stand_ins: Each item's trained items. This, `trained_users` and `non_clicks` are None in the record of the
             training rows themselves, for which nothing has to be placed or counted again.
+        attributes: Those of the users, for which `user_cohorts` has a column each, and then those of the context.
+        exposure: Where the log has non-clicks or positions, how much each item was seen.
     """
 
     history: History
@@ -34,6 +38,9 @@ class Known(Frozen):
     trained_users: Tensor | None = None
     stand_ins: StandIns | None = None
     disliked: Ragged | None = None
+    attributes: tuple[Attribute, ...] = ()
+    user_cohorts: Tensor | None = None
+    exposure: Exposure | None = None
 
     @classmethod
     def of_pairs(cls, clicked: Ragged, seen: Ragged, items: int) -> Self:
@@ -53,7 +60,16 @@ class Known(Frozen):
     def query(self, users: Tensor) -> "Query":
         """A query for each of these users. `PADDING`, or a row past the last user, is a stranger."""
         stored, now = self.stored(users), torch.full_like(users, self.newest)
-        return Query(users, self.history.take(stored), self.seen.take(stored), now, self)
+        history, contexts = self.history.take(stored), None
+        if history.contexts is not None:
+            contexts = _rows_or_none(history.contexts, history.items.offsets[1:] - 1, history.items.sizes > 0)
+        cohorts = self.cohorts_of(stored, contexts) if self.attributes else None
+        return Query(users, history, self.seen.take(stored), now, self, cohorts=cohorts)
+
+    def cohorts_of(self, users: Tensor, contexts: Tensor | None) -> Tensor:
+        """A row for each of these users, in the context that goes with each, and a column for each attribute."""
+        own = None if self.user_cohorts is None else _rows_or_none(self.user_cohorts, users, users != PADDING)
+        return torch.cat([each for each in (own, contexts) if each is not None], 1)
 
     def stored(self, users: Tensor) -> Tensor:
         """The users, with `PADDING` for each stranger."""
@@ -62,6 +78,14 @@ class Known(Frozen):
     def after(self, clicks: History) -> Self:
         """With these later clicks of its users in their histories, and nothing counted again."""
         return replace(self, history=self.history.merged(clicks), seen=self.seen.union(self.hidden_among(clicks)))
+
+    def before(self, moment: int, exposure: Exposure | None) -> Self:
+        """The record as it stood then, but for the dislikes, with the exposure up to then."""
+        history = self.history.only(self.history.moments < moment)
+        clicks = history.distinct.items.values.bincount(minlength=self.items)
+        return replace(
+            self, history=history, seen=self.hidden_among(history.distinct), clicks=clicks, exposure=exposure
+        )
 
     def hidden_among(self, clicks: History) -> Ragged:
         return clicks.only(torch.where(clicks.marks[:, MARKS.index("like")], self.hides(True), self.hides(False))).items
@@ -83,7 +107,8 @@ class Query:
 
     `history` has every click so far, `seen` the items that are not listed again, and `now` the moment. The user is
     `PADDING` if there is none. `has_fresh` says whether a request brought anything that `known` lacks, and `basket` has
-    those of its items that the user is holding now.
+    those of its items that the user is holding now. `cohorts` has a column for each of the record's attributes. Unless
+    the request says otherwise, its context is that of the user's last click.
     """
 
     users: Tensor
@@ -93,15 +118,20 @@ class Query:
     known: Known
     has_fresh: bool = False
     basket: Ragged | None = None
+    cohorts: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.users)
 
     def take(self, rows: Tensor) -> "Query":
         lists: dict[str, Any] = {"history": self.history.take(rows), "seen": self.seen.take(rows)}
-        return replace(
-            self, users=self.users[rows], now=self.now[rows], basket=self.basket and self.basket.take(rows), **lists
-        )
+        lists |= {"basket": self.basket and self.basket.take(rows)}
+        cohorts = None if self.cohorts is None else self.cohorts[rows]
+        return replace(self, users=self.users[rows], now=self.now[rows], cohorts=cohorts, **lists)
+
+    def cohorts_in(self, attribute: str) -> Tensor:
+        assert self.cohorts is not None
+        return self.cohorts[:, [each.name for each in self.known.attributes].index(attribute)].long()
 
     def followed_by(self, fresh: History, now: Tensor, basket: Ragged | None = None) -> "Query":
         """With the clicks that the requests brought. They count as seen by the same rule as stored ones."""
@@ -125,12 +155,13 @@ class Query:
 
     @cached_property
     def once_per_user(self) -> tuple["Query", Tensor | slice]:
-        """The distinct queries, and where among them each of these is. A user's slates all ask the same."""
-        users, inverse = self.users.unique(return_inverse=True)
+        """The distinct queries, and where among them each of these is. A user's slates in one context ask the same."""
+        asked = self.users if self.cohorts is None else torch.column_stack([self.users, self.cohorts.long()])
+        users, inverse = asked.unique(return_inverse=True, dim=None if self.cohorts is None else 0)
         if self.has_fresh or len(users) == len(self):
             return self, slice(None)
         rows = torch.arange(len(self), device=users.device)
-        return self.take(torch.empty_like(users).scatter_(0, inverse, rows)), inverse
+        return self.take(rows.new_empty(len(users)).scatter_(0, inverse, rows)), inverse
 
     @cached_property
     def trained_users(self) -> Tensor:
@@ -156,3 +187,9 @@ class Query:
                 recency = recency.repeat_interleave(stand_ins.items.lengths(self.history.distinct.items.values))
             weights = recency if weights is None else weights * recency
         return clicks.sum_of(table, weights)
+
+
+def _rows_or_none(cohorts: Tensor, rows: Tensor, exists: Tensor) -> Tensor:
+    if not len(cohorts):
+        return cohorts.new_full((len(rows), cohorts.shape[1]), NO_COHORT)
+    return cohorts[rows].masked_fill_(~exists[:, None], NO_COHORT)

@@ -84,6 +84,11 @@ class Ragged(Frozen):
 
     def holds(self, values: Tensor) -> Tensor:
         """Whether row q holds `values[q, c]`, for every q and c."""
-        keys = torch.cat([(self.rows << 32) + self.values, self.values.new_full((1,), 2**62)]).sort().values
+        return self.find(values) != PADDING
+
+    def find(self, values: Tensor) -> Tensor:
+        """Where among this one's values row q has `values[q, c]`, for every q and c, or `PADDING` if it has not."""
+        keys, order = torch.cat([(self.rows << 32) + self.values, self.values.new_full((1,), 2**62)]).sort()
         wanted = (torch.arange(len(values), device=values.device)[:, None] << 32) + values
-        return keys[torch.searchsorted(keys, wanted)] == wanted
+        at = torch.searchsorted(keys, wanted)
+        return order[at].masked_fill_(keys[at] != wanted, PADDING)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .attributes import with_context
 from .errors import RequestError
 from .exploration import CATALOGUE, MOST_POSITIONS, SUBSET, Exploration, with_sample
 from .fresh_clicks import with_fresh_clicks
@@ -35,7 +36,8 @@ Row = dict[str, Any]
 class Recommender(Frozen):
     """Users in `modelled`, and anyone with a history, are answered by `scorer`. All others get the `fallback`.
 
-    A log with sessions also gives `together`, which finds similar items and may answer baskets.
+    A log with sessions also gives `together`, which finds similar items and may answer baskets. The `newcomers` are in
+    the file of users and not in the log, and have a row each in `newcomer_cohorts`.
     """
 
     user_ids: tuple[str, ...]
@@ -49,6 +51,8 @@ class Recommender(Frozen):
     columns: tuple[ItemColumn, ...] = ()
     reads_histories: bool = True
     together: Together | None = None
+    newcomers: tuple[str, ...] = ()
+    newcomer_cohorts: Tensor | None = None
 
     @classmethod
     def migration(cls) -> Builder:
@@ -60,7 +64,7 @@ class Recommender(Frozen):
         """The best items for each user, without unavailable ones, and as a rule without their past ones. Ids are text.
 
         Args:
-            users: Whom to answer. With `history` or `similar_to` it may be empty, and `user_id` is then None.
+            users: Whom to answer. With `history`, `context` or `similar_to` it may be empty, for a `user_id` of None.
             k: The most items for each user.
             explore: Give some positions to random items. k may then be up to 100. Each row gains its `propensity`, and
                 `drawn_from`: `catalogue`, `subset`, or None if it was not drawn.
@@ -88,7 +92,7 @@ class Recommender(Frozen):
             raise RequestError(
                 "This model was stored by an earlier recause, and needs a new run before it can use a history."
             )
-        if not asked and (request.history is not None or request.similar_to is not None):
+        if not asked and request.is_for_a_visitor:
             asked = [None]
         alike = None if request.similar_to is None else self._alike(request.similar_to)
         # A row of the answer weighs about as much as 64 scores.
@@ -107,8 +111,11 @@ class Recommender(Frozen):
         The requests have the same `where` and `repeats`, and either all of them have candidates or none has.
         """
         query = self.known.query(self._tensor([self._user_rows.get(user, PADDING) for user in users]))
+        of_each = [*requests] * (len(users) // len(requests))
+        if query.cohorts is not None:
+            query = replace(query, cohorts=self._cohorts(query.cohorts, users, of_each))
         if any(request.clicks or request.now is not None for request in requests):
-            query = with_fresh_clicks(query, [*requests] * (len(users) // len(requests)), self._item_rows)
+            query = with_fresh_clicks(query, of_each, self._item_rows)
         where, candidates = requests[0].where, None
         if requests[0].candidates is not None:
             candidates = self._item_lists(dict.fromkeys(each.candidates or ()) for each in requests).padded()
@@ -127,6 +134,15 @@ class Recommender(Frozen):
     def title_of(self, item_id: str) -> str | None:
         """The title that the item file gave this item, if any."""
         return self.titles[self._item_rows[item_id]] if self.titles and item_id in self._item_rows else None
+
+    def _cohorts(self, stored: Tensor, users: Sequence[str | None], requests: Sequence[Request]) -> Tensor:
+        rows = stored.tolist()
+        for row, user, request in zip(rows, users, requests, strict=True):
+            if self.newcomer_cohorts is not None and user in self._newcomer_rows:
+                row[: self.newcomer_cohorts.shape[1]] = self.newcomer_cohorts[self._newcomer_rows[user]].tolist()
+            if request.context:
+                row[:] = with_context(row, self.known.attributes, request.context)
+        return stored.new_tensor(rows)
 
     def _depth(self, request: Request, explore: Exploration | None) -> int:
         if explore is None or _draws_from_all(request, explore):
@@ -231,6 +247,10 @@ class Recommender(Frozen):
     @cached_property
     def _user_rows(self) -> dict[str | None, int]:
         return {user: row for row, user in enumerate(self.user_ids)}
+
+    @cached_property
+    def _newcomer_rows(self) -> dict[str | None, int]:
+        return {user: row for row, user in enumerate(self.newcomers)}
 
     @cached_property
     def _item_rows(self) -> dict[Any, int]:

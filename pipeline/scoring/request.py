@@ -11,11 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from numbers import Real
 from typing import Annotated, Any, NamedTuple, Self
 
 from .errors import RequestError
 
 MOST_HISTORY = 10_000
+MOST_CONTEXT, _LONGEST_TEXT = 200, 1000
+# Sums of larger values would overflow.
+MOST_VALUE = 1e15
 REPEATS = ("exclude", "include", "only")
 # The served log has a column for each of these, and keeps every other field that was given as JSON under `options`.
 _LOGGED = ("k", "history", "candidates", "exclude", "where", "similar_to")
@@ -24,6 +28,7 @@ Id = Annotated[str, "id"]
 Ids = Sequence[str]
 Time = str | float | datetime
 Entries = Sequence[str | Mapping[str, Any]]
+Values = Mapping[str, Any]
 
 
 class Click(NamedTuple):
@@ -34,6 +39,7 @@ class Click(NamedTuple):
     engaged: bool | None = None
     like: bool | None = None
     session: str | None = None
+    value: float | None = None
 
 
 def session_key(session: str | None) -> int:
@@ -64,6 +70,9 @@ class Request:
     repeats: str | None = field(
         default=None, metadata={"about": "exclude, include or only: what to do with items that the user has had"}
     )
+    context: Values | None = field(
+        default=None, metadata={"about": "the value of a column of [log] context or of [users], such as the device"}
+    )
     explain: bool = field(default=False, metadata={"about": "add each score's parts, and the past items behind it"})
 
     def __post_init__(self) -> None:
@@ -82,6 +91,13 @@ class Request:
         if len(self.clicks) > MOST_HISTORY:
             raise RequestError(f"A history may have at most {MOST_HISTORY:,} items, not {len(self.clicks):,}.")
         microseconds("now", self.now)
+        if self.context is not None:
+            object.__setattr__(self, "context", _checked_context(self.context))
+
+    @property
+    def is_for_a_visitor(self) -> bool:
+        """Whether it can be answered without a user."""
+        return any(each is not None for each in (self.history, self.similar_to, self.context))
 
     @cached_property
     def clicks(self) -> list[Click]:
@@ -143,4 +159,20 @@ def _click(entry: Mapping[str, Any]) -> Click:
         raise RequestError('In an entry of history, session must be text, such as "42".')
     time = microseconds("The time of an entry of history", entry.get("time"))
     engaged, like = (None if mark is None else bool(mark) for mark in marks)
-    return Click(entry["item_id"], time, engaged, like, session)
+    value = entry.get("value")
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not abs(value) <= MOST_VALUE):
+        raise RequestError(f"In an entry of history, value must be a number, not {value!r:.50}.")
+    return Click(entry["item_id"], time, engaged, like, session, None if value is None else max(0.0, float(value)))
+
+
+def _checked_context(context: Any) -> dict[str, Any]:
+    if not isinstance(context, Mapping) or not all(isinstance(name, str) for name in context):
+        raise RequestError('context must be an object, such as {"device": "phone"}.')
+    if len(context) > MOST_CONTEXT:
+        raise RequestError(f"context may have at most {MOST_CONTEXT} values, not {len(context):,}.")
+    # NumPy's and pandas' scalars become Python's, and their NaN is a value that is not known.
+    plain = {name: each.item() if getattr(each, "ndim", None) == 0 else each for name, each in context.items()}
+    for name, value in plain.items():
+        if not isinstance(value, str | Real | None) or max(len(name), len(str(value))) > _LONGEST_TEXT:
+            raise RequestError(f"In context, {name!r:.50} must be one number, flag or short text, not {value!r:.50}.")
+    return {name: value for name, value in plain.items() if value is not None and value == value}

@@ -60,8 +60,8 @@ class Scorer(Frozen, ABC):
         scores = self.score(copies, items.expand(len(copies), -1))
         return scores[-1] - scores[:-1]
 
-    def totals(self, query: Query) -> Tensor:
-        """The `powers` of each query's scores of a large catalogue, without scoring it all.
+    def totals(self, query: Query) -> Tensor | None:
+        """The `powers` of each query's scores of a large catalogue without scoring it all, or None if it must be.
 
         This estimates them from a sample that leans to popular items, whose scores vary most.
         """

@@ -53,12 +53,17 @@ def choose_blend(
     job: Job, dataset: Dataset, label: str, settings: BlendSettings, eligible: Sequence[Evaluation]
 ) -> list[TrainedModel]:
     """It draws on the best on the objective, and on the best on a guard's view, which helps a blend to pass that."""
+    dataset = dataset.for_fitting
     guard = Guard.among(dataset, eligible)
     best = sorted(eligible, key=lambda each: -each.objective(dataset))[:SHORTLIST]
     shortlist = [each.model for each in (*best, guard.leader) if each]
     components = combinable([each.model for each in eligible], shortlist)
     has_bonus = any(model.name == POPULARITY for model in shortlist)
-    return [_learnt(job, label, components, settings.members, has_bonus, guard).model(label, "blend", components)]
+    return [
+        search_weights(job, label, components, settings.members, guard, bonus=has_bonus).model(
+            label, "blend", components
+        )
+    ]
 
 
 def cross_fit_of(
@@ -66,7 +71,9 @@ def cross_fit_of(
 ) -> CrossFit:
     """For the champion's blend. Its own weights have seen many of today's validation rows, and would flatter it."""
     plain = tuple(replace(each, weight=1.0) for each in components)
-    return CrossFit(plain, _learnt(job, label, plain, len(plain), True, Guard.among(dataset, rivals)).cross_fitted)
+    return CrossFit(
+        plain, search_weights(job, label, plain, len(plain), Guard.among(dataset, rivals), bonus=True).cross_fitted
+    )
 
 
 def combinable(models: Sequence[TrainedModel], wanted: Sequence[TrainedModel] = ()) -> list[Component]:
@@ -85,9 +92,20 @@ def combinable(models: Sequence[TrainedModel], wanted: Sequence[TrainedModel] = 
     return [each for each in found if each.name != POPULARITY] or found
 
 
-def _learnt(
-    job: Job, label: str, components: Sequence[Component], most: int, bonus: bool, guard: Guard
+def search_weights(
+    job: Job,
+    label: str,
+    components: Sequence[Component],
+    most: int,
+    guard: Guard,
+    *,
+    bonus: bool = False,
+    around_trees: bool = False,
 ) -> LearntWeights:
+    """With a `bonus`, popularity may have a positive weight.
+
+    `around_trees`, the first component always stays, and clicks are corrected for position as they were for it.
+    """
     dataset = guard.dataset
     # `post_click` has no evidence on the items that nobody clicks, which are those that a penalty lifts.
     of_popularity = (*PENALTIES * (dataset.objective.view != Views.POST_CLICK), *BONUSES * bonus)
@@ -95,32 +113,43 @@ def _learnt(
 
     def build(_: Path) -> LearntWeights:
         scorers = terms_of(dataset, components, job.device)
-        objective, shortfalls = held_out.validator(dataset, job.device), guard.shortfalls(scorers, job.device)
+        objective = held_out.validator(dataset, job.device, corrected=around_trees)
+        shortfalls = guard.shortfalls(scorers, job.device)
 
         def measured(options: list[Weights]) -> dict[Weights, _Option]:
             found = zip(options, shortfalls(options), objective.blends(scorers, options).T.cpu().numpy(), strict=True)
             return {weights: _Option(weights, max(0.0, shortfall), column) for weights, shortfall, column in found}
 
         period, user = (each.cpu().numpy() for each in objective.rows)
-        search = partial(_search, len(components), most, of_popularity, measured)
+        search = partial(
+            _search, len(components), 1 if around_trees else len(components), most, of_popularity, measured
+        )
         return LearntWeights.of(period, user, len(dataset.split.periods[Parts.VALIDATION]), search)
 
     unweighted = TrainedModel("", "blend", tuple(components)).inputs(dataset)
     inputs = [unweighted, held_out.validator_inputs(dataset, dataset.objective), guard.inputs, most, of_popularity]
+    inputs.append(around_trees)
     return job.workspace.stage(f"blend:{label}", LearntWeights, build, version=3, inputs=inputs).record
 
 
 def _search(
     count: int,
+    starts: int,
     most: int,
     of_popularity: Sequence[float],
     measured: Callable[[list[Weights]], dict[Weights, _Option]],
     subsets: list[Rows],
 ) -> list[Weights]:
-    """For each subset of the users, add one component at a time. All go in step, and share what is measured."""
+    """For each subset of the users, add one component at a time, beginning with one of the first `starts`.
+
+    All subsets go in step, and share what is measured.
+    """
 
     def with_one_more(start: Weights) -> list[Weights]:
-        grid = product((at for at in range(count) if not start[at]), WEIGHTS if any(start) else [1.0], of_popularity)
+        free, weights = (
+            ([at for at in range(count) if not start[at]], WEIGHTS) if any(start) else (range(starts), [1.0])
+        )
+        grid = product(free, weights, of_popularity)
         return [(*start[:at], weight, *start[at + 1 : -1], popularity) for at, weight, popularity in grid]
 
     ways: list[list[_Option]] = [[] for _ in subsets]

@@ -4,17 +4,22 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from data_contracts import Parts
 from pipeline.config.errors import FitError, InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, measure
 from pipeline.fitting.failures import Failure, isolate_failure
-from pipeline.fitting.plan import BlendSettings, Combiner, Plan, StackSettings, Status
+from pipeline.fitting.plan import BlendSettings, Combiner, Plan, RankerSettings, StackSettings, Status
 from pipeline.fitting.recipe import Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.fitting.trained import TrainedModel, fit_component, single_model
+from pipeline.methods.method import Method
+from pipeline.methods.trees import TREES
 from pipeline.selection.blend import choose_blend, cross_fit_of
+from pipeline.selection.guard import Guard
+from pipeline.selection.ranker import learn_rankers, weigh_ranker
 from pipeline.selection.stack import learn_again, learn_stacks
 from pipeline.storage.job import Job
 from pipeline.training import MAIN
@@ -23,6 +28,7 @@ from pipeline.training import MAIN
 _COMBINERS: dict[type[Combiner], Callable[..., list[TrainedModel]]] = {
     BlendSettings: choose_blend,
     StackSettings: learn_stacks,
+    RankerSettings: learn_rankers,
 }
 
 
@@ -78,13 +84,13 @@ def train_method(job: Job, dataset: Dataset, spec: MethodSpec) -> MethodRun:
 
 
 def combine(job: Job, dataset: Dataset, label: str, settings: Combiner, runs: Sequence[MethodRun]) -> MethodRun:
-    """Make a blend or a stack of the trained methods, and measure it on validation."""
+    """Make a blend, a stack or a ranker of the trained methods, and measure it on validation."""
     fit, eligible = _COMBINERS[type(settings)], [each for each in _evaluations(runs).values() if each.model.eligible]
 
     def models() -> list[TrainedModel]:
         if not eligible:
             raise FitError("there is no method to combine")
-        return fit(job, dataset.for_fitting, label, settings, eligible)
+        return fit(job, dataset, label, settings, eligible)
 
     return _run(job, dataset, label, models)
 
@@ -111,6 +117,10 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
         )
         if recipe.blend_penalty is None:
             yield replace(single_model(job, dataset, components[0]), name=name)
+        elif any(each.spec.method is TREES for each in components):
+            ordered = sorted(components, key=lambda each: each.spec.method is not TREES)
+            guard = Guard.among(dataset.for_fitting, list(trained.values()))
+            yield weigh_ranker(job, name, "ranker", ordered, len(ordered) - 1, guard)
         elif recipe.stacked and dataset.labels:
             yield learn_again(job, dataset.for_fitting, name, components, list(trained.values()))
         else:
@@ -161,10 +171,10 @@ def _run(job: Job, dataset: Dataset, label: str, models: Callable[[], Iterable[T
 def _unmet_need(recipe: Recipe, dataset: Dataset, plan: Plan) -> str | None:
     """What the recipe lacks for good. Too little memory or a failed import may pass, so neither counts."""
     for each in recipe.ingredients:
-        if each.method not in plan.known.names():
+        if each.method not in (*plan.known.names(), TREES.name):
             return f"Unknown method '{each.method}'."
         with suppress(InputError):
-            spec = MethodSpec.of(each.label, plan.known.find(each.method), each.settings)
+            spec = MethodSpec.of(each.label, _method(each.method, plan), each.settings)
             if unmet := spec.unmet_need(dataset.profile):
                 return f"{spec.label} {unmet}"
             if each.reading not in (MAIN, *(variant.suffix for variant in spec.variants(dataset.profile))):
@@ -172,9 +182,13 @@ def _unmet_need(recipe: Recipe, dataset: Dataset, plan: Plan) -> str | None:
     return None
 
 
+def _method(name: str, plan: Plan) -> Method[Any]:
+    return TREES if name == TREES.name else plan.known.find(name)
+
+
 def _specs_of(recipe: Recipe, dataset: Dataset, plan: Plan) -> list[MethodSpec]:
     try:
-        specs = [MethodSpec.of(each.label, plan.known.find(each.method), each.settings) for each in recipe.ingredients]
+        specs = [MethodSpec.of(each.label, _method(each.method, plan), each.settings) for each in recipe.ingredients]
     except InputError as error:
         raise FitError(str(error)) from None
     for spec in specs:

@@ -7,7 +7,7 @@ from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset, with_whole_log
 from pipeline.dataset.packing import pack, served_data
 from pipeline.fitting.baskets import Baskets, choose_baskets
-from pipeline.fitting.fallback import fallback_half_life, fallback_scorer
+from pipeline.fitting.fallback import Fallback, choose_fallback
 from pipeline.fitting.fits import train_stage
 from pipeline.fitting.trained import Component, TrainedModel
 from pipeline.scoring.recommender import FILE_NAME, Recommender
@@ -22,7 +22,7 @@ class ModelRecord(Record):
 
 
 def refit_winner(job: Job, dataset: Dataset, winner: TrainedModel) -> Stage[ModelRecord]:
-    whole, half_life = with_whole_log(job, dataset), fallback_half_life(job, dataset)
+    whole, fallback = with_whole_log(job, dataset), choose_fallback(job, dataset)
     baskets = choose_baskets(job, dataset)
 
     def again(component: Component) -> Component:
@@ -32,18 +32,17 @@ def refit_winner(job: Job, dataset: Dataset, winner: TrainedModel) -> Stage[Mode
     refitted = replace(winner, components=tuple(map(again, winner.components)))
 
     def build(folder: Path) -> ModelRecord:
-        recommender_of(whole, refitted, half_life, baskets).save(folder, FILE_NAME)
+        recommender_of(whole, refitted, fallback, baskets).save(folder, FILE_NAME)
         return ModelRecord(data=served_data(whole))
 
-    inputs = [refitted.inputs(whole), [each.name for each in refitted.components], served_data(whole), half_life]
+    inputs = [refitted.inputs(whole), [each.name for each in refitted.components], served_data(whole), fallback]
     inputs.append(baskets)
-    return job.workspace.stage("model", ModelRecord, build, version=3, inputs=inputs)
+    return job.workspace.stage("model", ModelRecord, build, version=4, inputs=inputs)
 
 
 def recommender_of(
-    dataset: Dataset, model: TrainedModel, half_life: str | None = None, baskets: Baskets | None = None
+    dataset: Dataset, model: TrainedModel, fallback: Fallback | None = None, baskets: Baskets | None = None
 ) -> Recommender:
-    """`half_life` is that of the fallback."""
     known = tensors.known_of(dataset, "cpu")
-    fallback, together = fallback_scorer(known, half_life), baskets.scorer(known) if baskets else None
-    return pack(dataset.tables, known, model.scorer(dataset, "cpu"), fallback, together)
+    for_strangers, together = (fallback or Fallback()).scorer(known), baskets.scorer(known) if baskets else None
+    return pack(dataset.tables, known, model.scorer(dataset, "cpu"), for_strangers, together)

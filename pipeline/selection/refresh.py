@@ -7,7 +7,6 @@ from pipeline.dataset.packing import pack, served_data
 from pipeline.dataset.periods import Trained, known_stage, load_known
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.scoring.recommender import FILE_NAME, Recommender
-from pipeline.scoring.rules.counts import Trending
 from pipeline.selection.refit import ModelRecord
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
@@ -22,7 +21,7 @@ class RefreshRecord(ModelRecord):
 
 def refresh_model(job: Job, model: Recommender, digest: str, today: Snapshot) -> Stage[RefreshRecord]:
     """`model` is one that a run made, never an earlier refresh's, so that the result depends on today's data alone."""
-    if isinstance(model.fallback, Trending) and not today.tables.record.timed:
+    if getattr(model.fallback, "half_life", None) and not today.tables.record.timed:
         raise InputError("The champion was trained on a log with times, so a refresh needs `time` under [log].")
     stage = known_stage(job, today, Trained(model.user_ids, model.item_ids, model.modelled, model.known.clicks, digest))
 
@@ -33,4 +32,4 @@ def refresh_model(job: Job, model: Recommender, digest: str, today: Snapshot) ->
         return RefreshRecord(data=served_data(today), **stage.record.model_dump())
 
     inputs = [digest, stage.digest(), served_data(today)]
-    return job.workspace.stage("refreshed", RefreshRecord, build, version=2, inputs=inputs)
+    return job.workspace.stage("refreshed", RefreshRecord, build, version=3, inputs=inputs)

@@ -1,4 +1,4 @@
-"""The stack: a ranker over the other methods' standardised scores, learnt from labelled validation rows."""
+"""The stack: a weighted sum of the other methods' standardised scores, learnt from labelled validation rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ def learn_stacks(
     job: Job, dataset: Dataset, label: str, settings: StackSettings, eligible: Sequence[Evaluation]
 ) -> list[TrainedModel]:
     """The stack, and if it had causal methods to choose from, the same without them."""
-    components = combinable([each.model for each in eligible])
+    dataset, components = dataset.for_fitting, combinable([each.model for each in eligible])
     everything = list(range(len(components)))
     others = [number for number in everything if components[number].spec.method.role != "causal"]
     choices = [everything, others] if 0 < len(others) < len(components) else [everything]

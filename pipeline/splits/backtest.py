@@ -68,7 +68,7 @@ def split_by_periods(job: Job, tables: Tables) -> Split:
     known = [tables.digest(), *(span.known.digest() for span in spans)]
     inputs = [log.inputs, study.only_explores, known, bounds, study.split.balanced_share, study.seed]
     inputs += [study.evaluation.exclude, study.evaluation.post_click, study.log.window, study.sessions_are_users]
-    stage = job.workspace.stage("split", SplitRecord, build, version=7, inputs=inputs)
+    stage = job.workspace.stage("split", SplitRecord, build, version=8, inputs=inputs)
     periods = {
         part: tuple(Period(stage, span.name, span.known, as_served=True) for span in spans if span.part == part)
         for part in Parts.HELD_OUT

@@ -40,7 +40,7 @@ def split_events(job: Job, tables: Tables) -> Split:
         study.sessions_are_users,
     ]
     build = partial(_build, study=study, tables=tables)
-    stage = job.workspace.stage("split", SplitRecord, build, version=7, inputs=[inputs, settings])
+    stage = job.workspace.stage("split", SplitRecord, build, version=8, inputs=[inputs, settings])
     periods = {part: (Period(stage, part, tables),) for part in Parts.HELD_OUT}
     return Split(tables, tables, stage, dict(periods), (stage, Parts.TRAIN))
 

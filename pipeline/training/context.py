@@ -4,14 +4,30 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pipeline.config.settings import Settings
+from pipeline.metrics.views import View
+from pipeline.scoring.query import Known
 from pipeline.scoring.scorer import Scorer
 
 MAIN = ""
 
 Choice = TypeVar("Choice")
+
+
+class Replay(NamedTuple):
+    """The training span, to be gone through again period by period. `known` is its record at the end.
+
+    `views(period, periods, users)` gives each period's views, the newest first. `period` is the length that suits the
+    hold-out, and `memory` the log's own half-life in microseconds. With `by_value`, the objective weighs by value.
+    """
+
+    known: Known
+    views: Callable[[str, int, int], Iterable[Mapping[str, View]]]
+    period: str
+    memory: int
+    by_value: bool
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,7 @@ class FitContext:
         by_time: Whether validation comes after training in time. Only then can it say how much recency matters.
         fair: Whether the validator's view can credit this method's correction. Only then may its strength be tuned.
         stop_on: The variant that early stopping watches. Without a fair view that is the uncorrected one.
+        replay: For the ranker's trees alone.
     """
 
     seed: int = 0
@@ -39,6 +56,7 @@ class FitContext:
     by_time: bool = False
     fair: bool = False
     stop_on: str = MAIN
+    replay: Replay | None = None
 
     @property
     def judge(self) -> Callable[[Scorer], float] | None:

@@ -78,10 +78,10 @@ def _mean_and_scale(scorer: Scorer, query: Query) -> tuple[Tensor, Tensor]:
     """A large catalogue is not scored for these: the seen items' scores are taken from the scorer's `totals`."""
     query, inverse = query.once_per_user
     seen, unseen = query.seen.padded(), _unseen(query)
-    if not isinstance(scorer, ItemValues) and (query.known.items <= LARGE_CATALOGUE or seen.numel() > _MOST_SEEN):
+    is_worth_it = query.known.items > LARGE_CATALOGUE and seen.numel() <= _MOST_SEEN
+    if (totals := scorer.totals(query) if is_worth_it or isinstance(scorer, ItemValues) else None) is None:
         _, mean, scale = _over_the_catalogue(scorer, query)
         return mean[inverse], scale[inverse]
-    totals = scorer.totals(query)
     mean, square = ((totals - powers(scorer.score(query, seen).masked_fill_(seen == PADDING, 0))) / unseen).split(1, 1)
     variance = square - mean.square()
     deviation = variance.masked_fill(variance <= 1e-12 * totals[:, 1:] / unseen, 0).sqrt()

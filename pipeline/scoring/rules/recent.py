@@ -14,7 +14,7 @@ from ..history import MARKS, History
 from ..query import Known, Query
 from ..ragged import Ragged
 from ..ranker import largest
-from ..scorer import Scorer, among, powers
+from ..scorer import Scorer, among
 from .counts import filler
 from .linear import sparse_sums
 
@@ -37,9 +37,9 @@ class _Sparse(Scorer):
         distinct, inverse = query.once_per_user
         return among(self.counts(distinct).sqrt_().add_(self.fill)[inverse], candidates)
 
-    def totals(self, query: Query) -> Tensor:
+    def totals(self, query: Query) -> None:
         # A sample would miss the few items that have a count.
-        return powers(self.score(query))
+        return None
 
 
 class Covisit(_Sparse):

@@ -27,7 +27,7 @@ class OnSignal(Scorer):
     def explain(self, query: Query, candidates: Tensor | None = None) -> dict[str, Tensor]:
         return self.trained.explain(self._marked(query), candidates)
 
-    def totals(self, query: Query) -> Tensor:
+    def totals(self, query: Query) -> Tensor | None:
         return self.trained.totals(self._marked(query))
 
     def likeness(self, known: Known, items: Tensor) -> Tensor | None:
@@ -64,7 +64,7 @@ class Reranked(Scorer):
         # The items trade scores, which keeps the scale of `base` for a blend.
         return scores.scatter_(1, top.columns.gather(1, order), scores.gather(1, top.columns))
 
-    def totals(self, query: Query) -> Tensor:
+    def totals(self, query: Query) -> Tensor | None:
         return self.base.totals(query)
 
     def influence(self, query: Query, items: Tensor) -> Tensor:

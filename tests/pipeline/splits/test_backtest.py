@@ -10,7 +10,7 @@ from pipeline.config.findings import sentences
 from pipeline.dataset import held_out
 from pipeline.dataset.assembly import prepare_data
 from pipeline.dataset.snapshot import snapshot_of
-from pipeline.fitting.fallback import fallback_half_life
+from pipeline.fitting.fallback import choose_fallback
 from pipeline.ingest.tables import build_tables
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.page import write_report
@@ -100,9 +100,7 @@ def served_on(start, study, outcome, name, folder):
             folder, ROWS.filter(pl.col("time") < start), feed_items().filter(pl.col("published").dt.epoch("s") < start)
         )
     )
-    trained = recommender_of(
-        outcome.dataset, outcome.test[name].model, fallback_half_life(job_of(study), outcome.dataset)
-    )
+    trained = recommender_of(outcome.dataset, outcome.test[name].model, choose_fallback(job_of(study), outcome.dataset))
     return Recommender.load(refresh_model(job, trained, name, snapshot_of(job, build_tables(job))).folder, FILE_NAME)
 
 
@@ -162,7 +160,7 @@ def test_on_a_feed_trending_beats_popularity_joins_the_blend_and_is_the_fallback
     value = {name: each.objective(outcome.dataset) for name, each in outcome.test.items()}
     assert value["blend"] > value["trending"] > 3 * value["popularity"]
     assert "trending" in outcome.test["blend"].model.formula()
-    assert fallback_half_life(job_of(study), outcome.dataset) in ("1d", "8h", "3h", "1h")
+    assert choose_fallback(job_of(study), outcome.dataset).half_life in ("1d", "8h", "3h", "1h")
 
 
 @pytest.mark.parametrize(
