@@ -77,8 +77,8 @@ def compare(results: TestResults, validation: Mapping[str, Evaluation], winner: 
         list(filter(has_figures, _trades(results, winner))),
     )
 
-    def key(pair: _Pair) -> tuple[str, str, str]:
-        return pair.method, _rival(results, pair).stage.digest(), pair.view
+    def key(pair: _Pair) -> tuple[str, ...]:
+        return pair.method, pair.against, _rival(results, pair).stage.digest(), pair.view
 
     distinct = {key(pair): pair for group in groups for pair in group}
     samples = {

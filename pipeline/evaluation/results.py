@@ -39,7 +39,7 @@ def measure_all(job: Job, dataset: Dataset, models: list[TrainedModel], executor
         store.write_pieces(schemas.PER_USER, (each.per_user() for each in test.values()), folder / "per_user.parquet")
         return Record()
 
-    inputs = [each.stage.digest() for each in test.values()]
+    inputs = [(name, each.stage.digest()) for name, each in test.items()]
     joined = job.workspace.stage("per_user", Record, join_tables, version=1, inputs=inputs)
     floors = measure_floors(job, dataset, test.values())
     # Past, old and unavailable items are left out of a view, which can leave no user with a value.

@@ -1,7 +1,7 @@
 """The validation and test stages: one model on every view, as a `per_user` table and metrics with intervals."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from pipeline.storage.workspace import Record, Stage
 
 _OBJECTIVE_QUERIES: dict[str, int] = {Parts.VALIDATION: 20_000, Parts.TEST: 100_000}
 _OTHER_QUERIES = 4000
+_ANY_MODEL = "model"
 
 
 class Result(TypedDict):
@@ -51,16 +52,18 @@ class EvaluationRecord(Record):
 
 @dataclass(frozen=True)
 class Measurement:
-    """A scorer's metrics on one held-out part."""
+    """A scorer's metrics on one held-out part. Models that score alike share the stage, each under its own `name`."""
 
+    name: str
     stage: Stage[EvaluationRecord]
 
     @property
     def results(self) -> list[Result]:
-        return self.stage.record.results
+        return [row | {"method": self.name} for row in self.stage.record.results]
 
     def find(self, view: str, metric: str) -> Result | None:
-        return next((row for row in self.results if row["view"] == view and row["metric"] == metric), None)
+        found = (row for row in self.stage.record.results if row["view"] == view and row["metric"] == metric)
+        return next((row | {"method": self.name} for row in found), None)
 
     def value(self, view: str, metric: str) -> float:
         row = self.find(view, metric)
@@ -70,7 +73,7 @@ class Measurement:
         return self.value(dataset.objective.view, dataset.objective.metric)
 
     def per_user(self) -> pl.DataFrame:
-        return store.read(schemas.PER_USER, self.stage.table("per_user"))
+        return store.read(schemas.PER_USER, self.stage.table("per_user")).with_columns(method=pl.lit(self.name))
 
     def sample(self, view: str, metric: str) -> Sample:
         values = self.per_user().filter(pl.col(Col.VIEW) == view)[metric].drop_nulls()
@@ -95,11 +98,12 @@ def measure(job: Job, dataset: Dataset, model: TrainedModel, part: str) -> Evalu
 
     def build(folder: Path) -> EvaluationRecord:
         scorers = (model.scorers(dataset, part, job.device, seed) for seed in range(model.seeds))
-        return _store(folder, model.name, [_metrics(job, dataset, part, each, dataset.views(part)) for each in scorers])
+        return _store(folder, [_metrics(job, dataset, part, each, dataset.views(part)) for each in scorers])
 
-    inputs = [model.name, model.inputs(dataset), _inputs(job, dataset, part)]
-    stage = job.workspace.stage(f"{part}:{model.name}", EvaluationRecord, build, version=3, inputs=inputs)
-    return Evaluation(stage, model)
+    scored = model if part == Parts.VALIDATION else replace(model, cross_fit=None)
+    inputs = [scored.inputs(dataset), _inputs(job, dataset, part)]
+    stage = job.workspace.stage(f"{part}:{model.name}", EvaluationRecord, build, version=4, inputs=inputs)
+    return Evaluation(model.name, stage, model)
 
 
 def measure_untrained(
@@ -109,10 +113,12 @@ def measure_untrained(
 
     def build(folder: Path) -> EvaluationRecord:
         scorers = [scorer] * len(dataset.split.periods[Parts.TEST])
-        return _store(folder, name, [_metrics(job, dataset, Parts.TEST, scorers, views)])
+        return _store(folder, [_metrics(job, dataset, Parts.TEST, scorers, views)])
 
     inputs = [name, settings, views, dataset.graph.stage.digest(), _inputs(job, dataset, Parts.TEST)]
-    return Measurement(job.workspace.stage(f"untrained:{name}", EvaluationRecord, build, version=2, inputs=inputs))
+    return Measurement(
+        name, job.workspace.stage(f"untrained:{name}", EvaluationRecord, build, version=3, inputs=inputs)
+    )
 
 
 def _inputs(job: Job, dataset: Dataset, part: str) -> object:
@@ -177,11 +183,11 @@ def _evaluator(job: Job, dataset: Dataset, period: Period, views: Mapping[str, V
     return Evaluator(*cutoffs(job, dataset), popularity, truth)
 
 
-def _store(folder: Path, name: str, by_seed: Sequence[dict[str, _ViewTable]]) -> EvaluationRecord:
+def _store(folder: Path, by_seed: Sequence[dict[str, _ViewTable]]) -> EvaluationRecord:
     results: list[Result] = []
     seeds, tables = {}, []
     for view, first in by_seed[0].items():
-        columns, result = {}, partial(Result, method=name, view=view)
+        columns, result = {}, partial(Result, method=_ANY_MODEL, view=view)
         for metric in first.per_user.drop(Col.USER_ID).columns:
             values = np.stack([each[view].per_user[metric].to_numpy() for each in by_seed])
             columns[metric] = pl.Series(values.mean(0), nan_to_null=True)
@@ -193,7 +199,7 @@ def _store(folder: Path, name: str, by_seed: Sequence[dict[str, _ViewTable]]) ->
                 results.append(result(metric=metric, users=values.shape[1], value=mean, low=low, high=high))
         for metric, mean in _mean_overall([each[view] for each in by_seed]).items():
             results.append(result(metric=metric, users=len(first.per_user), value=mean, low=None, high=None))
-        labels = pl.lit(name).alias(Col.METHOD), pl.lit(view, schemas.ViewName).alias(Col.VIEW)
+        labels = pl.lit(_ANY_MODEL).alias(Col.METHOD), pl.lit(view, schemas.ViewName).alias(Col.VIEW)
         tables.append(first.per_user.select(*labels, Col.USER_ID, **columns))
     store.write(schemas.PER_USER, pl.concat(tables, how="diagonal"), folder / "per_user.parquet")
     return EvaluationRecord(results=results, seeds=seeds)

@@ -30,17 +30,19 @@ _NEGATIVES = 1 / 3
 # LightGBM takes grades for labels. Each is worth a quarter more than the one below, and the highest stands for 1.
 _GAINS = [0.0, *1.25 ** np.arange(-29, 1)]
 _LONGEST_GROUP = 10_000
+_QUERIES_PER_LEAF = 1200
 _PATIENCE, _CHECKING_FOLDS = 25, 6
 
 
 class TreeOptions(Settings):
     """`trees` is the most that are grown, and `periods` and `queries` the most that they learn from.
 
-    `short_list` is how many new items they order. Without a `period`, it follows the hold-out.
+    `short_list` is how many new items they order. Without a `period`, it follows the hold-out, and without `leaves`
+    they follow the number of queries.
     """
 
     trees: Annotated[int, Field(ge=1, le=5000)] = 120
-    leaves: Annotated[int, Field(ge=2, le=1024)] = 24
+    leaves: Annotated[int, Field(ge=2, le=1024)] | None = None
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.12
     short_list: Annotated[int, Field(ge=10, le=2000)] = 100
     period: Duration = ""
@@ -133,7 +135,11 @@ def _boosted(examples: list[Examples], names: tuple[str, ...], settings: TreesSe
         )
 
     options = {"objective": "lambdarank", "label_gain": _GAINS, "metric": "ndcg", "eval_at": [20], "seed": seed}
-    options |= {"num_leaves": settings.leaves, "learning_rate": settings.learning_rate, "lambda_l2": 10.0}
+    options |= {
+        "num_leaves": settings.leaves or int(np.clip(len(sizes) // _QUERIES_PER_LEAF, 4, 24)),
+        "learning_rate": settings.learning_rate,
+        "lambda_l2": 10.0,
+    }
     options |= {"min_data_in_leaf": int(np.clip(len(gains) // 200, 5, 200)), "feature_fraction": 0.6, "max_bin": 63}
     options |= {"deterministic": True, "force_col_wise": True, "num_threads": torch.get_num_threads(), "verbosity": -1}
     training = dataset(~is_check)

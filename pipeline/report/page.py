@@ -76,7 +76,10 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         [record, outcome.leaderboard.statuses, dataset.findings],
         [dataset.log.digest(), dataset.log.record, dataset.split.stage.digest()],
         [each.digest() for each in dataset.features.stages.values()],
-        [(each.stage.folder.name, each.model.components[0].fits[0].record) for each in outcome.test.values()],
+        [
+            (each.name, each.stage.folder.name, each.model.components[0].fits[0].record)
+            for each in outcome.test.values()
+        ],
     ]
     return job.workspace.stage("report", ReportRecord, build, version=9, inputs=inputs)
 
