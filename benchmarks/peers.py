@@ -126,9 +126,9 @@ def factors_of(clicks: csr_matrix) -> list[np.ndarray]:
 def our_lists(clicks: csr_matrix, _: str) -> float:
     import torch
 
+    from pipeline.scoring.lists import queries_per_chunk, rank
     from pipeline.scoring.query import Known
     from pipeline.scoring.ragged import Ragged
-    from pipeline.scoring.ranker import queries_per_chunk, rank
     from pipeline.scoring.rules.linear import Dot
 
     scorer = Dot(*map(torch.from_numpy, factors_of(clicks)))

@@ -14,6 +14,7 @@ from pipeline.config import study
 from pipeline.config.settings import Settings
 from pipeline.config.study_file import DEFAULT_METHODS
 from pipeline.features.sources import DEFAULT_ENCODERS
+from pipeline.fitting.plan import RankerSettings
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.validator import Validator
 from pipeline.training.context import FitContext
@@ -44,7 +45,8 @@ def row_of(page, start):
 @pytest.mark.slow
 def test_a_study_file_in_the_docs_runs(text, tmp_path):
     clicks = shop_log(items=16).with_columns(pl.col("time") * 2 - 1_700_000_000, order=pl.col("time") // 6000)
-    clicks.write_csv(tmp_path / "clicks.csv")
+    clicks.with_columns(device=pl.col("order") % 2, quantity=1, price="rating").write_csv(tmp_path / "clicks.csv")
+    clicks.select(id="user", country=pl.lit("DE"), age=30).write_csv(tmp_path / "users.csv")
     shop_log(items=16).head(30).select(buyer="user", item="item").write_csv(tmp_path / "orders.csv")
     ids = [f"{number:03}" for number in range(16)]
     items = {"id": ids, "stock": 1, "description": [f"Model {item}" for item in ids], "tags": "new|blue"}
@@ -98,6 +100,7 @@ def test_every_command_and_option_is_described():
 
 
 def test_every_method_and_setting_is_described():
+    assert not missing(RankerSettings.model_fields, PAGES["ranker"])
     assert not missing(BUILT_IN, PAGES["methods"])
     assert not missing({key for method in BUILT_IN.values() for key in method.settings.model_fields}, PAGES["methods"])
 

@@ -14,8 +14,8 @@ from pipeline.dataset.periods import load_known
 from pipeline.ingest.numbering import rows_of
 from pipeline.ingest.tables import ids_of
 from pipeline.scoring.errors import RequestError
+from pipeline.scoring.lists import queries_per_chunk, rank
 from pipeline.scoring.ragged import PADDING, Ragged
-from pipeline.scoring.ranker import queries_per_chunk, rank
 from pipeline.scoring.recommender import Recommender
 from pipeline.scoring.request import Request
 from pipeline.scoring.rules.recent import Together

@@ -6,8 +6,8 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from pipeline.scoring.lists import queries_per_chunk
 from pipeline.scoring.ragged import PADDING, Ragged
-from pipeline.scoring.ranker import queries_per_chunk
 from pipeline.scoring.stand_ins import StandIns
 
 NEIGHBOURS = 10

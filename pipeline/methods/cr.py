@@ -23,9 +23,9 @@ from torch import Tensor
 from pipeline.config.profile import Profile
 from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, every_feature, graph_bytes
 from pipeline.methods.method import CONTENT, EXPOSURE, FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, Method, Variant
+from pipeline.scoring.lists import queries_per_chunk, rank
 from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import PADDING
-from pipeline.scoring.ranker import queries_per_chunk, rank
 from pipeline.scoring.rules.counterfactual import ExposureEffect, Fusion, fuse
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer

@@ -163,4 +163,4 @@ def too_few_clicks(profile: Profile) -> str | None:
     return f"needs {FEWEST_CLICKS:,} training clicks" if profile.clicks + profile.repeats < FEWEST_CLICKS else None
 
 
-TREES = Method("ranker-trees", TreesSettings, fit, needs=[TIMES], memory=_bytes)
+TREES = Method("ranker-trees", TreesSettings, fit, needs=[TIMES], memory=_bytes, version=1)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pipeline.metrics.views import Chunk
+from pipeline.scoring.lists import Offer, largest
 from pipeline.scoring.ragged import PADDING
-from pipeline.scoring.ranker import Offer, largest
 
 Row = Sequence[float]
 

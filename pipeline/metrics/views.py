@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from pipeline.metrics import ranking
 from pipeline.scoring.history import History
+from pipeline.scoring.lists import Offer, make_lists, queries_per_chunk
 from pipeline.scoring.query import Known, Query
 from pipeline.scoring.ragged import Ragged
-from pipeline.scoring.ranker import Offer, make_lists, queries_per_chunk
 
 
 class Chunk(NamedTuple):

@@ -1,1 +1,1 @@
-"""Queries, frozen scorers and the one ranker. Copied into each registered model, so it imports only itself."""
+"""Queries, frozen scorers and their lists. Copied into each registered model, so it imports only itself."""

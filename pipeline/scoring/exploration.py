@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from .errors import RequestError
+from .lists import Ranking
 from .ragged import PADDING
-from .ranker import Ranking
 
 MOST_POSITIONS = 100
 CATALOGUE, SUBSET = "catalogue", "subset"

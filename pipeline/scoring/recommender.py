@@ -14,10 +14,10 @@ from .exploration import CATALOGUE, MOST_POSITIONS, SUBSET, Exploration, with_sa
 from .fresh_clicks import with_fresh_clicks
 from .frozen import Builder, Frozen
 from .item_columns import ItemColumn, items_where
+from .lists import Offer, Ranking, make_lists, queries_per_chunk
 from .migrations import Migration
 from .query import Known, Query
 from .ragged import PADDING, Ragged
-from .ranker import Offer, Ranking, make_lists, queries_per_chunk
 from .request import Request, ids_in
 from .rules.counts import ItemValues, Popularity
 from .rules.recent import Together

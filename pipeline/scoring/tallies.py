@@ -14,9 +14,9 @@ from torch import Tensor
 from .following import Counting
 from .frozen import Frozen
 from .history import MARKS
+from .lists import largest
 from .query import Known, Query
 from .ragged import PADDING, Ragged
-from .ranker import largest
 from .rules.cohorts import CohortClicks, alike, count_cohorts
 from .rules.recent import Covisit
 from .scorer import among

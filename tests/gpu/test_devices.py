@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.validator import Validator
-from pipeline.scoring.ranker import rank
+from pipeline.scoring.lists import rank
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch
 from pipeline.training.context import MAIN

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..following import Counting, Following
 from ..history import MARKS, History
+from ..lists import largest
 from ..query import Known, Query
 from ..ragged import Ragged
-from ..ranker import largest
 from ..scorer import Scorer, among
 from .counts import filler
 from .linear import sparse_sums

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..history import Mark
+from ..lists import Offer, make_lists
 from ..query import Known, Query
 from ..ragged import PADDING
-from ..ranker import Offer, make_lists
 from ..scorer import Scorer, per_item
 
 

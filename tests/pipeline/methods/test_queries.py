@@ -11,9 +11,9 @@ from pipeline.dataset.stand_ins import stand_ins
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.validator import Validator
 from pipeline.scoring.history import History
+from pipeline.scoring.lists import rank
 from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import PADDING
-from pipeline.scoring.ranker import rank
 from pipeline.scoring.rules.blend import Blend, log_popularity
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer

@@ -14,7 +14,7 @@ from pipeline.fitting.fallback import choose_fallback
 from pipeline.ingest.tables import build_tables
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.page import write_report
-from pipeline.scoring.ranker import rank
+from pipeline.scoring.lists import rank
 from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.selection.refit import recommender_of
 from pipeline.selection.refresh import refresh_model

@@ -1,4 +1,4 @@
-"""The one ranker: early stopping, evaluation, the off-policy replay and serving all make their lists here."""
+"""From scores to lists. Early stopping, evaluation, the off-policy replay and serving all make their lists here."""
 
 from typing import NamedTuple
 
