@@ -7,7 +7,8 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks.common import compare, write_study
+from benchmarks.common import compare
+from benchmarks.live_feed import globo_study
 from benchmarks.measuring import print_table
 from benchmarks.slates import kuairand_study
 from pipeline.evaluation.comparisons import outcome_of
@@ -26,15 +27,8 @@ def against(log: str, outcome: Outcome, rival: str, view: str, metric: str) -> l
     return [log, f"`{view}/{metric}`", f"`{rival}`", *figures, *judged, *champion]
 
 
-def news_study(clicks: Path, folder: Path) -> Path:
-    log = {"path": f"{clicks}/*.csv", "user": "user_id", "item": "click_article_id", "time": "click_timestamp"}
-    log |= {"session": "session_id", "context": ["click_deviceGroup", "click_os", "click_region"]}
-    split, evaluation = {"holdout": "backtest", "period": "1h"}, {"objective": "next/ndcg@20"}
-    return write_study(folder, {"name": "globo", "log": log, "split": split, "evaluation": evaluation})
-
-
 def news(clicks: Path, folder: Path, methods: list[str] | None) -> Iterator[list[object]]:
-    outcome, _ = compare(news_study(clicks, folder), methods)
+    outcome, _ = compare(globo_study(folder), methods, [f"log.path={clicks}/*.csv"])
     for view in ("next", "natural"):
         yield against("Globo", outcome, "trending", view, "ndcg@20")
 

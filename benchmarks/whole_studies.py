@@ -14,8 +14,8 @@ import psutil
 
 from benchmarks.common import write_study
 from benchmarks.dice_table import movielens_study
+from benchmarks.live_feed import globo_study
 from benchmarks.measuring import print_table
-from benchmarks.ranker import news_study
 
 _SLOWEST = 8
 
@@ -60,7 +60,8 @@ def main() -> None:
         keys = tomllib.loads(movielens_study(arguments.matrix, arguments.folder / "ml10m").read_text(encoding="utf-8"))
         report("MovieLens-10M", write_study(arguments.folder / "ml10m", keys | {"methods": {}}))
     if arguments.globo:
-        report("Globo", news_study(arguments.globo.resolve(), arguments.folder / "globo"))
+        shutil.copytree(arguments.globo, arguments.folder / "globo" / "clicks")
+        report("Globo", globo_study(arguments.folder / "globo"))
 
 
 if __name__ == "__main__":

@@ -8,9 +8,10 @@ Clicks at one moment are at distance 1. Without a window, every pair counts, wit
 in place of the term for distance.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import astuple
-from functools import lru_cache
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from .frozen import Frozen
 from .history import History
+from .memo import Memo
 from .ragged import Ragged, spanned
 
 KEPT = 200
@@ -27,8 +29,6 @@ _NEGLIGIBLE = 2.0**-12
 _PAIRS_AT_ONCE = 2**20
 # Adding up in a dense block beats sorting the pairs, unless it has this many times as many cells.
 _SPARSE = 12
-# A backtest asks again and again for the counts of each of its periods.
-_REMEMBERED = 24
 
 
 class Following(Frozen):
@@ -36,6 +36,9 @@ class Following(Frozen):
 
     targets: Ragged
     weights: Tensor
+
+
+_remembered: Memo[Following] = Memo(24)
 
 
 class Counting(Frozen):
@@ -51,11 +54,14 @@ class Counting(Frozen):
     shrinkage: float = 10.0
 
     def count(self, history: History, items: int) -> Following:
-        if not (slot := _slot(history.digest, items, astuple(self), history.moments.device)):
-            slot.append(self._count((history.by_session() if self.in_sessions else history).shuffled(), items))
-        return slot[0]
+        return _remembered(history, (items, astuple(self)), partial(self._count, history, items))
 
     def _count(self, history: History, items: int) -> Following:
+        if self.half_life and len(history.moments):
+            # On a live feed, few users have a click that still counts.
+            is_recent = history.moments - history.moments.max() > self.half_life * math.log2(_NEGLIGIBLE) - 1
+            history = history.take(history.items.rows[is_recent].unique_consecutive())
+        history = (history.by_session() if self.in_sessions else history).shuffled()
         nothing = history.moments[:0]
         found = [
             (nothing, nothing, nothing.float()),
@@ -125,9 +131,3 @@ def _largest(source: Tensor, target: Tensor, weight: Tensor, items: int, shrinka
         sums, row, target = sums[order], cells // items, cells[order] % items
         kept = (sums > 0) & (torch.arange(len(row), device=row.device) - torch.searchsorted(row, row) < KEPT)
     return sources[row[kept]], target[kept], (sums / totals[row])[kept]
-
-
-@lru_cache(_REMEMBERED)
-def _slot(*_key: object) -> list[Following]:
-    """A place for the counts that go with a key. Caching `count` itself would keep each history alive."""
-    return []

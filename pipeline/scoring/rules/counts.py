@@ -1,13 +1,14 @@
 """Scoring rules that count clicks, and so are counted again by a refresh."""
 
 import math
-from functools import cached_property
-from typing import Self
+from functools import cached_property, partial
+from typing import Self, cast
 
 import torch
 from torch import Tensor
 
 from ..history import History
+from ..memo import Memo
 from ..query import Known, Query
 from ..scorer import Scorer, per_item, powers
 
@@ -78,11 +79,18 @@ class Trending(ItemValues):
         return cls((log_clicks.exp().log1p() + _TIE_BREAK * rank).float(), half_life)
 
     def recounted(self, known: Known) -> Self:
-        return self.of(known.history.distinct.items.values, known.history.latest, known.items, self.half_life)
+        return cast(Self, most_clicked(known.history, known.items, self.half_life))
+
+
+_remembered: Memo[Popularity | Trending] = Memo(128)
 
 
 def most_clicked(history: History, items: int, half_life: float | None) -> Popularity | Trending:
     """What is trending, or without a half-life the most clicked items."""
+    return _remembered(history, (items, half_life), partial(_most_clicked, history, items, half_life))
+
+
+def _most_clicked(history: History, items: int, half_life: float | None) -> Popularity | Trending:
     clicked = history.distinct.items.values
     if half_life is None or not len(clicked):
         return Popularity.of(clicked.bincount(minlength=items))
