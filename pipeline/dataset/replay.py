@@ -69,7 +69,7 @@ def replayed(
         if not len(sample := _sample(events.filter(is_inside), names, sampler, users, f"replay {start}")):
             continue
         theirs = events.filter(pl.col(Col.USER).is_in(sample.implode()), end > _MOMENT).collect(engine="streaming")
-        shown = known.exposure and shown_counts(events.filter(start > _MOMENT))
+        shown = shown_counts(events.filter(start > _MOMENT)) if known.exposure else None
         then = known.before(start, None if shown is None else tensors.exposure_of(shown, known.items, device))
         train, inside = known_pairs(collapse(theirs.filter(start > _MOMENT)), None), theirs.filter(is_inside)
         # A server skips the clicks on items that it has not heard of.

@@ -152,7 +152,8 @@ def _with_cohorts(known: Known, tables: Tables, clicks: pl.DataFrame, device: st
 
 def exposure_of(shown: pl.DataFrame, items: int, device: str) -> Exposure:
     position = pl.col(Col.POSITION).fill_null(NO_POSITION) if Col.POSITION in shown.columns else pl.lit(NO_POSITION)
-    return Exposure.of(*(tensor(each, device) for each in shown.select(Col.ITEM, position, "rows", "clicks")), items)
+    item, at, rows, clicks = (tensor(each, device) for each in shown.select(Col.ITEM, position, "rows", "clicks"))
+    return Exposure.of(item, at, rows, clicks, items)
 
 
 def history_of(clicks: pl.DataFrame, users: int, timed: bool, device: str) -> History:

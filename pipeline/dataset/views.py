@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import polars as pl
 import polars.selectors as cs
@@ -91,7 +92,7 @@ class ViewRows:
             key.append(column)
         return rows.select(key).join(clicks.group_by(key).agg(**summaries), key, "left", maintain_order="left")
 
-    def _worth(self, name: str, relevant: pl.DataFrame) -> dict[str, Tensor]:
+    def _worth(self, name: str, relevant: pl.DataFrame) -> dict[str, Any]:
         """The `values` and the `weights` of the relevant items, where the log has values and positions."""
         found, device = {}, self._device
         if Col.VALUE in self.later.columns:

@@ -37,8 +37,8 @@ def check_attributes(job: Job, tables: Tables) -> AttributesRecord:
             users = read_table(tables, schemas.USERS).join(described, Col.USER_ID, "left")
             found.users.update(_lacking(unpacked(users[Col.CONTEXT], attributes)))
         if context:
-            clicks = store.scan(tables.table("events")).filter(Col.CLICK).select(*Col.PAIR, Col.MOMENT, Col.CONTEXT)
-            clicks = clicks.top_k(_CLICKS, by=[Col.MOMENT, *Col.PAIR]).collect(engine="streaming").sort(pl.nth(2, 0, 1))
+            every = store.scan(tables.table("events")).filter(Col.CLICK).select(*Col.PAIR, Col.MOMENT, Col.CONTEXT)
+            clicks = every.top_k(_CLICKS, by=[Col.MOMENT, *Col.PAIR]).collect(engine="streaming").sort(pl.nth(2, 0, 1))
             cells = unpacked(clicks[Col.CONTEXT], context)
             found.clicks.update(_lacking(cells.tail(max(_FEWEST_NEWEST, int(_NEWEST_SHARE * len(cells))))))
             found.findings.extend(_given_away(each.name) for each in cells if _follows_the_item(clicks, each))

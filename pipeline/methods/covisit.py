@@ -42,7 +42,7 @@ def fit(data: TrainingData, settings: CovisitSettings, context: FitContext) -> F
     sequence: dict[str, list[Any]] = {"window": [10], "within": within, "half_life": ["none", *half_lives[1:2]]}
     sequence |= {"decay": [0.7, 0.4, 0.9], "backward": [0.7, 0.3, 1.0]}
     sequence |= {"shrinkage": [10.0, 100.0], "second_hop": [0.0, 1.0, 3.0]}
-    feed = sequence | {"window": [0], "within": ["user"], "half_life": half_lives}
+    feed: dict[str, list[Any]] = sequence | {"window": [0], "within": ["user"], "half_life": half_lives}
     feed |= {"decay": [0.9, 0.7, 1.0], "backward": [1.0], "shrinkage": [10.0]}
     regimes = [sequence, feed] if settings.window is None else [sequence if settings.window else feed]
     chosen, scorer = context.best(context.sweep(options, settings, scorer_of) for options in regimes)

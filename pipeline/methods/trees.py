@@ -1,4 +1,4 @@
-"""The ranker's first step: boosted trees with a LambdaRank loss, on the features of `scoring/tallies.py`.
+"""The ranker's first step: boosted trees with a LambdaRank loss, on the features of `scoring/rules/tallies.py`.
 
 They learn from periods replayed inside the training span. An item's gain is 1, or under `value@k` its value, over the
 examination of the position at which it was clicked. No study names this method: `ranker` runs it.
@@ -19,8 +19,8 @@ from pipeline.config.profile import Profile
 from pipeline.config.settings import Settings
 from pipeline.methods.method import TIMES, Method
 from pipeline.metrics.views import View
+from pipeline.scoring.rules.tallies import Tallies, group_of
 from pipeline.scoring.rules.trees import Trees
-from pipeline.scoring.tallies import Tallies, group_of
 from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
 
 FEWEST_CLICKS = 5000
@@ -68,11 +68,11 @@ def examples_of(view: View, tallies: Tallies, short_list: int, by_value: bool, s
     """A short list keeps a third of its negatives. A query without both a positive and a negative teaches nothing."""
     generator = torch.Generator(view.queries.device).manual_seed(seed)
     for chunk in view.chunks("replay"):
-        found = tallies.features(chunk.query, short_list if chunk.offer.candidates is None else chunk.offer.to_score)
+        found = tallies.features(chunk.query, short_list if (given := chunk.offer.to_score) is None else given)
         items, offer = found.candidates, chunk.offer._replace(candidates=found.candidates)
         plain, gains = (chunk.gains(items, by_value=by_value, corrected=each) for each in (False, True))
         kept = offer.mask(torch.zeros_like(items, dtype=torch.float32)) == 0
-        if chunk.offer.candidates is None:
+        if given is None:
             kept &= (gains > 0) | (torch.rand(items.shape, generator=generator, device=items.device) < _NEGATIVES)
         kept &= kept.cumsum(1) <= _LONGEST_GROUP
         plain, gains = plain * kept, gains * kept
@@ -86,7 +86,8 @@ def examples_of(view: View, tallies: Tallies, short_list: int, by_value: bool, s
 
 def fit(data: TrainingData, settings: TreesSettings, context: FitContext) -> Fit:
     assert context.replay is not None
-    replay, per_period, examples = context.replay, -(-settings.queries // _FEWEST_PERIODS), []
+    replay, per_period = context.replay, -(-settings.queries // _FEWEST_PERIODS)
+    examples: list[Examples] = []
     period, left, periods = settings.period or replay.period, settings.queries, 0
     for views in replay.views(period, settings.periods, per_period):
         tallies = None

@@ -34,7 +34,7 @@ class Exposure(Frozen):
     def of(cls, item: Tensor, position: Tensor, rows: Tensor, clicks: Tensor, items: int) -> Self:
         """From the number of rows and of clicks that each item has at each position."""
         rows, clicks, has_position = rows.double(), clicks.double(), position != NO_POSITION
-        examination = _examination(*(each[has_position] for each in (item, position, rows, clicks)), items)
+        examination = _examination(*(each[has_position] for each in (item, position, rows, clicks)))
         seen = examination[position]
         sums = (item.bincount(each, items).float() for each in (rows * seen, clicks, clicks / seen))
         return cls(examination.float(), *sums)
@@ -45,7 +45,7 @@ class Exposure(Frozen):
         return 1 / self.examination[positions.clamp(max=last)]
 
 
-def _examination(item: Tensor, position: Tensor, rows: Tensor, clicks: Tensor, items: int) -> Tensor:
+def _examination(item: Tensor, position: Tensor, rows: Tensor, clicks: Tensor) -> Tensor:
     """By turns, each factor is the clicks that were got over those that the other factor leads one to expect.
 
     A log of clicks alone shows only how many each position gets.
@@ -55,14 +55,14 @@ def _examination(item: Tensor, position: Tensor, rows: Tensor, clicks: Tensor, i
     has_impressions, at_position, of_item = (
         bool((rows > clicks).any()),
         position.bincount(clicks),
-        item.bincount(clicks, items),
+        item.bincount(clicks),
     )
     examination = at_position
     if has_impressions:
         expected = position.bincount(rows) * clicks.sum() / rows.sum()
         for _ in range(_ROUNDS):
             examination = (at_position + 1) / (expected + 1)
-            exposure = item.bincount(rows * examination[position], items)
+            exposure = item.bincount(rows * examination[position])
             appeal = (of_item + 1) / (exposure + exposure.sum() / clicks.sum())
             expected = position.bincount(rows * appeal[item])
     # A position with a handful of clicks may look best by luck.

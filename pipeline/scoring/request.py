@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from numbers import Real
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self, cast
 
 from .errors import RequestError
 
@@ -160,7 +160,9 @@ def _click(entry: Mapping[str, Any]) -> Click:
     time = microseconds("The time of an entry of history", entry.get("time"))
     engaged, like = (None if mark is None else bool(mark) for mark in marks)
     value = entry.get("value")
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not abs(value) <= MOST_VALUE):
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, Real) or not -MOST_VALUE <= cast(float, value) <= MOST_VALUE
+    ):
         raise RequestError(f"In an entry of history, value must be a number, not {value!r:.50}.")
     return Click(entry["item_id"], time, engaged, like, session, None if value is None else max(0.0, float(value)))
 

@@ -70,7 +70,7 @@ class Dot(Learnt):
         # A column on which all users agree is an item bias, and says nothing of who likes the item.
         return self.items * (self.users.std(0, correction=0) if isinstance(self.users, Tensor) else self.users.spread())
 
-    def totals(self, query: Query) -> Tensor:
+    def totals(self, query: Query) -> Tensor | None:
         """Exactly: with a 1 added to each item's vector, their Gram matrix G gives Σ s = u·G[last] and Σ s² = uᵀGu."""
         known, stand_ins = query.known, query.known.stand_ins
         if self.items.shape[1] > _WIDEST_FOR_A_GRAM or (stand_ins and len(stand_ins.unknown)):
@@ -97,7 +97,7 @@ class _SumOfRows(Learnt):
         distinct, inverse = query.once_per_user
         return among(self.sums(*distinct.trained_clicks)[inverse], candidates)
 
-    def totals(self, query: Query) -> Tensor:
+    def totals(self, query: Query) -> Tensor | None:
         # A sample would miss the few large weights, and adding up the rows costs the same for any candidates.
         return powers(self.score(query))
 

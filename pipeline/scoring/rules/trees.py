@@ -10,7 +10,7 @@ from torch import Tensor
 from ..query import Known, Query
 from ..ragged import PADDING
 from ..scorer import Scorer
-from ..tallies import Features, Tallies, group_of
+from .tallies import Features, Tallies, group_of
 
 # Every item of the short list scores above this, and every other item below it.
 _FLOOR = 0.01
@@ -36,10 +36,11 @@ class Trees(Scorer):
     def explain(self, query: Query, candidates: Tensor | None = None) -> dict[str, Tensor]:
         """What each group of features adds to the log odds, by Shapley's rule. Outside the short list that is 0."""
         found = self.tallies.features(query, self.short_list if candidates is None else candidates)
-        shape, parts = (found.candidates if found.prior is None else found.prior).shape, {}
+        shape = (found.candidates if found.prior is None else found.prior).shape
+        parts: dict[str, Tensor] = {}
         for name, part in zip(self.features, self._predicted(found, pred_contrib=True).T, strict=False):
             if name in self._used:
-                parts[group_of(name)] = parts.get(group_of(name), 0) + part
+                parts[group_of(name)] = part + parts.get(group_of(name), 0)
         return {name: _laid_over(part.new_zeros(shape), found, part) for name, part in parts.items()}
 
     def totals(self, query: Query) -> None:

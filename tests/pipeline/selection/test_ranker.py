@@ -22,7 +22,7 @@ from pipeline.report.page import write_report
 from pipeline.scoring.exposure import Exposure
 from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.scoring.request import Request
-from pipeline.scoring.tallies import DUE, Tallies
+from pipeline.scoring.rules.tallies import DUE, Tallies
 from pipeline.selection.refit import recommender_of, refit_winner
 from tests.studies import DAY, FEED_START, feed_items, feed_log, job_of, write_study
 

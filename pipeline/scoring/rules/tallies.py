@@ -11,15 +11,15 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from .following import Counting
-from .frozen import Frozen
-from .history import MARKS
-from .lists import largest
-from .query import Known, Query
-from .ragged import PADDING, Ragged
-from .rules.cohorts import CohortClicks, alike, count_cohorts
-from .rules.recent import Covisit
-from .scorer import among
+from ..following import Counting
+from ..frozen import Frozen
+from ..history import MARKS
+from ..lists import largest
+from ..query import Known, Query
+from ..ragged import PADDING, Ragged
+from ..scorer import among
+from .cohorts import CohortClicks, alike, count_cohorts
+from .recent import Covisit
 
 NEVER = -1.0
 # In periods.
