@@ -80,8 +80,13 @@ def replayed(
         builder = ViewBuilder(as_backtest, train, sizes, sampler, None, dataset.split.record.post_click, sizes.item)
         rows, _ = builder.build(Parts.VALIDATION, collapse(inside), Slates.of(inside, past), later, past, None)
         then = replace(then, seen=tensors.lists(past, sizes.user, device))
-        views = ViewRows(rows, later, past, user_ids, then, dataset.tables).views(names, as_served=True)
-        yield {name: views[name] for name in names if name in views}
+        table = ViewRows(rows, later, past, user_ids, then, dataset.tables)
+        views = table.views(names, as_served=True)
+        if not views and names[0] in (Views.NATURAL, Views.BALANCED):
+            # Nobody came back, but the clicks within a visit still teach what goes with what.
+            yield table.views([Views.NEXT], as_served=True)
+        else:
+            yield {name: views[name] for name in names if name in views}
 
 
 def _sample(events: pl.LazyFrame, views: Sequence[str], sampler: HashSampler, count: int, purpose: str) -> pl.Series:

@@ -28,7 +28,7 @@ def cells_of(table: RawTable, columns: Sequence[str], decimal: str) -> pl.DataFr
             return as_text(numbers[0]).fill_null(text).alias(column)
         return text.alias(column)
 
-    return pl.DataFrame(list(map(cells, columns)))
+    return pl.DataFrame(list(map(cells, dict.fromkeys(columns))))
 
 
 def packed(cells: pl.DataFrame) -> pl.Series:
@@ -41,7 +41,7 @@ def unpacked(objects: pl.Series, names: Sequence[str]) -> pl.DataFrame:
 
 def read_users(job: Job, spec: Users) -> tuple[pl.DataFrame, list[str], list[Finding]]:
     """The `user_attributes` table, the attributes' names, and any findings. A column's first value counts."""
-    pieces, findings, names = [], [], [name for name in spec.columns if fold(name) != fold(spec.id)]
+    pieces, findings, names = [], [], [name for name in dict.fromkeys(spec.columns) if fold(name) != fold(spec.id)]
     for table in item_tables(job, spec.but(columns=spec.header), spec.id, names or None):
         names = names or [name for name in dict.fromkeys(table.header) if name and fold(name) != fold(spec.id)]
         if not 0 < len(names) <= MOST_ATTRIBUTES:

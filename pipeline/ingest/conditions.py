@@ -71,10 +71,13 @@ class FileCondition:
                 table.findings.append(Finding("letter case", sentence))
 
 
-def columns_of(text: str) -> list[str]:
-    """The columns to read for a key such as `user`, which is a column's name or else an expression."""
+def columns_of(text: str, *, is_a_number: bool = False) -> list[str]:
+    """The columns to read for a key such as `user`, which is a column's name or else an expression.
+
+    Only where the key `is_a_number` may a dash be a minus.
+    """
     with suppress(InputError):
-        return [text, *FileCondition("", text).columns] if _is_expression(text) else [text]
+        return [text, *FileCondition("", text).columns] if is_a_number or _is_expression(text) else [text]
     return [text]
 
 
@@ -88,7 +91,7 @@ def with_value(table: RawTable, key: str, text: str, spec: FileSpec) -> RawTable
 
 
 def _is_expression(text: str) -> bool:
-    return bool(re.search(r'[("|*/+]| - |^\s*case\s+when\s', text, re.IGNORECASE))
+    return bool(re.search(r'[("|*/+]|^\s*case\s+when\s', text, re.IGNORECASE))
 
 
 def read_as(table: RawTable, cells: pl.Series, use: Use, spec: FileSpec) -> tuple[pl.Series, pl.Series | None]:

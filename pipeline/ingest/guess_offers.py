@@ -17,6 +17,7 @@ from pipeline.scoring.attributes import MOST_COHORTS
 _NOT_CONTEXT = ("rating", "click", "engaged", "like", "slate", "position", "propensity", "amount", "afterwards")
 _USER_FILES = ("user", "customer", "visitor", "member")
 _STEADY = 0.5
+_MOST_BYTES = 2**28
 
 
 def value_line(columns: Columns, like: Line | None) -> Iterator[Line]:
@@ -55,16 +56,21 @@ def context_line(columns: Columns, taken: list[str], user: str, item: str) -> It
 def users_lines(paths: list[Path], user_ids: pl.Series) -> list[Line]:
     """Those of a file beside the log that has a column of its users, or else an example."""
     beside = (path for path in sorted(paths[0].parent.iterdir()) if path.name.lower().startswith(_USER_FILES))
-    for path in (path for path in beside if path.is_file() and path not in paths):
+    for path in (path for path in beside if path.is_file() and path not in paths and path.stat().st_size < _MOST_BYTES):
         with suppress(InputError):
             columns = Columns(read_table(path, path.name, FileSpec(), None))
             ids = [*columns.named("user"), *columns.names[:1]]
-            if key := next((name for name in ids if columns.cells[name].is_in(user_ids.implode()).any()), None):
+            if key := next((name for name in ids if _lists_once(columns.cells[name], user_ids)), None):
                 # A name or an address has nearly as many values as there are users, and an amount is a number.
                 names = [name for name in columns.names if name != key and name not in columns.times]
                 kept = [name for name in names if columns.is_number(name) or _has_few_values(columns.cells[name])]
                 return _users(str(path), key, kept[:MOST_ATTRIBUTES], "attributes, for the ranker and for strangers")
     return _users("users.csv", "user_id", ["country", "age"], "a file of attributes, for the ranker and for strangers")
+
+
+def _lists_once(ids: pl.Series, user_ids: pl.Series) -> bool:
+    """Another log of the same users has many rows for each."""
+    return ids.is_in(user_ids.implode()).any() and ids.n_unique() > 0.9 * len(ids)
 
 
 def _has_few_values(cells: pl.Series) -> bool:

@@ -112,7 +112,7 @@ def _values(source: Source) -> list[tuple[str, str]]:
 
 def _wanted(source: Source) -> list[str]:
     wanted = [*source.slate, *EVENT_COLUMNS, *(column for _, text in _values(source) for column in columns_of(text))]
-    wanted += [*source.context, *columns_of(source.value)]
+    wanted += [*source.context, *columns_of(source.value, is_a_number=bool(source.value))]
     wanted += [column for condition in _conditions(source).values() for column in condition.columns]
     return list(filter(None, wanted))
 

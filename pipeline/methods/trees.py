@@ -54,7 +54,7 @@ class TreesSettings(TreeOptions, MethodSettings):
     pass
 
 
-class Examples(NamedTuple):
+class QueryExamples(NamedTuple):
     """The `features` and the `gains` of some queries' candidates; and each query's size, weight and user."""
 
     features: dict[str, Tensor]
@@ -64,7 +64,7 @@ class Examples(NamedTuple):
     users: Tensor
 
 
-def examples_of(view: View, tallies: Tallies, short_list: int, by_value: bool, seed: int) -> Iterator[Examples]:
+def examples_of(view: View, tallies: Tallies, short_list: int, by_value: bool, seed: int) -> Iterator[QueryExamples]:
     """A short list keeps a third of its negatives. A query without both a positive and a negative teaches nothing."""
     generator = torch.Generator(view.queries.device).manual_seed(seed)
     for chunk in view.chunks("replay"):
@@ -81,13 +81,13 @@ def examples_of(view: View, tallies: Tallies, short_list: int, by_value: bool, s
         features = dict(zip(found.columns, found.matrix(tuple(found.columns), kept).T.cpu(), strict=True))
         # LambdaRank scales each query to its own best list, which would undo the correction for position.
         of_queries = (each[teaches].cpu() for each in (kept.sum(1), gains.sum(1) / plain.sum(1), chunk.query.users))
-        yield Examples(features, (gains / gains.amax(1, keepdim=True))[kept].cpu(), *of_queries)
+        yield QueryExamples(features, (gains / gains.amax(1, keepdim=True))[kept].cpu(), *of_queries)
 
 
 def fit(data: TrainingData, settings: TreesSettings, context: FitContext) -> Fit:
     assert context.replay is not None
     replay, per_period = context.replay, -(-settings.queries // _FEWEST_PERIODS)
-    examples: list[Examples] = []
+    examples: list[QueryExamples] = []
     period, left, periods = settings.period or replay.period, settings.queries, 0
     for views in replay.views(period, settings.periods, per_period):
         tallies = None
@@ -114,7 +114,7 @@ def fit(data: TrainingData, settings: TreesSettings, context: FitContext) -> Fit
     )
 
 
-def _boosted(examples: list[Examples], names: tuple[str, ...], settings: TreesSettings, seed: int) -> Any:
+def _boosted(examples: list[QueryExamples], names: tuple[str, ...], settings: TreesSettings, seed: int) -> Any:
     """One user in six is kept back, to say when more trees stop helping."""
     import lightgbm
 

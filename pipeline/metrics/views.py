@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from tqdm import tqdm
 
 from pipeline.metrics import ranking
+from pipeline.scoring.attributes import NO_COHORT
 from pipeline.scoring.history import History
 from pipeline.scoring.lists import Offer, make_lists, queries_per_chunk
 from pipeline.scoring.query import Known, Query
@@ -124,8 +125,9 @@ class View:
         for queries in tqdm(self.queries.split(queries_per_chunk(width)), doing, leave=False, disable=None, delay=2):
             users, candidates = self.owner[queries], self.candidates.take(queries).padded() if self.candidates else None
             query, excluded = self.known.query(users), self.seen and self.seen.take(users)
-            if self.cohorts is not None:
-                query = replace(query, cohorts=self.cohorts[queries])
+            if self.cohorts is not None and query.cohorts is not None:
+                given = self.cohorts[queries]
+                query = replace(query, cohorts=given.where(given != NO_COHORT, query.cohorts))
             if self.brought:
                 query = self.brought.added_to(query, queries)
                 excluded = query.seen.union(query.basket) if query.basket else query.seen

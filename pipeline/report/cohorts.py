@@ -1,6 +1,6 @@
 """The champion's figure for each value of an attribute, so that a team sees whom it serves badly."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -70,7 +70,7 @@ def by_cohort(outcome: Outcome) -> list[CohortResult]:
     return found
 
 
-def worst_served(outcome: Outcome, cohorts: list[CohortResult]) -> Iterator[str]:
+def worst_served(outcome: Outcome, cohorts: Sequence[CohortResult]) -> Iterator[str]:
     """Names a cohort only if it is clearly below all users, allowing for how many cohorts there are."""
     if not (large := [each for each in cohorts if each["users"] >= FEW_USERS]):
         return

@@ -1,6 +1,6 @@
 """What a run found, in plain sentences."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from data_contracts import Views
 from pipeline.config.findings import Finding, sentences
@@ -20,7 +20,7 @@ _FEATURES_NAMED = 4
 _VERBS = {"better": "is better than", "worse": "is worse than", "no clear difference": "shows no clear difference from"}
 
 
-def verdict(job: Job, outcome: Outcome, cohorts: list[CohortResult]) -> list[str]:
+def verdict(job: Job, outcome: Outcome, cohorts: Sequence[CohortResult] = ()) -> list[str]:
     of_champion = *_champion(outcome), *sentences(model_findings(outcome)), *_standing(outcome)
     of_champion += (*_repeats(job, outcome), *_baskets(outcome), *_trees(outcome))
     of_champion += (*worst_served(outcome, cohorts), *_strangers(job, outcome))

@@ -70,9 +70,9 @@ class Attribute(Frozen):
 
 
 def with_context(cohorts: Sequence[int], attributes: Sequence[Attribute], context: Mapping[str, Any]) -> list[int]:
-    """A user's cohorts, with whatever a request's context says in their place. Other keys of it are ignored."""
-    given = {name.strip().casefold(): value for name, value in context.items() if value not in (None, "")}
+    """A user's cohorts, with those that a request's context names in their place. The rest of it is ignored."""
+    given = {name.strip().casefold(): value for name, value in context.items()}
     return [
-        each.cohort_of(given[name]) if (name := each.name.strip().casefold()) in given else stored
+        each.cohort_of(given.get(each.name.strip().casefold())) or stored
         for each, stored in zip(attributes, cohorts, strict=True)
     ]

@@ -41,7 +41,7 @@ REPEATED, FOLLOWS, GOES_WITH = (
 OWN, DUE, ACTIVITY = "they have had it before", "time since they last had it", "how active they are"
 
 
-class Features(NamedTuple):
+class PairFeatures(NamedTuple):
     """A value for each query and candidate, or one that broadcasts to that, under each `group: detail`."""
 
     candidates: Tensor
@@ -97,7 +97,7 @@ class Tallies(Frozen):
         table = torch.stack([each.float() for each in columns.values()])
         return cls(period, memory, tuple(columns), table, shares.float(), born, usual, sequence, feed, cohorts)
 
-    def features(self, query: Query, candidates: Tensor | int) -> Features:
+    def features(self, query: Query, candidates: Tensor | int) -> PairFeatures:
         """Of these candidates, or of a short list with this many new items. That brings the `prior` that chose it."""
         follows, own, prior = list(self._following(query)), _OwnClicks(query, self.period), None
         if isinstance(candidates, int):
@@ -117,7 +117,7 @@ class Tallies(Frozen):
         columns |= self._of_users(query, own, columns[f"{AGE}: periods"])
         for each in self.cohorts:
             columns[f"{alike(each.name)}: lift"] = each.log_lift(query, candidates, _COHORT_PRIOR)
-        return Features(candidates, columns, prior)
+        return PairFeatures(candidates, columns, prior)
 
     def _following(self, query: Query) -> Iterator[tuple[str, Tensor, Tensor]]:
         yield f"{FOLLOWS}: the last", replace(self.sequence, decay=0.0).counts(query), self.usual[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..query import Known, Query
 from ..ragged import PADDING
 from ..scorer import Scorer
-from .tallies import Features, Tallies, group_of
+from .tallies import PairFeatures, Tallies, group_of
 
 # Every item of the short list scores above this, and every other item below it.
 _FLOOR = 0.01
@@ -52,7 +52,7 @@ class Trees(Scorer):
     def recounted(self, known: Known) -> Self:
         return replace(self, tallies=Tallies.of(known, self.tallies.period, self.tallies.memory))
 
-    def _predicted(self, found: Features, **options: bool) -> Tensor:
+    def _predicted(self, found: PairFeatures, **options: bool) -> Tensor:
         rows = found.matrix(self.features, found.candidates != PADDING)
         # LightGBM refuses a table without rows.
         table = torch.cat([rows, rows.new_zeros(1, len(self.features))]).cpu().numpy()
@@ -70,7 +70,7 @@ class Trees(Scorer):
         return {name for name, splits in zip(self.features, self._booster.feature_importance(), strict=True) if splits}
 
 
-def _laid_over(rest: Tensor, found: Features, values: Tensor) -> Tensor:
+def _laid_over(rest: Tensor, found: PairFeatures, values: Tensor) -> Tensor:
     """`rest`, with the real candidates' values: in their own columns, or in their items' if it is the catalogue."""
     row, column = (found.candidates != PADDING).nonzero().T
     return rest.index_put_((row, column if found.prior is None else found.candidates[row, column]), values)

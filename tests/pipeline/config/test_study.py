@@ -55,7 +55,10 @@ def test_the_default_set_skips_what_the_data_cannot_train(tmp_path):
     assert (statuses["dice"], statuses["causalrec"]) == (None, "needs an image feature")
     features = {"poster": FeatureType("image", "exposure"), "plot": FeatureType("text", "content")}
     rich = Profile(users=100, items=50, clicks=1000, likes=10, features=features, timed=True, non_clicks=9)
-    assert [row["method"] for row in plan(tmp_path, profile=rich).statuses if row["status"] != "ok"] == ["sasrec"]
+    assert [row["method"] for row in plan(tmp_path, profile=rich).statuses if row["status"] != "ok"] == [
+        "sasrec",
+        "ranker",
+    ]
 
 
 def test_sasrec_is_a_default_on_a_gpu_or_where_it_is_cheap_and_runs_if_it_is_asked_for(tmp_path):

@@ -190,6 +190,27 @@ def test_a_value_is_worked_out_from_cells_as_people_write_them(tmp_path):
     assert tables.record.rejections == {"qty is not a number": 1}
 
 
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [("price-off", 3.0), ("2", 2.0), ("Net (EUR)", 7.5), ("CASE WHEN off > 9 THEN price END", None)],
+)
+def test_a_value_may_be_any_column_or_expression(value, expected, tmp_path):
+    tables = ingested(tmp_path, "user,item,price,off,Net (EUR)\n1,a,5,2,7.5\n2,a,5,2,7.5\n", {"value": value})
+    assert events_of(tables, "value") == [("1", "a", expected), ("2", "a", expected)]
+
+
+def test_a_context_that_is_empty_named_twice_or_only_in_one_source_is_no_error(tmp_path):
+    rows = order_log().with_columns(device=pl.lit(None, pl.String), quantity=0)
+    sources = [{"path": "log.csv"}, {"path": "more.csv", "context": [], "value": ""}]
+    log = {"path": None, "time": "time", "context": ["device", "device"], "value": "quantity", "sources": sources}
+    study = write_study(tmp_path, log, split={"holdout": "time"})
+    rows.head(-50).write_csv(tmp_path / "log.csv")
+    rows.tail(50).select("user", "item", "time").write_csv(tmp_path / "more.csv")
+    outcome, _ = compare(study, ["trending", "ranker"])
+    assert {row["status"] for row in outcome.leaderboard.statuses} == {"ok"}
+    assert [row["cohort"] for row in write_report(job_of(study), outcome).record.cohorts] == ["(unknown or rare)"]
+
+
 def test_value_at_k_by_hand(tmp_path):
     text = "user,item,time,price x,a,100,1 x,a,101,1 y,b,100,1 z,b,100,1 x,a,200,1 y,b,200,1 "
     text += "x,a,300,10 x,a,301,20 x,b,302,70 y,b,300,5 z,b,300,0"

@@ -69,5 +69,5 @@ def test_each_subset_of_users_gets_the_blend_that_its_own_users_prefer():
         values = (np.where(is_first, bool(row[0]) + bool(row[0] and row[1]), 1.5 * bool(row[2])) for row in options)
         return {row: blend._Option(row, 0.0, each + noise) for row, each in zip(options, values, strict=True)}
 
-    found = blend._search(3, 3, [0.0], measured, [is_first, ~is_first])
+    found = blend._search(3, 3, 3, [0.0], measured, [is_first, ~is_first])
     assert [np.flatnonzero(weights).tolist() for weights in found] == [[0, 1], [2]]

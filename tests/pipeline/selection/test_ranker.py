@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from markupsafe import escape
 
 from benchmarks.common import compare, outcome_of
 from pipeline.config.errors import InputError
@@ -24,7 +25,7 @@ from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.scoring.request import Request
 from pipeline.scoring.rules.tallies import DUE, Tallies
 from pipeline.selection.refit import recommender_of, refit_winner
-from tests.studies import DAY, FEED_START, feed_items, feed_log, job_of, write_study
+from tests.studies import DAY, FEED_START, feed_items, feed_log, job_of, visit_log, write_study
 
 MICROSECONDS = 10**6
 
@@ -122,9 +123,9 @@ def test_it_is_stored_without_pickle_fills_a_filtered_list_and_explains_itself(f
     assert sum(int(row["item_id"][1:]) >= 80 for row in rows) >= 3
     assert len(model.recommend(["u4"], 10, where="topic = 'topic 1' AND words < 500", repeats="include")) == 10
     page = (write_report(job_of(study), outcome).folder / "report.html").read_text()
-    assert all(
-        words in page for words in ("What the ranker goes by", "<td>trending", "<summary>group", "<summary>device")
-    )
+    strongest = next(iter(outcome.test["ranker"].model.trees.fits[0].record.diagnostics))
+    for words in ("What the ranker goes by", f"<td>{escape(strongest)}", "<summary>group", "<summary>device"):
+        assert words in page
 
 
 def test_items_outside_the_short_list_follow_it_and_are_all_listed(tmp_path):
@@ -217,6 +218,13 @@ def test_it_corrects_for_position(objective, tmp_path):
 
     assert share_of_good_items("ranker") < 0.2
     assert share_of_good_items("ranker", position="position") > 0.8
+
+
+@pytest.mark.parametrize("holdout", ["random", "last", "intervened"])
+def test_it_runs_under_any_hold_out_even_if_nobody_comes_back(holdout, tmp_path):
+    rows = visit_log(400).rename({"visit": "user"})
+    outcome, _ = compare(study_of(tmp_path, rows, split={"holdout": holdout}))
+    assert outcome.test["ranker"].objective(outcome.dataset) > outcome.floors["random"].objective(outcome.dataset)
 
 
 def test_examination_is_told_apart_from_appeal():
