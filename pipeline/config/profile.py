@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 LARGE_LOG = 300_000
+VERY_LARGE_LOG = 2_000_000
 
 Kind = Literal["text", "image", "audio", "video", "tags", "vector"]
 Role = Literal["exposure", "content"]
@@ -21,7 +22,8 @@ class Profile:
 
     `timed` says whether the log has times. `deepest` is the signal that best shows whether a click was worth it.
     `ordered` says whether the hold-out goes by the order of each user's clicks. `repeats` counts the clicks
-    beyond a pair's first.
+    beyond a pair's first. `items_pass` is true of a very large log that is held out by time, and whose items are
+    clicked for only a small part of it, as news is.
     """
 
     users: int
@@ -38,6 +40,7 @@ class Profile:
     ordered: bool = False
     sessions: int = 0
     repeats: int = 0
+    items_pass: bool = False
 
     @property
     def large(self) -> bool:

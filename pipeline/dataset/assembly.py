@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from data_contracts import Views
+import polars as pl
+
+from data_contracts import Col, Views, store
 from pipeline.config.findings import Finding
-from pipeline.config.profile import Profile
+from pipeline.config.profile import VERY_LARGE_LOG, Profile
 from pipeline.config.study import Study
 from pipeline.dataset.data_findings import data_findings
 from pipeline.dataset.objectives import GuardRule, choose_objective, fitting_objective, guard_of, labelled_view
@@ -104,4 +106,12 @@ def _profile(study: Study, split: Split, tables: Tables, graph: Graph) -> Profil
     counts = (*read.sizes, pairs.clicks, pairs.engaged, pairs.likes)
     offers = read.has_categories, study.feature_types, read.timed, pairs.non_clicks
     of_order = study.has_order, pairs.sessions, pairs.repeats
-    return Profile(*counts, *offers, split.record.post_click, bool(pairs.with_propensity), *of_order)
+    items_pass = pairs.clicks > VERY_LARGE_LOG and split.record.cuts is not None and _items_pass(graph)
+    return Profile(*counts, *offers, split.record.post_click, bool(pairs.with_propensity), *of_order, items_pass)
+
+
+def _items_pass(graph: Graph) -> bool:
+    """Whether nine in ten of the newest tenth of the clicks go to items that the older half of them never had."""
+    moment, clicks = pl.col(Col.FIRST_CLICK), store.scan(graph.stage.table("click_times"))
+    is_young = moment.min().over(Col.ITEM) > moment.median()
+    return clicks.select(is_young.filter(moment >= moment.quantile(0.9)).mean() > 0.9).collect().item()

@@ -192,7 +192,7 @@ def _too_slow(profile: Profile) -> str | None:
         0.03 * profile.users * (negatives if is_sampled else profile.items) + (8 if is_sampled else 1) * profile.clicks
     )
     if 15 * (profile.clicks + profile.repeats) <= 2 * theirs:
-        return None
+        return two_tower.outlived(profile)
     return "would take longer than two-tower on a CPU. Name it under [methods] or in --methods to run it anyway"
 
 

@@ -191,6 +191,15 @@ def _bytes(profile: Profile, settings: TwoTowerSettings) -> int:
     return 4 * 16 * profile.items * settings.dim + logits + 100 * profile.clicks
 
 
+def outlived(profile: Profile) -> str | None:
+    """Without features it can learn only the items themselves, and on such a log those are gone before it is served."""
+    if not profile.items_pass or profile.features:
+        return None
+    return (
+        "would take minutes on a CPU to learn items that are no longer clicked. Name it in --methods to run it anyway"
+    )
+
+
 METHODS = [
     Method(
         "two-tower",
@@ -201,5 +210,6 @@ METHODS = [
         space={"learning_rate": LogRange(1e-3, 2e-2), "temperature": LogRange(0.05, 0.5)},
         memory=_bytes,
         version=3,
+        too_slow=outlived,
     )
 ]

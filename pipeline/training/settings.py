@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from pipeline.config.profile import Profile
+from pipeline.config.profile import VERY_LARGE_LOG, Profile
 from pipeline.config.settings import Settings
 from pipeline.scoring.history import MARKS, Mark
 
@@ -52,4 +52,9 @@ class TrainingSettings(MethodSettings):
         size = min(65_536, profile.clicks // 32) if profile.large else min(8192, max(64, profile.clicks // 7))
         penalty = round(min(0.03, max(0.001, 0.02 * (60_000 / max(profile.clicks, 1)) ** 0.5)), 4)
         patience, rate = (5, 5e-3) if profile.large else (10, 1e-2)
-        return {"patience": patience, "batch_size": size, "learning_rate": rate, "row_penalty": penalty}
+        return {
+            "patience": 3 if profile.clicks > VERY_LARGE_LOG else patience,
+            "batch_size": size,
+            "learning_rate": rate,
+            "row_penalty": penalty,
+        }

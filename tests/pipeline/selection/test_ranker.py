@@ -12,7 +12,7 @@ from benchmarks.common import compare, outcome_of
 from pipeline.config.errors import InputError
 from pipeline.config.profile import Profile
 from pipeline.config.study_file import load_study
-from pipeline.dataset import held_out, tensors
+from pipeline.dataset import assembly, held_out, tensors
 from pipeline.dataset.assembly import with_whole_log
 from pipeline.dataset.packing import pack
 from pipeline.dataset.replay import replayed
@@ -245,3 +245,15 @@ def test_the_default_set_has_it_where_there_are_enough_timed_clicks(tmp_path):
     assert (reason(4999, True), reason(5000, False)) == ("needs 5,000 training clicks", "needs `time` under [log]")
     with pytest.raises(InputError, match="variant of 'ranker'"):
         plan_methods(study.but(methods={"ranker-no-causal": {}}), Profile(1, 1, 1), MethodChoice())
+
+
+def test_the_default_set_leaves_the_slowest_baselines_out_of_a_very_large_feed(tmp_path, monkeypatch):
+    monkeypatch.setattr(assembly, "VERY_LARGE_LOG", 100)
+
+    def reason(rows, holdout):
+        job = job_of(study_of(tmp_path, rows, None, (), split={"holdout": holdout}))
+        plan = plan_methods(job.study, assembly.prepare_data(job).profile, MethodChoice())
+        return next(row["reason"] for row in plan.statuses if row["method"] == "two-tower")
+
+    assert "no longer clicked" in reason(feed_log(), "time")
+    assert reason(feed_log(), "random") is reason(grocery_log(20), "time") is None
