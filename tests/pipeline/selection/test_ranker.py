@@ -25,7 +25,7 @@ from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.scoring.request import Request
 from pipeline.scoring.rules.tallies import DUE, Tallies
 from pipeline.selection.refit import recommender_of, refit_winner
-from tests.studies import DAY, FEED_START, feed_items, feed_log, job_of, visit_log, write_study
+from tests.studies import DAY, FEED_START, feed_items, feed_log, job_of, shop_log, visit_log, write_study
 
 MICROSECONDS = 10**6
 
@@ -256,4 +256,4 @@ def test_the_default_set_leaves_the_slowest_baselines_out_of_a_very_large_feed(t
         return next(row["reason"] for row in plan.statuses if row["method"] == "two-tower")
 
     assert "no longer clicked" in reason(feed_log(), "time")
-    assert reason(feed_log(), "random") is reason(grocery_log(20), "time") is None
+    assert reason(feed_log(), "random") is reason(shop_log(), "time") is None
