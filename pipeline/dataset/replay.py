@@ -5,7 +5,6 @@ that validation sets. No held-out row is read.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -69,17 +68,14 @@ def replayed(
         if not len(sample := _sample(events.filter(is_inside), names, sampler, users, f"replay {start}")):
             continue
         theirs = events.filter(pl.col(Col.USER).is_in(sample.implode()), end > _MOMENT).collect(engine="streaming")
-        shown = shown_counts(events.filter(start > _MOMENT)) if known.exposure else None
-        then = known.before(start, None if shown is None else tensors.exposure_of(shown, known.items, device))
         train, inside = known_pairs(collapse(theirs.filter(start > _MOMENT)), None), theirs.filter(is_inside)
-        # A server skips the clicks on items that it has not heard of.
-        is_heard_of = (then.clicks > 0) | (then.published < start if then.published is not None else False)
+        past, earlier = past_items(train, study.evaluation.exclude), events.filter(start > _MOMENT)
+        exposure = known.exposure and tensors.exposure_of(shown_counts(earlier), known.items, device)
+        then = known.before(start, tensors.lists(past, sizes.user, device), exposure)
         later = later_clicks(as_backtest, inside, pl.lit(True))
-        later = later if Views.SLATE in names else later.filter(is_heard_of.cpu().numpy()[later[Col.ITEM].to_numpy()])
-        past = past_items(train, study.evaluation.exclude)
+        later = later if Views.SLATE in names else _on_known_items(later, then, start)
         builder = ViewBuilder(as_backtest, train, sizes, sampler, None, dataset.split.record.post_click, sizes.item)
         rows, _ = builder.build(Parts.VALIDATION, collapse(inside), Slates.of(inside, past), later, past, None)
-        then = replace(then, seen=tensors.lists(past, sizes.user, device))
         table = ViewRows(rows, later, past, user_ids, then, dataset.tables)
         views = table.views(names, as_served=True)
         if not views and names[0] in (Views.NATURAL, Views.BALANCED):
@@ -87,6 +83,12 @@ def replayed(
             yield table.views([Views.NEXT], as_served=True)
         else:
             yield {name: views[name] for name in names if name in views}
+
+
+def _on_known_items(clicks: pl.DataFrame, known: Known, start: int) -> pl.DataFrame:
+    """A server skips the clicks on items that were neither clicked nor published before its last refresh."""
+    is_known = (known.clicks > 0) | (False if known.published is None else known.published < start)
+    return clicks.filter(is_known.cpu().numpy()[clicks[Col.ITEM].to_numpy()])
 
 
 def _sample(events: pl.LazyFrame, views: Sequence[str], sampler: HashSampler, count: int, purpose: str) -> pl.Series:

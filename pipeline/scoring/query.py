@@ -79,13 +79,11 @@ class Known(Frozen):
         """With these later clicks of its users in their histories, and nothing counted again."""
         return replace(self, history=self.history.merged(clicks), seen=self.seen.union(self.hidden_among(clicks)))
 
-    def before(self, moment: int, exposure: Exposure | None) -> Self:
-        """The record as it stood then, but for the dislikes, with the exposure up to then."""
+    def before(self, moment: int, seen: Ragged, exposure: Exposure | None) -> Self:
+        """The record as it stood then. What was `seen` and the `exposure` do not follow from the clicks alone."""
         history = self.history.only(self.history.moments < moment)
         clicks = history.distinct.items.values.bincount(minlength=self.items)
-        return replace(
-            self, history=history, seen=self.hidden_among(history.distinct), clicks=clicks, exposure=exposure
-        )
+        return replace(self, history=history, seen=seen, clicks=clicks, exposure=exposure)
 
     def hidden_among(self, clicks: History) -> Ragged:
         return clicks.only(torch.where(clicks.marks[:, MARKS.index("like")], self.hides(True), self.hides(False))).items
