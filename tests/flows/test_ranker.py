@@ -6,6 +6,7 @@ import httpx
 import mlflow.pyfunc
 import polars as pl
 import pytest
+from mlflow import MlflowClient
 from mlflow.pyfunc import scoring_server
 
 import recause
@@ -31,7 +32,8 @@ def test_a_ranker_is_registered_refreshed_and_asked_with_a_context(cli, tmp_path
     rows.write_csv(tmp_path / "log.csv")
     assert cli("refresh", study, "--json")["champion"]["promoted"]
 
-    model, loaded = recause.load_model("shop"), mlflow.pyfunc.load_model("models:/shop@champion")
+    uri = MlflowClient(f"sqlite:///{tmp_path}/workspace/mlflow.db").get_model_version_download_uri("shop", "2")
+    model, loaded = recause.load_model("shop"), mlflow.pyfunc.load_model(uri)
     flags = [f"--context={name}={value}" for name, value in CONTEXT.items()]
     assert "popular with the same region" in cli("recommend", "shop", "--user", "7", "--explain", *flags)
     assert "NAME=VALUE" in cli("recommend", "shop", "--context", "phone", status=2)

@@ -43,6 +43,7 @@ def topic_of(rows):
     return int(topics.argmax()) if topics.max() >= 0.7 * len(rows) else None
 
 
+@pytest.mark.slow
 def test_strangers_gain_from_an_attribute_that_taste_follows_and_lose_nothing_by_a_useless_one(world):
     known_plain, known, plain, with_attribute = gains(study_with(world, ["colour", "region"]), METHODS)
     assert with_attribute - plain > 0.5 * (known - known_plain) > 0.02
@@ -86,12 +87,14 @@ def findings_of(study, past=None):
     return check_health(job, build_tables(job), Features(), past)
 
 
+@pytest.mark.slow
 def test_the_context_reaches_the_fallback_and_only_a_column_of_the_item_is_warned_of(world, tmp_path):
     assert topic_of(served(with_context(world, tmp_path, ["region"]))[1].recommend(context={"region": "region 3"})) == 3
     findings = findings_of(with_context(world, tmp_path, ["region", "colour", "section"])).findings
     assert [each.kind for each in findings if "context" in each.kind] == ["leaking context section"]
 
 
+@pytest.mark.slow
 def test_the_report_names_whom_the_champion_serves_badly(world, tmp_path):
     study = with_context(world, tmp_path, ["region"])
     rows = pl.read_csv(tmp_path / "log.csv")

@@ -157,6 +157,7 @@ def grocery_log(users=150, days=70, seed=0):
     )
 
 
+@pytest.mark.slow
 def test_it_learns_when_an_item_is_due(tmp_path):
     evaluation = {"objective": "natural/recall@3", "exclude": "none"}
     outcome, _ = compare(
@@ -167,6 +168,7 @@ def test_it_learns_when_an_item_is_due(tmp_path):
     assert figures["ranker"] > 0.85 > 0.4 > figures["repeat"]
 
 
+@pytest.mark.slow
 def test_under_value_it_puts_the_dear_items_first(tmp_path):
     study = study_of(
         tmp_path, grocery_log(), {"value": "price"}, split={"periods": 2}, evaluation={"exclude": "none", "k": [1]}
@@ -180,6 +182,7 @@ def test_under_value_it_puts_the_dear_items_first(tmp_path):
     assert by_value > 1.15 * by_count
 
 
+@pytest.mark.slow
 def test_under_an_objective_on_likes_it_learns_from_likes(tmp_path):
     """The first ten items are clicked most, and only the last ten are liked."""
     rng = np.random.default_rng(0)
@@ -206,6 +209,7 @@ def biased_slates(pages=9000, seed=0):
 
 
 @pytest.mark.parametrize("objective", ["slate/auc", "natural/ndcg@10"])
+@pytest.mark.slow
 def test_it_corrects_for_position(objective, tmp_path):
     def share_of_good_items(name, **log):
         log |= {"click": "click = 1", "slate": "page"}
@@ -221,6 +225,7 @@ def test_it_corrects_for_position(objective, tmp_path):
 
 
 @pytest.mark.parametrize("holdout", ["random", "last", "intervened"])
+@pytest.mark.slow
 def test_it_runs_under_any_hold_out_even_if_nobody_comes_back(holdout, tmp_path):
     rows = visit_log(400).rename({"visit": "user"})
     outcome, _ = compare(study_of(tmp_path, rows, split={"holdout": holdout}))
