@@ -25,7 +25,8 @@ from .ragged import Ragged, spanned
 KEPT = 200
 # On each side of a click. It keeps the work in step with the clicks, whatever a robot or a wholesaler does.
 _MOST_PARTNERS = 100
-_NEGLIGIBLE = 2.0**-12
+# A click that has faded to less than this is not counted.
+NEGLIGIBLE = 2.0**-12
 _PAIRS_AT_ONCE = 2**20
 # Adding up in a dense block beats sorting the pairs, unless it has this many times as many cells.
 _SPARSE = 12
@@ -59,7 +60,7 @@ class Counting(Frozen):
     def _count(self, history: History, items: int) -> Following:
         if self.half_life and len(history.moments):
             # On a live feed, few users have a click that still counts.
-            is_recent = history.moments - history.moments.max() > self.half_life * math.log2(_NEGLIGIBLE) - 1
+            is_recent = history.moments - history.moments.max() > self.half_life * math.log2(NEGLIGIBLE) - 1
             history = history.take(history.items.rows[is_recent].unique_consecutive())
         history = (history.by_session() if self.in_sessions else history).shuffled()
         nothing = history.moments[:0]
@@ -77,7 +78,7 @@ class Counting(Frozen):
         span, worth = _Spans.of(history, self.window), torch.ones_like(item, dtype=torch.float32)
         if self.half_life:
             worth = ((history.moments - history.moments.max()) / self.half_life).exp2()
-        counted = (worth > _NEGLIGIBLE).nonzero()[:, 0]
+        counted = (worth > NEGLIGIBLE).nonzero()[:, 0]
         worth = worth if self.window else worth * history.items.sizes[history.items.rows].rsqrt()
         first = torch.searchsorted(counted, span.first)
         partners = torch.searchsorted(counted, span.last, right=True) - first

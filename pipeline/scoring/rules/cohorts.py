@@ -10,13 +10,12 @@ from typing import Self
 from torch import Tensor
 
 from ..attributes import NO_COHORT
+from ..following import NEGLIGIBLE
 from ..frozen import Frozen
 from ..query import Known, Query
 from ..ragged import Ragged
 from ..scorer import Scorer, among, per_item
 from .counts import filler
-
-_NEGLIGIBLE = 2.0**-12
 
 
 class CohortClicks(Frozen):
@@ -43,7 +42,8 @@ class CohortClicks(Frozen):
 def recent_pairs(known: Known, half_life: float | None) -> tuple[Tensor, Tensor]:
     """Which of the distinct clicks still count, and for how much: 2^(−the age of its latest repeat / half_life)."""
     worth = ((known.history.latest - known.newest) / (half_life or math.inf)).exp2()
-    return worth > _NEGLIGIBLE, worth[worth > _NEGLIGIBLE]
+    counts = worth > NEGLIGIBLE
+    return counts, worth[counts]
 
 
 def count_cohorts(known: Known, half_life: float | None, names: Collection[str]) -> tuple[CohortClicks, ...]:
@@ -60,7 +60,7 @@ def count_cohorts(known: Known, half_life: float | None, names: Collection[str])
         items = Ragged.from_sorted(cells // known.items, cells % known.items, len(attribute.labels) + 1)
         clicks = worth.new_zeros(len(cells)).index_add_(0, cell, worth[has])
         overall = worth.new_zeros(known.items).index_add_(0, items.values, clicks)
-        found.append(CohortClicks(attribute.name, items, clicks, overall / overall.sum().clamp(min=_NEGLIGIBLE)))
+        found.append(CohortClicks(attribute.name, items, clicks, overall / overall.sum().clamp(min=NEGLIGIBLE)))
     return tuple(found)
 
 
