@@ -32,6 +32,7 @@ class Col:
     PUBLISHED: Final = "published"
     TOO_OLD: Final = "too_old"
     COLUMN: Final = "column"
+    ROW: Final = "row"
     NUMBER: Final = "number"
     PRESENT: Final = "present"
     FIRST_TAG: Final = "first_tag"

@@ -97,7 +97,11 @@ ITEM_TRAITS = _table("item_traits", {Col.ITEM: _NUMBER, Col.CATEGORY: _TEXT, Col
 ITEM_AGES = _table("item_ages", {Col.ITEM: _NUMBER, Col.TIME: _TIME, Col.TOO_OLD: _FLAG}, _numbered(Col.ITEM))
 UNLISTED_ITEMS = _table("unlisted_items", {Col.ITEM: _NUMBER}, _unique(Col.ITEM))
 _CELL = {Col.TEXT: _TEXT, Col.NUMBER: pa.Column(pl.Float64, nullable=True), Col.TIME: _TIME}
-ITEM_COLUMNS = _table("item_columns", {Col.COLUMN: _ID, Col.ITEM: _NUMBER, **_CELL}, _unique(Col.COLUMN, Col.ITEM))
+ITEM_COLUMNS = _table(
+    "item_columns",
+    {Col.COLUMN: _ID, Col.ITEM: _NUMBER, Col.ROW: pa.Column(pl.Int32, _NUMBER.checks, required=False), **_CELL},
+    _unique(Col.COLUMN, Col.ITEM, Col.ROW),
+)
 SLATES = _table(
     "slates",
     {Col.SLATE: _NUMBER, Col.USER: _NUMBER, Col.SLATE_ID: _ID},
@@ -137,7 +141,7 @@ IMPRESSIONS = _table(
 )
 REQUESTS = _table(
     "requests",
-    {Col.REQUEST_ID: _ID, Col.USER_ID: _ID, Col.KNOWN_UNTIL: pa.Column(Time), **_ASKED},
+    {Col.REQUEST_ID: _ID, Col.USER_ID: _ID, Col.KNOWN_UNTIL: pa.Column(Time), **_ASKED, Col.K: _ANY_POSITION},
     _unique(Col.REQUEST_ID),
 )
 _DAY_COUNTS = ("rows", "rows_by_then", "users", "clicks", "engaged", "likes", "of_known_users", "of_known_items")

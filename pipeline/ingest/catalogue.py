@@ -52,7 +52,7 @@ def catalogue(job: Job, clicked_or_shown: pl.Series, before: datetime | None = N
         raise InputError(f'No item meets available = "{spec.available}".')
     if kept is not None:
         kept = kept.with_columns(rows_of(kept[Col.ITEM_ID], items[Col.ITEM_ID]).alias(Col.ITEM)).drop_nulls(Col.ITEM)
-        kept = kept.select(list(schemas.ITEM_COLUMNS.columns)).sort(Col.COLUMN, Col.ITEM)
+        kept = kept.select(list(schemas.ITEM_COLUMNS.columns)).sort(Col.COLUMN, Col.ITEM, Col.ROW)
     return ItemFile(items, kept, findings)
 
 

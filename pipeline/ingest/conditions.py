@@ -13,7 +13,8 @@ from pipeline.config.study import FileSpec
 from pipeline.ingest.numbers import present, read_numbers
 from pipeline.ingest.raw import RawTable, as_text, fold
 from pipeline.ingest.times import read_times
-from pipeline.scoring.conditions import QUOTING, Condition, Use
+from pipeline.scoring.condition_lists import Use
+from pipeline.scoring.conditions import QUOTING, Condition
 from pipeline.scoring.errors import RequestError
 
 
@@ -46,6 +47,8 @@ class FileCondition:
         def read(column: str, use: Use) -> pl.Series:
             nonlocal fault
             cells = table.column(column, QUOTING)
+            if use == "list":
+                return cells if (lists := table.lists(column)) is None else lists
             values, wrong = read_as(table, cells, use, spec)
             if wrong is not None:
                 fault = fault.set(wrong, f"{cells.name} is not a {use}")

@@ -46,7 +46,7 @@ def join_impressions(job: Job, rows: pl.LazyFrame, inputs: object) -> Stage[Join
 
     settings = [served and served.within, study.log.window, study.holdout == "random"]
     inputs = [inputs, [stage.digest() for stage in files], settings]
-    return job.workspace.stage("impressions", JoinRecord, build, version=1, inputs=inputs)
+    return job.workspace.stage("impressions", JoinRecord, build, version=2, inputs=inputs)
 
 
 def known_before(rows: pl.DataFrame, end: datetime | None) -> pl.DataFrame:

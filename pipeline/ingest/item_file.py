@@ -16,6 +16,7 @@ from pipeline.ingest.layouts import read_table
 from pipeline.ingest.numbers import present, read_numbers
 from pipeline.ingest.raw import RawTable
 from pipeline.ingest.times import read_times
+from pipeline.scoring.request import LIST_SEPARATOR
 from pipeline.sources.file_stages import local_files
 from pipeline.storage.job import Job
 
@@ -40,7 +41,10 @@ def item_tables(job: Job, spec: FileSpec, id_column: str, columns: Sequence[str]
 
 
 class ItemFile(NamedTuple):
-    """`items` has a row per item, and `kept` a row per item and column of `[items] keep`. Both go by `item_id`."""
+    """`items` has a row per item, and `kept` one per row of the file and column of `[items] keep`.
+
+    Both go by `item_id`.
+    """
 
     items: pl.DataFrame
     kept: pl.DataFrame | None
@@ -48,12 +52,13 @@ class ItemFile(NamedTuple):
 
 
 def read_items(job: Job, spec: Items) -> ItemFile:
-    """Of an item with several rows, each column's first value counts, and it is available if any row is."""
+    """Of an item with several rows, the first title, category and date count, and it is available if any row is."""
     available = FileCondition("available", spec.available) if spec.available else None
     tested = available.columns if available else []
     columns = [spec.title or "title", spec.category, spec.published, *spec.keep, *tested]
     pieces, kept, findings = [], [], []
     for table in item_tables(job, spec, spec.id, columns):
+        table = table.with_lists_in([*spec.keep, *tested])
         title = spec.title or ("title" if table.has("title") else "")
         ids = table.text(spec.id).to_frame(Col.ITEM_ID)
         described = ids.with_columns(
@@ -62,17 +67,20 @@ def read_items(job: Job, spec: Items) -> ItemFile:
             pl.lit(_published(table, spec) if spec.published else None, Time).alias(Col.PUBLISHED),
         )
         pieces.append(described.with_columns(available=_available(table, spec, available) if available else True))
-        kept += [ids.with_columns(_kept(table, column, spec)) for column in spec.keep]
+        kept += [ids.with_columns(_kept(table, column, spec)) for column in dict.fromkeys(spec.keep)]
         findings += table.findings
     first_known = pl.col(Col.TITLE, Col.CATEGORY, Col.PUBLISHED).drop_nulls().first()
     items = pl.concat(pieces).group_by(Col.ITEM_ID).agg(first_known, pl.col(Col.AVAILABLE).any())
-    cells = pl.concat(kept).group_by(Col.COLUMN, Col.ITEM_ID).agg(pl.all().drop_nulls().first()) if kept else None
-    return ItemFile(items, cells, findings)
+    number = pl.int_range(pl.len(), dtype=pl.Int32).over(Col.COLUMN, Col.ITEM_ID).alias(Col.ROW)
+    return ItemFile(items, pl.concat(kept).with_columns(number) if kept else None, findings)
 
 
 def _kept(table: RawTable, column: str, spec: Items) -> list[pl.Expr]:
     """A kept column as text, as numbers and as times, since a request may compare it with any of them."""
-    cells = table.column(column)
+    cells, texts = table.column(column), table.text(column)
+    if (lists := table.lists(column)) is not None:
+        # The last separator tells a list of one value from a plain cell.
+        texts = lists.list.join(LIST_SEPARATOR).replace("", None) + LIST_SEPARATOR
     numbers = times = None
     with suppress(InputError):
         numbers = read_numbers(table, cells, spec.decimal)[0]
@@ -81,7 +89,7 @@ def _kept(table: RawTable, column: str, spec: Items) -> list[pl.Expr]:
         with suppress(InputError):
             times = read_times(cells, spec.time_format, "")
     readable = pl.lit(numbers, pl.Float64).alias(Col.NUMBER), pl.lit(times, Time).alias(Col.TIME)
-    return [pl.lit(column).alias(Col.COLUMN), pl.lit(table.text(column)).alias(Col.TEXT), *readable]
+    return [pl.lit(column).alias(Col.COLUMN), pl.lit(texts).alias(Col.TEXT), *readable]
 
 
 def _published(table: RawTable, spec: Items) -> pl.Series:

@@ -18,6 +18,7 @@ _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).d
 def read_json_rows(name: str, data: bytes, wanted: Sequence[str] | None, earlier: int = 0) -> RawTable:
     """In an array, an object's place stands for its line."""
     header: dict[str, Any] = {}
+    joined: set[str] = set()
     pieces, faults = [pl.DataFrame(schema={LINE: pl.Int64})], []
     is_array = data[:100].lstrip().startswith(b"[")
     lines: Iterator[tuple[int, Any]] = enumerate(_elements(name, data) if is_array else io.BytesIO(data), earlier + 1)
@@ -31,12 +32,15 @@ def read_json_rows(name: str, data: bytes, wanted: Sequence[str] | None, earlier
                 if text := json.dumps(line) if is_array else line.decode().strip():
                     faults.append((number, "is not a JSON object" + " on one line" * (not is_array), text))
         columns = {key: [_cell(record.get(key)) for record in records.values()] for key in keep_wanted(header, wanted)}
+        joined.update(key for key in columns if any(type(record.get(key)) is list for record in records.values()))
         types = {LINE: pl.Int64, **dict.fromkeys(columns, pl.String)}
         pieces.append(pl.DataFrame({LINE: list(records), **columns}, types))
     if not header:
         raise InputError(f"{name} is neither JSON Lines, which has one object on each line, nor an array of objects.")
     rows = pl.concat(pieces, how="diagonal")
-    return RawTable(name, list(header), rows, pl.DataFrame(faults, FAULT_COLUMNS, orient="row"))
+    return RawTable(
+        name, list(header), rows, pl.DataFrame(faults, FAULT_COLUMNS, orient="row"), joined=frozenset(joined)
+    )
 
 
 def _elements(name: str, data: bytes) -> Iterator[Any]:

@@ -8,9 +8,10 @@ import polars as pl
 from data_contracts import Col
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.findings import Finding
+from pipeline.scoring.request import LIST_SEPARATOR
 
 LINE = "\0line"
-LIST_SEPARATOR = "\x1f"
+_LIST_VALUE = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]{}][^,\[\]{}]*"""
 FAULT_COLUMNS = pl.Schema({Col.LINE: pl.Int64(), Col.REASON: pl.String(), Col.TEXT: pl.String()})
 
 
@@ -28,7 +29,8 @@ def keep_wanted(names: Iterable[str], wanted: Sequence[str] | None) -> list[str]
 class RawTable:
     """`rows` has the wanted columns and `LINE`. `header` names every column, and `faults` are the unreadable rows.
 
-    A text file that `ends_open` has no newline after its last row, which may so have been cut off.
+    A text file that `ends_open` has no newline after its last row, which may so have been cut off. The columns named in
+    `joined` hold lists as text.
     """
 
     name: str
@@ -38,6 +40,7 @@ class RawTable:
     separator: str = ""
     findings: list[Finding] = field(default_factory=list)
     ends_open: bool = False
+    joined: frozenset[str] = frozenset()
 
     def with_columns(self, *columns: pl.Series) -> "RawTable":
         header = [*self.header, *(column.name for column in columns)]
@@ -58,8 +61,29 @@ class RawTable:
         """A column as text, with null for an empty cell."""
         return as_text(self.column(column))
 
+    def lists(self, column: str) -> pl.Series | None:
+        """A column as lists of texts, if it holds lists."""
+        cells = self.column(column)
+        if not (isinstance(cells.dtype, pl.List | pl.Array) or cells.name in self.joined):
+            return None
+        values = pl.element().str.strip_chars().replace("", None).drop_nulls()
+        return as_text(cells).fill_null("").str.split(LIST_SEPARATOR).list.eval(values)
+
+    def with_lists_in(self, columns: Iterable[str]) -> "RawTable":
+        """Those of these columns whose cells spell lists, as in ['jazz', 'folk'], become lists."""
+        cells = (self.column(name) for name in columns if self.has(name))
+        spelled = {each.name: each for each in cells if each.dtype == pl.String and _spells_lists(as_text(each))}
+        values = pl.element().str.strip_chars().str.replace(r"""(?s)^'(.*)'$|^"(.*)"$""", "$1$2")
+        lists = (each.str.extract_all(_LIST_VALUE).list.eval(values) for each in spelled.values())
+        return replace(self, rows=self.rows.with_columns(*lists))
+
     def line_of(self, where: pl.Series) -> int:
         return self.rows[LINE].filter(where)[0]
+
+
+def _spells_lists(cells: pl.Series) -> bool:
+    """As Python, JSON, NumPy and PostgreSQL write them."""
+    return bool(cells.count() and cells.str.contains(r"(?s)^\[.*\]$|^\{[^:]*\}$").all())
 
 
 def as_text(values: pl.Series) -> pl.Series:

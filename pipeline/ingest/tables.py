@@ -62,6 +62,7 @@ class TablesRecord(Record):
     """`catalogue` is the digest of the items' ids, and `rejections` counts the commonest reasons.
 
     `repeats` has the counts of the clicks, and of the likes. `attributes` and `context` name those columns.
+    `left_out` counts the users whom the window, and the minimum counts, removed.
     """
 
     data: Counts
@@ -74,6 +75,7 @@ class TablesRecord(Record):
     attributes: list[str]
     context: list[str]
     rejections: dict[str, int]
+    left_out: dict[str, int]
     findings: list[Finding]
 
 
@@ -116,16 +118,19 @@ def tables_of(job: Job, log: IngestedLog, before: datetime | None = None) -> Tab
         "users": [content(study.users, users), study.context],
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(name, TablesRecord, build, version=11, inputs=inputs)
+    return job.workspace.stage(name, TablesRecord, build, version=12, inputs=inputs)
 
 
 def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) -> TablesRecord:
     study, log, randomised = job.study, files.main, files.randomised
     rows = not_explored(files.scan()).filter((pl.col(Col.TIME) < before).fill_null(True)) if before else files.scan()
     firsts = first_rows(rows) if study.max_age else None
+    everyone = 0
     if study.log.window:
+        everyone = rows.select(pl.n_unique(Col.USER_ID)).collect(engine="streaming").item()
         rows = rows.filter(in_window(study.log.window, newest_time(rows)))
     census = census_of(rows)
+    in_time = len(census.users)
     if not census.clicks:
         keys = "[split] period and periods" if before else "`window`, " * bool(study.log.window) + "`where` and `click`"
         raise InputError(
@@ -196,6 +201,7 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
         attributes=attributes,
         context=study.context,
         rejections=dict(rejected[Col.REASON].value_counts().sort("count", Col.REASON, descending=True).head(10).rows()),
+        left_out={"window": max(0, everyone - in_time), "minimums": in_time - sizes.user},
         findings=[*_of_files(study, files), *findings],
     )
 

@@ -9,8 +9,8 @@ Only conditions need polars and sqlglot, so this module is imported when a condi
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import polars as pl
 import sqlglot
@@ -19,11 +19,10 @@ from sqlglot.dialects.postgres import Postgres
 from sqlglot.parsers.postgres import PostgresParser
 
 from .condition_limits import Limits
+from .condition_lists import Cells, Reader, Use, spell_as_comparisons
 from .condition_steps import evaluate, replace
 from .errors import RequestError
 
-Use = Literal["number", "time", "text"]
-Reader = Callable[[str, Use], pl.Series]
 TimeOf = Callable[[str], int | None]
 
 QUOTING = " In a condition, text goes in 'single quotes' and an unusual column name in \"double quotes\"."
@@ -75,6 +74,7 @@ class Condition:
             self._check()
 
     def _check(self) -> None:
+        spell_as_comparisons(self._tree)
         nodes = list(self._tree.walk())
         if any(isinstance(node, _BEYOND_THE_ROW) for node in nodes):
             raise RequestError(f"{self.name} may look only at the row itself: no subquery, aggregate or window.")
@@ -112,7 +112,8 @@ class Condition:
 
         Args:
             rows: How many there are.
-            read: Gives a column as floats, as microseconds since 1970, or as text.
+            read: Gives a column as floats, as microseconds since 1970, or as text. Asked for a list, it gives lists of
+                texts if the column holds any, and else the cells in any other type.
             time_of: Gives the microseconds of a time that the condition spells out, or None if it is no time.
             table: What messages call the table.
             limits: What a request may spend. A study has none.
@@ -129,7 +130,26 @@ class Condition:
     def _evaluate(
         self, rows: int, read: Reader, time_of: TimeOf, table: str, limits: Limits | None, is_value: bool = False
     ) -> pl.Series:
-        tree, read, columns, converted = self._tree.copy(), cache(read), {}, set()
+        tree, cells = self._tree.copy(), Cells(rows, read)
+        run = partial(self._of_single_values, time_of=time_of, table=table, limits=limits)
+        for column, test, *_ in reversed(_mentions_in(tree)):
+            is_test = isinstance(test, exp.Predicate) or (_stands_alone(test) and not is_value)
+            if is_test and column.root() is tree and cells.are_lists(_name_of(column)):
+                cells.settle(column, _name_of(column), test, run)
+        return run(tree, rows, cells.read, is_value)
+
+    def _of_single_values(
+        self,
+        tree: exp.Expr,
+        rows: int,
+        read: Reader,
+        is_value: bool = False,
+        *,
+        time_of: TimeOf,
+        table: str,
+        limits: Limits | None,
+    ) -> pl.Series:
+        columns, converted = {}, set()
         for number, mention in enumerate(_mentions_in(tree)):
             node = mention.column
             use: Use = "text" if is_value and not mention.is_calculated else mention.use
@@ -228,7 +248,7 @@ def _strings(node: exp.Expr) -> list[str]:
     return [literal.name for literal in node.find_all(exp.Literal) if literal.is_string]
 
 
-def _stands_alone(column: exp.Column) -> bool:
+def _stands_alone(column: exp.Expr) -> bool:
     """Whether the column is itself a condition, as in `liked AND NOT shared` or `liked IS TRUE`."""
     node = column.parent
     while isinstance(node, exp.Paren):

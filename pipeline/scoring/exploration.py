@@ -69,14 +69,13 @@ class Exploration:
 
 def with_sample(top: Ranking, scores: Tensor, generator: random.Random) -> Ranking:
     """A ranking of the catalogue, followed by as many of the other rankable items, in random order."""
-    others = scores.isfinite().scatter_(1, top.columns, False)
+    others = scores.isfinite() & ~top.marks(scores)
     sample = torch.full_like(top.items, PADDING)
     for row, rankable in enumerate(others):
         items = rankable.nonzero()[:, 0]
         chosen = generator.sample(range(len(items)), min(len(items), sample.shape[1]))
         sample[row, : len(chosen)] = items[chosen]
-    columns = torch.cat([top.columns, sample.clamp(min=0)], 1)
-    return Ranking(torch.cat([top.items, sample], 1), scores.gather(1, columns), columns)
+    return top.followed_by(Ranking(sample, scores.gather(1, sample.clamp(min=0)), sample.clamp(min=0)))
 
 
 @lru_cache(maxsize=2**16)

@@ -1,5 +1,6 @@
 """From scores to lists. Early stopping, evaluation, the off-policy replay and serving all make their lists here."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -25,13 +26,15 @@ class Offer(NamedTuple):
     """What each query's list may hold: its row of `candidates`, or else any of the catalogue's `items`.
 
     Its row of `excluded` is left out, and so is what `hidden` marks, in one row for all or in a row for each query. A
-    candidate that is numbered past the catalogue is an item that came later, and goes last.
+    candidate that is numbered past the catalogue is an item that came later, and goes last. Any `controls` choose the
+    list in place of `top_k`.
     """
 
     items: int
     candidates: Tensor | None = None
     excluded: Ragged | None = None
     hidden: Tensor | None = None
+    controls: "Callable[[Tensor, Tensor, int, Tensor | None], Ranking] | None" = None
 
     @property
     def to_score(self) -> Tensor | None:
@@ -74,6 +77,16 @@ class Ranking(NamedTuple):
     scores: Tensor
     columns: Tensor
 
+    def marks(self, scores: Tensor) -> Tensor:
+        """Which columns of these scores are listed."""
+        counts = torch.zeros_like(scores).scatter_add_(1, self.columns, (self.items != PADDING).to(scores))
+        return counts > 0
+
+    def followed_by(self, others: "Ranking") -> "Ranking":
+        both = Ranking(*(torch.cat(each, 1) for each in zip(self, others, strict=True)))
+        order = (both.items == PADDING).argsort(dim=1, stable=True)
+        return Ranking(*(each.gather(1, order) for each in both))
+
 
 def queries_per_chunk(width: int) -> int:
     """How many queries of this many candidates to score at once."""
@@ -89,7 +102,13 @@ def rank(scorer: Scorer, query: Query, k: int, offer: Offer | None = None) -> Ra
 
 def make_lists(scores: Tensor, query: Query, offer: Offer, k: int) -> Ranking:
     """The best `k` of what is on offer, by these scores, which are masked in place."""
-    return top_k(offer.mask(scores), query.stored_users, k, offer.candidates)
+    return (offer.controls or top_k)(offer.mask(scores), query.stored_users, k, offer.candidates)
+
+
+def continued(lists: Ranking, scores: Tensor, query: Query, offer: Offer, depth: int) -> Ranking:
+    """Finished lists, and then the model's best other items by the masked scores, up to `depth` in all."""
+    others = top_k(scores.masked_fill(lists.marks(scores), -torch.inf), query.stored_users, depth, offer.candidates)
+    return Ranking(*(each[:, :depth] for each in lists.followed_by(others)))
 
 
 def top_k(scores: Tensor, users: Tensor, k: int, candidates: Tensor | None = None) -> Ranking:

@@ -23,8 +23,8 @@ class Known(Frozen):
         clicks, non_clicks: For each item, the users who clicked it, and those who were shown it and did not.
         published: When each item was published, or NaN.
         trained_users: Each user's row in the trained model, or `PADDING`.
-        stand_ins: Each item's trained items. This, `trained_users` and `non_clicks` are None in the record of the
-            training rows themselves, for which nothing has to be placed or counted again.
+        stand_ins: Each item's trained items. This and `trained_users` are None in the record of the training rows
+            themselves, for which nothing has to be placed or counted again. So is `non_clicks`, until it is packed.
         attributes: Those of the users, for which `user_cohorts` has a column each, and then those of the context.
         exposure: Where the log has non-clicks or positions, how much each item was seen.
     """

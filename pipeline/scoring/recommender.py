@@ -1,24 +1,29 @@
 """A scorer that answers in the original ids: what is registered and served."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import json
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .attributes import with_context
+from .catalogue import Catalogue
 from .errors import RequestError
 from .exploration import CATALOGUE, MOST_POSITIONS, SUBSET, Exploration, with_sample
 from .fresh_clicks import with_fresh_clicks
 from .frozen import Builder, Frozen
-from .item_columns import ItemColumn, items_where
-from .lists import Offer, Ranking, make_lists, queries_per_chunk
+from .ids import IdRows
+from .item_columns import ItemColumn
+from .likeness import Likeness
+from .lists import Offer, Ranking, continued, make_lists, queries_per_chunk
 from .migrations import Migration
 from .query import Known, Query
-from .ragged import PADDING, Ragged
-from .request import Request, ids_in
+from .ragged import PADDING
+from .request import Request, ids_in, microseconds
 from .rules.counts import ItemValues, Popularity
 from .rules.recent import Together
 from .scorer import Scorer
@@ -28,7 +33,6 @@ COLUMNS = ("user_id", "item_id", "rank", "score", "source")
 EXPLANATIONS = ("parts", "because")
 _REASONS = 3
 _CLICKS_EXPLAINED = 100
-_CONDITIONS_REMEMBERED = 32
 
 Row = dict[str, Any]
 
@@ -37,7 +41,8 @@ class Recommender(Frozen):
     """Users in `modelled`, and anyone with a history, are answered by `scorer`. All others get the `fallback`.
 
     A log with sessions also gives `together`, which finds similar items and may answer baskets. The `newcomers` are in
-    the file of users and not in the log, and have a row each in `newcomer_cohorts`.
+    the file of users and not in the log, and have a row each in `newcomer_cohorts`. `controls` has the study's
+    `[lists]` as JSON, and `left_out` counts the log's users whom each of the study's keys removed.
     """
 
     user_ids: tuple[str, ...]
@@ -53,6 +58,9 @@ class Recommender(Frozen):
     together: Together | None = None
     newcomers: tuple[str, ...] = ()
     newcomer_cohorts: Tensor | None = None
+    likeness: Likeness | None = None
+    controls: str = "{}"
+    left_out: tuple[tuple[str, int], ...] = ()
 
     @classmethod
     def migration(cls) -> Builder:
@@ -83,57 +91,99 @@ class Recommender(Frozen):
         self, users: Sequence[str] = (), k: int = 10, *, explore: Exploration | None = None, **fields: Any
     ) -> Iterator[list[Row]]:
         """The rows of `recommend`, a bounded number at a time."""
-        request, asked = Request(k=k, **fields), ids_in("users", users)
-        if explore and k > MOST_POSITIONS:
-            raise RequestError(f"With exploration, k may be at most {MOST_POSITIONS}, not {k}.")
+        request, asked = self.completed(Request(k=k, **fields), explore), ids_in("users", users)
         if request.clicks and len(asked) > 1:
             raise RequestError(f"A history goes with at most one user, not {len(asked)}.")
+        if not asked and request.is_for_a_visitor:
+            asked = [None]
+        # A row of the answer weighs about as much as 64 scores.
+        step = queries_per_chunk(max(self.known.items, 64 * min(self._depth(request, explore), self.known.items)))
+        for start in range(0, len(asked), step):
+            yield [row for rows in self.lists(asked[start : start + step], [request], explore) for row in rows]
+
+    def completed(self, request: Request, explore: Exploration | None = None) -> Request:
+        """The request with the study's controls where it gives none. Raises if this model cannot answer it."""
+        if explore and request.k > MOST_POSITIONS:
+            raise RequestError(f"With exploration, k may be at most {MOST_POSITIONS}, not {request.k}.")
         if request.clicks and not self.reads_histories:
             raise RequestError(
                 "This model was stored by an earlier recause, and needs a new run before it can use a history."
             )
-        if not asked and request.is_for_a_visitor:
-            asked = [None]
-        alike = None if request.similar_to is None else self._alike(request.similar_to)
-        # A row of the answer weighs about as much as 64 scores.
-        step = queries_per_chunk(max(self.known.items, 64 * min(self._depth(request, explore), self.known.items)))
-        for start in range(0, len(asked), step):
-            some = asked[start : start + step]
-            yield [
-                {"user_id": user_id, "item_id": row["item_id"], "rank": rank} | row
-                for user_id, rows in zip(some, self._lists(some, request, alike, explore), strict=True)
-                for rank, row in enumerate(rows[:k], 1)
+        return request.with_defaults(self._controls)
+
+    def lists(
+        self, users: Sequence[str | None], requests: Sequence[Request], explore: Exploration | None = None
+    ) -> list[list[Row]]:
+        """Each user's rows. There is a `completed` request for each user, all of one `batch`, or one for all."""
+        alike = None if requests[0].similar_to is None else self._alike(requests[0].similar_to)
+        of_each, rows = [*requests] * (len(users) // len(requests)), self._rows_of(users)
+        is_modelled, groups = ((rows != PADDING) & self.modelled[rows]).tolist(), dict[Scorer, list[int]]()
+        for number, (request, is_known) in enumerate(zip(of_each, is_modelled, strict=True)):
+            is_personal = is_known or any(click.item_id in self.catalogue.rows for click in request.clicks)
+            scorer = alike or (self.scorer_for(request) if is_personal else self._fallback)
+            groups.setdefault(scorer, []).append(number)
+        answers: dict[int, list[Row]] = {}
+        for scorer, numbers in groups.items():
+            asked = [of_each[n] for n in numbers]
+            query, offer = self.ask([users[n] for n in numbers], asked[: len(requests)])
+            answers.update(zip(numbers, self._answer(scorer, query, offer, asked, explore), strict=True))
+        return [
+            [
+                {"user_id": user, "item_id": row["item_id"], "rank": rank} | row
+                for rank, row in enumerate(answers[number][: requests[0].k], 1)
             ]
+            for number, user in enumerate(users)
+        ]
 
     def ask(self, users: Sequence[str | None], requests: Sequence[Request]) -> tuple[Query, Offer]:
-        """What to ask the scorer for these users, and what may be listed. There is a request for each, or one for all.
-
-        The requests have the same `where` and `repeats`, and either all of them have candidates or none has.
-        """
-        query = self.known.query(self._tensor([self._user_rows.get(user, PADDING) for user in users]))
+        """What to ask the scorer for these users, and what may be listed. The requests are as for `lists`."""
+        query, first, catalogue = self.known.query(self._rows_of(users)), requests[0], self.catalogue
         of_each = [*requests] * (len(users) // len(requests))
         if query.cohorts is not None:
             query = replace(query, cohorts=self._cohorts(query.cohorts, users, of_each))
         if any(request.clicks or request.now is not None for request in requests):
-            query = with_fresh_clicks(query, of_each, self._item_rows)
-        where, candidates = requests[0].where, None
-        if requests[0].candidates is not None:
-            candidates = self._item_lists(dict.fromkeys(each.candidates or ()) for each in requests).padded()
-            candidates = candidates.expand(len(users), -1)
-        listable = self.available & self._meeting(where).to(self.available) if where else self.available
-        left_out = self._item_lists([*(each.exclude or ()), each.similar_to] for each in requests)
-        hidden = (~listable).repeat(len(requests), 1)
-        hidden[left_out.rows, left_out.values] = True
-        return query, Offer(self.known.items, candidates, query.seen, hidden).under(requests[0].repeats, query)
+            query = with_fresh_clicks(query, of_each, catalogue.rows)
+        candidates = None
+        if first.candidates is not None:
+            candidates = catalogue.lists(each.candidates or () for each in requests).padded().expand(len(users), -1)
+        listable = self.available & catalogue.meeting(first.where) if first.where else self.available
+        hidden = ~listable | self.unpublished(requests)
+        if any(each.exclude or each.similar_to for each in requests):
+            left_out = catalogue.lists([*(each.exclude or ()), each.similar_to] for each in requests)
+            hidden[left_out.rows, left_out.values] = True
+        offer = Offer(self.known.items, candidates, query.seen, hidden, catalogue.controls(first))
+        return query, offer.under(first.repeats, query)
+
+    def unpublished(self, requests: Sequence[Request]) -> Tensor:
+        """For each request, the items whose publication is later than the log, the clock and its own `now`."""
+        if self.known.published is None:
+            return self.available.new_zeros(len(requests), self.known.items)
+        present = max(self.known.newest, time.time_ns() // 1000)
+        moments = [[max(present, microseconds("now", each.now) or 0)] for each in requests]
+        return self.known.published > self.known.published.new_tensor(moments)
 
     def scorer_for(self, request: Request) -> Scorer:
         """The champion, unless the request's history is a basket: items without a time, which are in hand now."""
-        has_basket = any(click.time is None and click.item_id in self._item_rows for click in request.clicks)
-        return self.together if has_basket and self.together and self.together.answers_baskets else self.scorer
+        if self.together is None or not self.together.answers_baskets:
+            return self.scorer
+        has_basket = any(click.time is None and click.item_id in self.catalogue.rows for click in request.clicks)
+        return self.together if has_basket else self.scorer
 
     def title_of(self, item_id: str) -> str | None:
         """The title that the item file gave this item, if any."""
-        return self.titles[self._item_rows[item_id]] if self.titles and item_id in self._item_rows else None
+        return self.titles[self.catalogue.rows[item_id]] if self.titles and item_id in self.catalogue.rows else None
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        # It must not refer back to the model, or one that a server has swapped out would not be freed at once.
+        likeness, known = self.likeness, self.known
+        return Catalogue(
+            self.item_ids, self.columns, cache(lambda: likeness or Likeness.of(known)), known.clicks.device
+        )
+
+    @cached_property
+    def user_rows(self) -> IdRows:
+        return IdRows(self.user_ids)
 
     def _cohorts(self, stored: Tensor, users: Sequence[str | None], requests: Sequence[Request]) -> Tensor:
         rows = stored.tolist()
@@ -149,45 +199,42 @@ class Recommender(Frozen):
             return request.k
         return max(request.k, explore.short_list or self.known.items)
 
-    def _lists(
-        self, users: list[str | None], request: Request, alike: Scorer | None, explore: Exploration | None
-    ) -> list[list[Row]]:
-        """Each user's rows: from the scorer for those of whom anything is known, and from the fallback for the rest."""
-        has_fresh = any(click.item_id in self._item_rows for click in request.clicks)
-        rows = self._tensor([self._user_rows.get(user, PADDING) for user in users])
-        is_personal = ((rows != PADDING) & self.modelled[rows] | has_fresh).tolist()
-        answers = {}
-        for personal in set(is_personal):
-            some = [user for user, each in zip(users, is_personal, strict=True) if each == personal]
-            scorer = alike or (self.scorer_for(request) if personal else self._fallback)
-            answers[personal] = self._answer(scorer, *self.ask(some, [request]), request, explore)
-        return [next(answers[personal]) for personal in is_personal]
-
     def _answer(
-        self, scorer: Scorer, query: Query, offer: Offer, request: Request, explore: Exploration | None
+        self, scorer: Scorer, query: Query, offer: Offer, requests: list[Request], explore: Exploration | None
     ) -> Iterator[list[Row]]:
-        scores = scorer.score(query, offer.to_score)
-        top = make_lists(scores, query, offer, self._depth(request, explore))
-        # The whole catalogue is too long to rank for a draw, so a random sample stands for all but its first k items.
-        is_sampled = explore is not None and _draws_from_all(request, explore)
-        top = with_sample(top, scores, explore.generator) if explore and is_sampled else top
-        servable = (scores if is_sampled else top.scores).isfinite().sum(1).tolist()
-        unknown = self._unknown_candidates(request)
-        for rows, count in zip(self._rows(scorer, query, offer, top, request.explain), servable, strict=True):
+        scores, first = scorer.score(query, offer.to_score), requests[0]
+        top = make_lists(scores, query, offer, first.k)
+        lengths = counts = (top.items != PADDING).sum(1).tolist()
+        # The whole catalogue is too long to rank for a draw, so a random sample stands for all that is not listed.
+        is_sampled = explore is not None and _draws_from_all(first, explore)
+        if explore:
+            depth, counts = self._depth(first, explore), scores.isfinite().sum(1).tolist()
+            top = (
+                with_sample(top, scores, explore.generator)
+                if is_sampled
+                else continued(top, scores, query, offer, depth)
+            )
+        pool = CATALOGUE if is_sampled and not first.where and first.repeats != "only" else SUBSET
+        listed = self._rows(scorer, query, offer, top, first.explain)
+        for rows, request, length, count in zip(listed, requests, lengths, counts, strict=True):
+            unknown = self._unknown_candidates(request)
             last = {"score": rows[-1]["score"] if rows else 0.0, "source": "fallback"}
-            rows += [{"item_id": item, **last} | (_explanation({}, []) if request.explain else {}) for item in unknown]
-            pool = CATALOGUE if is_sampled and not request.where and request.repeats != "only" else SUBSET
-            yield _explored(rows, count + len(unknown), request.k, explore, is_sampled, pool) if explore else rows
+            rows += [{"item_id": item, **last} | (_explanation({}, []) if first.explain else {}) for item in unknown]
+            # A list that `max_per` has cut short stays so.
+            k = length if length < min(first.k, count) else first.k
+            yield _explored(rows, count + len(unknown), k, explore, is_sampled, pool) if explore else rows
 
     def _unknown_candidates(self, request: Request) -> list[str]:
         """Those that may be listed. Only the request's own history can tell that one is a repeat."""
+        if not request.candidates:
+            return []
         counts_all = self.known.exclude != "liked"
         had = {click.item_id for click in request.clicks if counts_all or click.like is not False}
         rule = request.repeats or ("include" if self.known.exclude == "none" else "exclude")
-        offered = () if request.where else dict.fromkeys(request.candidates or ())
+        offered = () if request.where else dict.fromkeys(request.candidates)
         wanted = (item for item in offered if rule == "include" or (item in had) == (rule == "only"))
         left_out = {*(request.exclude or ()), request.similar_to}
-        return [item for item in wanted if item not in self._item_rows and item not in left_out]
+        return [item for item in wanted if item not in self.catalogue.rows and item not in left_out]
 
     def _rows(self, scorer: Scorer, query: Query, offer: Offer, top: Ranking, explain: bool) -> Iterator[list[Row]]:
         source = "fallback" if scorer is self._fallback else "model"
@@ -216,8 +263,15 @@ class Recommender(Frozen):
 
     def _alike(self, item_id: str) -> Scorer:
         """A rule without item vectors, such as `trending`, gets the cosine between the sets of users who clicked."""
-        if not len(item := self._item_lists([[item_id]]).values):
+        if not len(item := self.catalogue.lists([[item_id]]).values):
             return self._fallback
+        is_placed = self.known.stand_ins is not None and self.known.stand_ins.items.lengths(item) > 1
+        if self.likeness and not (self.known.clicks[item] or is_placed):
+            # A model has learnt nothing of an item that nobody has clicked.
+            features = self.likeness.by_features
+            if features is None or not features[item].any():
+                return self._fallback
+            return ItemValues(features.float() @ features[item[0]].float())
         for scorer in filter(None, (self.together, self.scorer)):
             if (likeness := scorer.likeness(self.known, item)) is not None:
                 return ItemValues(likeness[0])
@@ -228,33 +282,23 @@ class Recommender(Frozen):
         together = self.known.history.take(users).distinct.items.values.bincount(minlength=self.known.items)
         return ItemValues(together / (len(users) * self.known.clicks).clamp(min=1).sqrt())
 
-    def _item_lists(self, lists: Iterable[Iterable[str | None]]) -> Ragged:
-        """The rows of the items that the model knows."""
-        rows = ([self._item_rows[item] for item in items if item in self._item_rows] for items in lists)
-        return Ragged.of(rows, self.available.device)
+    def _rows_of(self, users: Sequence[str | None]) -> Tensor:
+        return self._tensor([self.user_rows.get(user, PADDING) for user in users])
 
     def _tensor(self, rows: list[int]) -> Tensor:
         return torch.tensor(rows, dtype=torch.long, device=self.available.device)
 
     @cached_property
-    def _meeting(self) -> Callable[[str], Tensor]:
-        return lru_cache(_CONDITIONS_REMEMBERED)(partial(items_where, columns=self.columns, items=self.known.items))
+    def _controls(self) -> dict[str, Any]:
+        return json.loads(self.controls)
 
     @cached_property
     def _fallback(self) -> Scorer:
         return self.fallback or Popularity.of(self.known.clicks)
 
     @cached_property
-    def _user_rows(self) -> dict[str | None, int]:
-        return {user: row for row, user in enumerate(self.user_ids)}
-
-    @cached_property
-    def _newcomer_rows(self) -> dict[str | None, int]:
-        return {user: row for row, user in enumerate(self.newcomers)}
-
-    @cached_property
-    def _item_rows(self) -> dict[Any, int]:
-        return {item: row for row, item in enumerate(self.item_ids)}
+    def _newcomer_rows(self) -> IdRows:
+        return IdRows(self.newcomers)
 
 
 def _explanation(parts: dict[str, float], because: list[str]) -> Row:

@@ -6,11 +6,12 @@ nothing heavy, since `recause --help` reads it.
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Annotated, Any, NamedTuple, Self, cast
 
@@ -20,7 +21,11 @@ MOST_HISTORY = 10_000
 MOST_CONTEXT, _LONGEST_TEXT = 200, 1000
 # Sums of larger values would overflow.
 MOST_VALUE = 1e15
+# Between the values of a list, where a cell holds it as text.
+LIST_SEPARATOR = "\x1f"
 REPEATS = ("exclude", "include", "only")
+CONTROLS = ("max_per", "diversity", "pin", "boost")
+_MOST_LIMITS = 10
 # The served log has a column for each of these, and keeps every other field that was given as JSON under `options`.
 _LOGGED = ("k", "history", "candidates", "exclude", "where", "similar_to")
 
@@ -55,7 +60,8 @@ class Request:
 
     A history goes with at most one user, who may be a stranger, and its unknown ids are skipped. With `similar_to`, the
     user and the history only say what to leave out. Candidates that the model does not know come last, unless there is
-    a `where`.
+    a `where`. Of `max_per`, `diversity`, `pin` and `boost`, one that is None is as the study's `[lists]` has it, and
+    one that is empty or 0 is off.
     """
 
     k: int = field(default=10, metadata={"about": "the most items for each user", "flag": "-k"})
@@ -72,6 +78,16 @@ class Request:
     )
     context: Values | None = field(
         default=None, metadata={"about": "the value of a column of [log] context or of [users], such as the device"}
+    )
+    max_per: Values | None = field(
+        default=None, metadata={"about": "the most items that may share a value of a kept column, such as the brand"}
+    )
+    diversity: float | None = field(
+        default=None, metadata={"about": "from 0 to 1: how far to prefer items that are unlike those above them"}
+    )
+    pin: Ids | None = field(default=None, metadata={"about": "put these items first, if they may be listed"})
+    boost: Values | None = field(
+        default=None, metadata={"about": "`where` and `share`: at least that share of the list meets the condition"}
     )
     explain: bool = field(default=False, metadata={"about": "add each score's parts, and the past items behind it"})
 
@@ -91,8 +107,20 @@ class Request:
         if len(self.clicks) > MOST_HISTORY:
             raise RequestError(f"A history may have at most {MOST_HISTORY:,} items, not {len(self.clicks):,}.")
         microseconds("now", self.now)
-        if self.context is not None:
-            object.__setattr__(self, "context", _checked_context(self.context))
+        checks = {"context": _checked_context, "max_per": _checked_limits, "boost": _checked_boost}
+        for name, check in (checks | {"diversity": partial(_share, "diversity")}).items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check(value))
+
+    def with_defaults(self, controls: Mapping[str, Any]) -> Self:
+        lacking = {name: value for name, value in controls.items() if getattr(self, name) is None}
+        return replace(self, **lacking) if lacking else self
+
+    @cached_property
+    def batch(self) -> str:
+        """Requests that have the same one can be answered together."""
+        shared = ("k", "where", "repeats", "similar_to", "explain", *CONTROLS)
+        return repr([self.candidates is None, *(getattr(self, name) for name in shared)])
 
     @property
     def is_for_a_visitor(self) -> bool:
@@ -165,6 +193,32 @@ def _click(entry: Mapping[str, Any]) -> Click:
     ):
         raise RequestError(f"In an entry of history, value must be a number, not {value!r:.50}.")
     return Click(entry["item_id"], time, engaged, like, session, None if value is None else max(0.0, float(value)))
+
+
+def _share(name: str, value: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and 0 <= float(value) <= 1:
+            return float(value)
+    raise RequestError(f"{name} must be a number from 0 to 1, not {value!r:.50}.")
+
+
+def _checked_limits(limits: Any) -> dict[str, int]:
+    if not isinstance(limits, Mapping) or not all(isinstance(name, str) for name in limits):
+        raise RequestError('max_per must be an object, such as {"brand": 2}.')
+    if len(limits) > _MOST_LIMITS:
+        raise RequestError(f"max_per may name at most {_MOST_LIMITS} columns, not {len(limits):,}.")
+    for name, most in limits.items():
+        if not re.fullmatch(r"\s*[1-9]\d{0,8}(\.0)?\s*", str(most), re.ASCII):
+            raise RequestError(f"In max_per, {name!r:.50} must be a whole number of at least 1, not {most!r:.50}.")
+    return {name: int(float(most)) for name, most in limits.items()}
+
+
+def _checked_boost(boost: Any) -> dict[str, Any]:
+    if isinstance(boost, Mapping) and not boost:
+        return {}
+    if not (isinstance(boost, Mapping) and boost.keys() == {"where", "share"} and isinstance(boost["where"], str)):
+        raise RequestError('boost must be an object with two keys, such as {"where": "margin > 5", "share": 0.2}.')
+    return {"where": boost["where"], "share": _share("boost's share", boost["share"])}
 
 
 def _checked_context(context: Any) -> dict[str, Any]:
