@@ -41,7 +41,7 @@ def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
     tables = tasks.ingest(job)
     today = tasks.read_clicks_and_features(job, tables)
     health = tasks.check_health(job, tables, today.features, records.history(registry))
-    is_current = lineage.champion.tags[DATA_TAG] == served_data(today)
+    is_current = lineage.champion.tags[DATA_TAG] == served_data(job.study, today)
     if is_current and not mend(registry.client, lineage.champion, job.workspace):
         registered = Registration.unchanged(lineage.record.recipe.name, lineage.champion)
     else:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pipeline.fitting.plan import Status
     from pipeline.ingest.tables import Tables
     from pipeline.report.cohorts import CohortResult
+    from pipeline.report.controls import ControlEffect
     from pipeline.report.decision import Decision
     from pipeline.report.forecast import Forecast
     from pipeline.report.page import ReportRecord
@@ -50,6 +51,7 @@ class RunSummary(CheckSummary):
     cold_users: list[Result]
     baskets: list[Result]
     cohorts: list[CohortResult]
+    controls: list[ControlEffect]
     chance: list[Result]
     comparisons: list[dict[str, Any]]
     floors: list[dict[str, Any]]
@@ -111,6 +113,7 @@ def run_summary(
         "cold_users": outcome.cold,
         "baskets": outcome.baskets,
         "cohorts": report.cohorts,
+        "controls": report.controls,
         "chance": outcome.floors[CHANCE].results,
         "comparisons": [asdict(each) for each in outcome.comparisons.methods],
         "floors": [asdict(each) for each in outcome.comparisons.floors],

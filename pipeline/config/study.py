@@ -276,6 +276,24 @@ class Refresh(Settings):
     keep: PositiveInt = 3
 
 
+class Boost(Settings):
+    where: Condition
+    share: Share
+
+
+class ListControls(Settings):
+    """What a request gets where it does not say."""
+
+    max_per: dict[str, PositiveInt] = Field(default_factory=dict)
+    diversity: Share = 0.0
+    pin: Annotated[tuple[str, ...], BeforeValidator(_ids)] = ()
+    boost: Boost | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
 class Study(Settings):
     """A whole study. Paths in it are relative to `folder`."""
 
@@ -296,6 +314,7 @@ class Study(Settings):
     health: HealthLimits = HealthLimits()
     alerts: Alerts = Alerts()
     refresh: Refresh = Refresh()
+    lists: ListControls = ListControls()
     methods: dict[Name, dict[str, Any]] = Field(default_factory=dict)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)

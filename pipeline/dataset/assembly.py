@@ -8,6 +8,7 @@ from data_contracts import Col, Views, store
 from pipeline.config.findings import Finding
 from pipeline.config.profile import VERY_LARGE_LOG, Profile
 from pipeline.config.study import Study
+from pipeline.dataset.catalogue import check_controls
 from pipeline.dataset.data_findings import data_findings
 from pipeline.dataset.objectives import GuardRule, choose_objective, fitting_objective, guard_of, labelled_view
 from pipeline.dataset.snapshot import KnownRecord, Snapshot
@@ -20,7 +21,7 @@ from pipeline.metrics.objective import Objective
 from pipeline.splits.split import Split
 from pipeline.splits.stage import split_events
 from pipeline.storage.job import Job
-from pipeline.storage.workspace import Stage
+from pipeline.storage.workspace import Record, Stage
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Dataset(Snapshot):
     """What is trained on, and how it is measured.
 
     The snapshot is of the training part, or of the `whole` log in the refit's dataset. `log_features` are those of the
-    whole log's catalogue, and `known` has the record of each held-out period, by the period's name.
+    whole log's catalogue, and `known` and `likeness` have those of each held-out period, by the period's name.
     `fitted_on` is set if the objective only chooses among finished models.
     """
 
@@ -40,6 +41,7 @@ class Dataset(Snapshot):
     fitted_on: tuple[Objective, GuardRule | None] | None = None
     log_features: Features = field(default_factory=Features)
     known: dict[str, Stage[KnownRecord]] = field(default_factory=dict)
+    likeness: dict[str, Stage[Record]] = field(default_factory=dict)
     whole: bool = False
     health: Health | None = None
 
@@ -83,6 +85,7 @@ def assemble(job: Job, split: Split, graph: Graph, champions_objective: str = ""
     objective, notes = choose_objective(study, split.record, champions_objective, split.log.record.data.sentence)
     guard, profile = guard_of(study, split.record, objective), _profile(study, split, split.tables, graph)
     findings = [*data_findings(study, split, profile, objective), *check_features(job, split.log), *notes]
+    findings += check_controls(study, split.log)
     fitted_on = fitting_objective(study, split.record) if objective.view == Views.OFF_POLICY else None
     distinct = tuple(dict.fromkeys(findings))
     return Dataset(split.tables, graph, Features(), split, profile, objective, guard, distinct, fitted_on)

@@ -1,5 +1,6 @@
 """Asking a model a period's logged requests again, through the code that serves them."""
 
+import json
 from contextlib import suppress
 from itertools import groupby
 
@@ -7,9 +8,10 @@ import polars as pl
 from torch import Tensor
 
 from data_contracts import Col, Views, schemas, store
+from pipeline.config.study import Study
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
-from pipeline.dataset.packing import PACKED_TABLES, pack
+from pipeline.dataset.packing import PACKED_TABLES, pack, with_controls
 from pipeline.dataset.periods import load_known
 from pipeline.ingest.numbering import rows_of
 from pipeline.ingest.tables import ids_of
@@ -34,9 +36,15 @@ def logged_inputs(dataset: Dataset, part: str) -> object:
     ]
 
 
-def replay(
-    dataset: Dataset, period: Period, scorer: Scorer, device: str, together: Together | None = None
-) -> pl.DataFrame:
+def served_in(
+    study: Study, dataset: Dataset, period: Period, scorer: Scorer, device: str, together: Together | None = None
+) -> Recommender:
+    """The model that a server would have had in a held-out period."""
+    model = pack(period.tables, load_known(dataset.known[period.name], device), scorer, together=together)
+    return with_controls(model, study, dataset.likeness[period.name])
+
+
+def replay(period: Period, model: Recommender) -> pl.DataFrame:
     """The period's impressions, each with the `item` that was shown and the model's `OWN_ITEM` for that position.
 
     Either is `PADDING` if the model does not know the item, or would have left the position empty.
@@ -52,13 +60,13 @@ def replay(
     fields = [name for name in logged.columns if name not in (Col.REQUEST_ID, Col.USER_ID)]
     asked = logged.group_by(Col.USER_ID, *fields, maintain_order=True).agg(keys=key).with_row_index(_NUMBER)
     rows = rows.join(asked.select(_NUMBER, pl.col("keys").alias(key)).explode(key), key, maintain_order="left")
-    requests = [Request.from_logged(each) for each in asked.drop("keys").iter_rows(named=True)]
+    position, device = rows[Col.POSITION].to_numpy() - 1, str(model.available.device)
+    k = int(position.max()) + 1
+    requests = [Request.from_logged({"k": k} | each) for each in asked.drop("keys").iter_rows(named=True)]
 
-    model = pack(period.tables, load_known(dataset.known[period.name], device), scorer, together=together)
     past = store.read(schemas.PAST, period.past)
     past_items = tensors.lists(past, max(len(model.user_ids), past[Col.USER].to_numpy().max(initial=0) + 1), device)
-    position = rows[Col.POSITION].to_numpy() - 1
-    lists = _lists(model, asked[Col.USER_ID].to_list(), requests, past_items, int(position.max()) + 1)
+    lists = _lists(model, asked[Col.USER_ID].to_list(), requests, past_items, k)
     shown = rows_of(rows[Col.ITEM_ID], ids_of(period.tables)[1]).fill_null(PADDING).cast(pl.Int64)
     own = pl.Series(OWN_ITEM, lists.cpu().numpy()[rows[_NUMBER].to_numpy(), position])
     return rows.with_columns(shown.alias(Col.ITEM), own)
@@ -66,15 +74,10 @@ def replay(
 
 def _lists(model: Recommender, users: list[str], requests: list[Request], past: Ragged, k: int) -> Tensor:
     """The first k items of each request, without the `past` ones. A `where` that the model cannot test lists none."""
+    requests = [request.with_defaults(json.loads(model.controls)) for request in requests]
 
-    def kind(number: int) -> tuple[str, str, bool, bool]:
-        request = requests[number]
-        return (
-            request.where or "",
-            request.repeats or "",
-            request.candidates is None,
-            model.scorer_for(request) is model.scorer,
-        )
+    def kind(number: int) -> tuple[str, bool]:
+        return requests[number].batch, model.scorer_for(requests[number]) is model.scorer
 
     lists = model.known.clicks.new_full((len(users), k), PADDING)
     for _, group in groupby(sorted(range(len(users)), key=kind), kind):
@@ -85,6 +88,6 @@ def _lists(model: Recommender, users: list[str], requests: list[Request], past: 
                 query, offer = model.ask([users[n] for n in some], [requests[n] for n in some])
                 if requests[some[0]].repeats is None:
                     offer = offer._replace(excluded=query.seen.union(past.take(query.users)))
-                top = rank(model.scorer_for(requests[some[0]]), query, k, offer)
-                lists[some, : top.items.shape[1]] = top.items
+                top = rank(model.scorer_for(requests[some[0]]), query, requests[some[0]].k, offer).items[:, :k]
+                lists[some, : top.shape[1]] = top
     return lists

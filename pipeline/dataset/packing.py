@@ -1,24 +1,54 @@
 """A scorer with all that serving needs beside it: ids, the period's record, availability and the items' columns."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 from data_contracts import Col, schemas, store
+from pipeline.config.study import Study
 from pipeline.dataset import tensors
+from pipeline.dataset.catalogue import item_columns
 from pipeline.dataset.cohorts import cohorts_in
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.ingest.tables import Tables, read_optional
+from pipeline.scoring.likeness import Likeness
 from pipeline.scoring.query import Known
 from pipeline.scoring.recommender import Recommender
 from pipeline.scoring.rules.recent import Together
 from pipeline.scoring.scorer import Scorer
 from pipeline.storage.digests import digest_of
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Record, Stage
 
 PACKED_TABLES = ("users", "items", "item_traits", "item_ages", "item_columns", "user_attributes")
+_LIKENESS = "likeness"
 
 
-def served_data(snapshot: Snapshot) -> str:
-    """The digest of all that a recommender of this snapshot holds besides its scorers."""
-    return digest_of([snapshot.tables.digest(*PACKED_TABLES), snapshot.graph.stage.digest()])
+def served_data(study: Study, snapshot: Snapshot) -> str:
+    """The digest of the data that a recommender of this snapshot holds, and of its list controls."""
+    return digest_of(
+        [snapshot.tables.digest(*PACKED_TABLES), snapshot.graph.stage.digest(), *study.lists.given.items()]
+    )
+
+
+def likeness_stage(job: Job, snapshot: Snapshot) -> Stage[Record]:
+    def build(folder: Path) -> Record:
+        Likeness.of(tensors.known_of(snapshot, "cpu"), tensors.all_features(snapshot)).save(folder, _LIKENESS)
+        return Record()
+
+    features = [stage.digest("vectors") for stage in snapshot.features.stages.values()]
+    inputs = [snapshot.graph.stage.digest("clicks"), snapshot.tables.record.sizes, features]
+    return job.workspace.stage("likeness", Record, build, version=1, inputs=inputs)
+
+
+def load_likeness(stage: Stage[Record], device: str = "cpu") -> Likeness:
+    return Likeness.load(stage.folder, _LIKENESS, device)
+
+
+def with_controls(model: Recommender, study: Study, likeness: Stage[Record]) -> Recommender:
+    return replace(
+        model, controls=json.dumps(study.lists.given), likeness=load_likeness(likeness, str(model.available.device))
+    )
 
 
 def pack(
@@ -36,7 +66,8 @@ def pack(
         fallback=fallback and fallback.current(known),
         together=together and together.current(known),
         titles=tuple(items[Col.TITLE]) if items[Col.TITLE].count() else (),
-        columns=tensors.item_columns(tables),
+        columns=item_columns(tables),
+        left_out=tuple(tables.record.left_out.items()),
     )
     if (described := read_optional(tables, schemas.USER_ATTRIBUTES)) is None:
         return model

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
-import torch
 from torch import Tensor
 
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
+from pipeline.dataset.packing import likeness_stage
 from pipeline.dataset.snapshot import KnownRecord, Snapshot, snapshot_of
-from pipeline.dataset.stand_ins import stand_ins
 from pipeline.features.stage import Features, build_features
 from pipeline.ingest.numbering import rows_of
 from pipeline.ingest.tables import ids_of
+from pipeline.placing.stand_ins import placed
 from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import PADDING
 from pipeline.storage.job import Job
@@ -66,14 +66,13 @@ def with_periods(job: Job, dataset: Dataset, features: Features) -> Dataset:
     by_user, by_item = tensors.click_counts(dataset, "cpu")
     digest = [dataset.tables.digest("users"), dataset.tables.record.catalogue, dataset.graph.stage.digest()]
     trained = Trained(*ids_of(dataset.tables), by_user > 0, by_item, str(digest))
-    known = {
-        period.name: known_stage(job, dataset, None)
-        if period.tables == dataset.tables
-        else known_stage(job, snapshot_of(job, period.tables), trained)
-        for period in chain(*dataset.split.periods.values())
-    }
     training = features if dataset.tables == dataset.log else build_features(job, dataset.tables, features.stages)
-    return replace(dataset.with_features(features), features=training, known=known)
+    dataset, known, likeness = replace(dataset.with_features(features), features=training), {}, {}
+    for period in chain(*dataset.split.periods.values()):
+        then = dataset if period.tables == dataset.tables else snapshot_of(job, period.tables)
+        known[period.name] = known_stage(job, then, None if then is dataset else trained)
+        likeness[period.name] = likeness_stage(job, then)
+    return replace(dataset, known=known, likeness=likeness)
 
 
 def _placed(known: Known, today: Snapshot, trained: Trained) -> tuple[Known, KnownRecord]:
@@ -82,9 +81,7 @@ def _placed(known: Known, today: Snapshot, trained: Trained) -> tuple[Known, Kno
         tensors.tensor(rows_of(ids, pl.Series(theirs, dtype=pl.String)).fill_null(PADDING), "cpu")
         for ids, theirs in zip(ids_of(today.tables), (trained.user_ids, trained.item_ids), strict=True)
     )
-    users, clicked = users.masked_fill(~trained.modelled[users], PADDING), known.history.distinct.items
-    features = [tensors.feature(stage, "cpu").vectors for stage in today.features.stages.values()]
-    placed = stand_ins(items, trained.clicks, clicked, torch.cat(features, 1) if features else None)
-    new_users, new_items = int(((users == PADDING) & (clicked.sizes > 0)).sum()), int((items == PADDING).sum())
-    known = replace(known, trained_users=users, stand_ins=placed, non_clicks=tensors.non_click_counts(today, "cpu"))
-    return known, KnownRecord(new_users=new_users, new_items=new_items)
+    known = placed(known, users, items, trained.modelled, trained.clicks, tensors.all_features(today))
+    new_users = int(((known.trained_users == PADDING) & (known.history.items.sizes > 0)).sum())
+    record = KnownRecord(new_users=new_users, new_items=int((items == PADDING).sum()))
+    return replace(known, non_clicks=tensors.non_click_counts(today, "cpu")), record

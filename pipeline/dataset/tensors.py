@@ -19,7 +19,6 @@ from pipeline.ingest.numbering import rows_by
 from pipeline.ingest.tables import Tables, read_optional, read_table
 from pipeline.scoring.exposure import NO_POSITION, Exposure
 from pipeline.scoring.history import MARKS, History
-from pipeline.scoring.item_columns import ItemColumn
 from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import Ragged
 from pipeline.storage.workspace import Stage
@@ -108,6 +107,12 @@ def feature(stage: Stage[FeatureRecord], device: str) -> Feature:
     return Feature(vectors, present, _codes(table[Col.FIRST_TAG], device))
 
 
+def all_features(snapshot: Snapshot) -> Tensor | None:
+    """Those that have been extracted, side by side."""
+    vectors = [feature(stage, "cpu").vectors for stage in snapshot.features.stages.values()]
+    return torch.cat(vectors, 1) if vectors else None
+
+
 def seen_items(snapshot: Snapshot, device: str) -> Ragged:
     return lists(read_table(snapshot.graph.stage, schemas.PAST), snapshot.tables.record.sizes.user, device)
 
@@ -181,14 +186,3 @@ def servable(tables: Tables, device: str) -> Tensor:
     """Which items are available and not too old."""
     available = tensor(store.read(schemas.ITEMS, tables.table("items"))[Col.AVAILABLE], device)
     return available if (old := too_old(tables, device)) is None else available & ~old
-
-
-def item_columns(tables: Tables) -> tuple[ItemColumn, ...]:
-    """The columns of `[items] keep`."""
-    kept, columns = read_optional(tables, schemas.ITEM_COLUMNS), []
-    items = pl.select(pl.int_range(tables.record.sizes.item, dtype=pl.Int32).alias(Col.ITEM))
-    for (name,), cells in () if kept is None else kept.group_by(Col.COLUMN, maintain_order=True):
-        cells = items.join(cells, Col.ITEM, "left", maintain_order="left")
-        numbers, moments = tensor(cells[Col.NUMBER], "cpu"), times(cells[Col.TIME], "cpu")
-        columns.append(ItemColumn(str(name), tuple(cells[Col.TEXT]), numbers, moments))
-    return tuple(columns)

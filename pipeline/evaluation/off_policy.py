@@ -8,23 +8,24 @@ import polars as pl
 from data_contracts import Col
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
-from pipeline.dataset.logged import OWN_ITEM, replay
-from pipeline.fitting.baskets import Baskets
+from pipeline.dataset.logged import OWN_ITEM, replay, served_in
+from pipeline.fitting.baskets import choose_baskets
 from pipeline.metrics.objective import REWARDS
 from pipeline.metrics.off_policy import Floats, Rows, estimates, guessed_rewards, support
 from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.scorer import Scorer
+from pipeline.storage.job import Job
 
 EFFECTIVE_ROWS, NO_SUPPORT = "effective_rows", "no_support"
 
 
-def replayed(
-    dataset: Dataset, part: str, scorers: Iterable[Scorer], device: str, baskets: Baskets | None = None
-) -> tuple[pl.DataFrame, dict[str, float]]:
+def replayed(job: Job, dataset: Dataset, part: str, scorers: Iterable[Scorer]) -> tuple[pl.DataFrame, dict[str, float]]:
     """A row of metrics for each user, and those that are not means. What the log cannot tell is null throughout."""
-    periods = zip(dataset.split.periods[part], scorers, strict=True)
-    together = baskets.scorer(tensors.known_of(dataset, device)) if baskets else None
-    logged = (replay(dataset, period, scorer, device, together) for period, scorer in periods)
+    periods, baskets = zip(dataset.split.periods[part], scorers, strict=True), choose_baskets(job, dataset)
+    together = baskets.scorer(tensors.known_of(dataset, job.device)) if baskets else None
+    logged = (
+        replay(each, served_in(job.study, dataset, each, scorer, job.device, together)) for each, scorer in periods
+    )
     rows = pl.concat(_weighted(each) for each in logged if len(each))
     users, weights = _users(rows), rows["weight"].to_numpy()
     covered = support(users, weights)

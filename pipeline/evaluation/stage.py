@@ -14,13 +14,15 @@ from typing_extensions import TypedDict
 from data_contracts import Col, Parts, Views, schemas, store
 from pipeline.dataset import held_out
 from pipeline.dataset.assembly import Dataset
-from pipeline.dataset.logged import logged_inputs
+from pipeline.dataset.logged import logged_inputs, served_in
+from pipeline.dataset.packing import PACKED_TABLES, load_likeness
 from pipeline.evaluation.off_policy import replayed
 from pipeline.fitting.baskets import choose_baskets
 from pipeline.fitting.trained import TrainedModel
 from pipeline.metrics.evaluator import Evaluator
 from pipeline.metrics.statistics import Sample, estimate
 from pipeline.metrics.views import View
+from pipeline.scoring.request import Request
 from pipeline.scoring.scorer import Scorer
 from pipeline.splits.split import Period
 from pipeline.storage.job import Job
@@ -106,6 +108,18 @@ def measure(job: Job, dataset: Dataset, model: TrainedModel, part: str) -> Evalu
     return Evaluation(model.name, stage, model)
 
 
+def measure_controlled(job: Job, dataset: Dataset, model: TrainedModel, views: Sequence[str]) -> Measurement:
+    """Test metrics of a model's lists as the study's `[lists]` shape them, at the headlines' k."""
+
+    def build(folder: Path) -> EvaluationRecord:
+        scorers = (model.scorers(dataset, Parts.TEST, job.device, seed) for seed in range(model.seeds))
+        return _store(folder, [_metrics(job, dataset, Parts.TEST, each, views, controlled=True) for each in scorers])
+
+    items = [each.tables.digest(*PACKED_TABLES) for each in dataset.split.periods[Parts.TEST]]
+    inputs = [model.inputs(dataset), _inputs(job, dataset, Parts.TEST), views, job.study.lists, items]
+    return Measurement(model.name, job.workspace.stage("controlled", EvaluationRecord, build, version=1, inputs=inputs))
+
+
 def measure_untrained(
     job: Job, dataset: Dataset, name: str, scorer: Scorer, views: Sequence[str], settings: object = None
 ) -> Measurement:
@@ -123,10 +137,18 @@ def measure_untrained(
 
 def _inputs(job: Job, dataset: Dataset, part: str) -> object:
     periods = [
-        [each.tables.digest("users", "truth"), each.split.digest(f"{each.name}_users")]
+        [
+            each.tables.digest("users", "truth"),
+            each.split.digest(f"{each.name}_users"),
+            dataset.likeness[each.name].digest(),
+        ]
         for each in dataset.split.periods[part]
     ]
-    logged = (replayed_rows := logged_inputs(dataset, part)) and [replayed_rows, choose_baskets(job, dataset)]
+    logged = (replayed_rows := logged_inputs(dataset, part)) and [
+        replayed_rows,
+        choose_baskets(job, dataset),
+        job.study.lists,
+    ]
     sizes = [_most_queries(dataset, part, view) for view in Views.WITH_HISTORIES if view in dataset.views(part)]
     return [held_out.view_inputs(dataset, part), logged, periods, cutoffs(job, dataset), sizes]
 
@@ -139,7 +161,7 @@ class _ViewTable(NamedTuple):
 
 
 def _metrics(
-    job: Job, dataset: Dataset, part: str, scorers: Sequence[Scorer], names: Sequence[str]
+    job: Job, dataset: Dataset, part: str, scorers: Sequence[Scorer], names: Sequence[str], controlled: bool = False
 ) -> dict[str, _ViewTable]:
     """Metrics on these views, from a scorer for each period. Each user's values are averaged over the periods."""
     found: dict[str, list[_ViewTable]] = {name: [] for name in names if name != Views.OFF_POLICY}
@@ -150,15 +172,19 @@ def _metrics(
         for name in views.keys() & Views.WITH_HISTORIES:
             views[name] = views[name].sample(_most_queries(dataset, part, name) // len(scorers))
         user_ids = store.read(schemas.USERS, period.ids("users"))[Col.USER_ID]
-        for name, metrics in _evaluator(job, dataset, period, views).measure(scorer, views).items():
+        evaluator = _evaluator(job, dataset, period, views)
+        if controlled:
+            model = served_in(job.study, dataset, period, scorer, job.device)
+            controls = model.catalogue.controls(model.completed(Request(k=evaluator.main_k)))
+            views = {name: replace(view, controls=controls) for name, view in views.items()}
+            evaluator = replace(evaluator, ks=[evaluator.main_k])
+        for name, metrics in evaluator.measure(scorer, views).items():
             columns = {key: pl.Series(each.cpu().numpy(), nan_to_null=True) for key, each in metrics.per_user.items()}
             rows = pl.DataFrame({Col.USER_ID: user_ids.gather(metrics.users.cpu().numpy()), **columns})
             found[name].append(_ViewTable(rows, metrics.overall))
     tables = {name: _over_periods(periods) for name, periods in found.items()}
     if Views.OFF_POLICY in names:
-        tables[Views.OFF_POLICY] = _ViewTable(
-            *replayed(dataset, part, scorers, job.device, choose_baskets(job, dataset))
-        )
+        tables[Views.OFF_POLICY] = _ViewTable(*replayed(job, dataset, part, scorers))
     return tables
 
 
@@ -180,7 +206,9 @@ def _evaluator(job: Job, dataset: Dataset, period: Period, views: Mapping[str, V
     clicks = next(iter(views.values())).known.clicks
     popularity = pad(clicks, (0, len(store.read(schemas.ITEMS, period.ids("items"))) - len(clicks)))
     truth = held_out.true_probabilities(period, job.device) if Views.TRUTH in views else None
-    return Evaluator(*cutoffs(job, dataset), popularity, truth)
+    return Evaluator(
+        *cutoffs(job, dataset), popularity, truth, load_likeness(dataset.likeness[period.name], job.device)
+    )
 
 
 def _store(folder: Path, by_seed: Sequence[dict[str, _ViewTable]]) -> EvaluationRecord:

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from data_contracts import Views
 from pipeline.metrics import ranking
 from pipeline.metrics.views import View
+from pipeline.scoring.likeness import Likeness
 from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.scorer import Scorer
 
@@ -44,6 +45,7 @@ class Evaluator:
     main_k: int
     popularity: Tensor
     truth: Tensor | None = None
+    likeness: Likeness | None = None
 
     def measure(self, scorer: Scorer, views: Mapping[str, View]) -> dict[str, ViewMetrics]:
         """Every metric on each of the views of one period."""
@@ -59,6 +61,8 @@ class Evaluator:
                 (shared[torch.searchsorted(everyone, view.queries)], {}) if name in masked else self._rank(scorer, view)
             )
             columns = self._accuracy(view, lists) | aucs | self._list_means(view, lists, name == Views.TRUTH)
+            if self.likeness and view.candidates is None:
+                columns |= {f"diversity@{k}": self.likeness.diversity(lists[:, :k]) for k in self.ks}
             if view.catalogue:
                 columns |= self._catalogue_recall(scorer, view.catalogue)
             users, means = view.per_user(torch.stack(list(columns.values()), 1))

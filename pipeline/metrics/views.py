@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from pipeline.metrics import ranking
 from pipeline.scoring.attributes import NO_COHORT
+from pipeline.scoring.controls import Controls
 from pipeline.scoring.history import History
 from pipeline.scoring.lists import Offer, make_lists, queries_per_chunk
 from pipeline.scoring.query import Known, Query
@@ -105,6 +106,7 @@ class View:
     values: Tensor | None = None
     weights: Tensor | None = None
     cohorts: Tensor | None = None
+    controls: Controls | None = None
 
     @property
     def mean_history(self) -> int:
@@ -131,7 +133,8 @@ class View:
             if self.brought:
                 query = self.brought.added_to(query, queries)
                 excluded = query.seen.union(query.basket) if query.basket else query.seen
-            offer, places = Offer(self.known.items, candidates, excluded, self.hidden), self.relevant.places(queries)[1]
+            offer = Offer(self.known.items, candidates, excluded, self.hidden, self.controls)
+            places = self.relevant.places(queries)[1]
             worth = (None if each is None else each[places] for each in (self.values, self.weights))
             yield Chunk(query, offer, self.relevant.take(queries), *worth)
 

@@ -1,18 +1,28 @@
-"""Placing new items among trained ones, by who clicked them first and by their features."""
+"""Placing today's users and items among the trained ones: a new item by who clicked it, and by its features."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
 from pipeline.scoring.lists import queries_per_chunk
+from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import PADDING, Ragged
 from pipeline.scoring.stand_ins import StandIns
 
 NEIGHBOURS = 10
 # With this many clicks, an item's clicks and its features count the same.
 _CLICKS_FOR_HALF = 3
+
+
+def placed(
+    today: Known, users: Tensor, items: Tensor, modelled: Tensor, trained_clicks: Tensor, vectors: Tensor | None
+) -> Known:
+    """Today's record for a trained model. `users` and `items` have their rows in it, which knew the `modelled`."""
+    found = stand_ins(items, trained_clicks, today.history.distinct.items, vectors)
+    return replace(today, trained_users=users.masked_fill(~modelled[users], PADDING), stand_ins=found)
 
 
 def stand_ins(rows: Tensor, trained_clicks: Tensor, clicks: Ragged, vectors: Tensor | None) -> StandIns:

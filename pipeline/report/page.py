@@ -16,6 +16,7 @@ from pipeline.biases.stage import measure_biases
 from pipeline.config.findings import Finding
 from pipeline.config.wording import figure, per_cent
 from pipeline.report.cohorts import CohortResult, by_cohort
+from pipeline.report.controls import ControlEffect, control_effects, control_sentence
 from pipeline.report.decision import HEADINGS, Decision, Help, advise, stack_sentences, trade_sentence, what_helped
 from pipeline.report.details import details
 from pipeline.report.forecast import Forecast, forecast
@@ -40,6 +41,7 @@ class ReportRecord(Record):
     forecast: Forecast
     biases: list[Bias]
     cohorts: list[CohortResult]
+    controls: list[ControlEffect]
     helped: list[Help]
     stacks: list[str]
     verdict: list[str]
@@ -51,7 +53,7 @@ class ReportRecord(Record):
 
 
 def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
-    dataset, cohorts = outcome.dataset, by_cohort(outcome)
+    dataset, cohorts, controls = outcome.dataset, by_cohort(outcome), control_effects(job, outcome)
     record = ReportRecord(
         name=job.study.name,
         decision=advise(outcome),
@@ -59,14 +61,16 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
         forecast=forecast(dataset, outcome.test[outcome.winner.name]),
         biases=measure_biases(job, dataset),
         cohorts=cohorts,
+        controls=controls,
         helped=list(what_helped(outcome)),
         stacks=list(stack_sentences(outcome)),
-        verdict=verdict(job, outcome, cohorts),
+        verdict=[*verdict(job, outcome, cohorts), *([control_sentence(job, outcome, controls)] if controls else [])],
         findings=list(model_findings(outcome)),
     )
 
     def build(folder: Path) -> ReportRecord:
-        values = {"verdict": record.verdict, "biases": record.biases, "cohorts": cohorts, **details(job, outcome)}
+        values = {"verdict": record.verdict, "biases": record.biases, "cohorts": cohorts, "controls": controls}
+        values |= details(job, outcome)
         html = _templates().get_template("details.html.jinja").render(values)
         (folder / _DETAILS).write_text(html, encoding="utf-8")
         _write_page(record, folder, None, folder, ())
@@ -81,7 +85,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
             for each in outcome.test.values()
         ],
     ]
-    return job.workspace.stage("report", ReportRecord, build, version=9, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=10, inputs=inputs)
 
 
 def write_final_page(

@@ -62,14 +62,18 @@ class Leaderboard:
 
 
 def features_needed(dataset: Dataset, plan: Plan, incumbent: Recipe | None) -> set[str]:
-    """The features that the planned methods and the champion's recipe read. A refresh reads them all."""
+    """Those that the planned methods and the champion's recipe read, and those that need no encoder.
+
+    A refresh reads them all.
+    """
     if dataset.split.refreshes:
         return set(dataset.profile.features)
     specs = list(plan.specs)
     if incumbent:
         found = isolate_failure("The champion's recipe", lambda: _specs_of(incumbent, dataset, plan))
         specs += [] if isinstance(found, Failure) else found
-    return {name for spec in specs for name in spec.features(dataset.profile)}
+    ready = {name for name, each in dataset.profile.features.items() if each.kind in ("tags", "vector")}
+    return ready | {name for spec in specs for name in spec.features(dataset.profile)}
 
 
 def train_method(job: Job, dataset: Dataset, spec: MethodSpec) -> MethodRun:

@@ -1,12 +1,14 @@
 """Checking the lists that a model really gives, before it goes live."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import groupby
 
 import torch
 
 from data_contracts import Col
 from pipeline.scoring.recommender import Recommender, Row
+from pipeline.scoring.request import Request
 
 _USERS = 100
 # Long enough that a sound model's scores differ somewhere along it.
@@ -15,6 +17,9 @@ _LENGTH = 200
 
 def fault_in_lists(model: Recommender, servable: Collection[str]) -> str | None:
     """What is wrong with the lists of a spread of users and of a stranger. `servable` has the ids to expect."""
+    # The study's controls may rightly cut a list short, and so may an item that is not published yet.
+    model, later = replace(model, controls="{}"), model.unpublished([Request()])[0].nonzero()[:, 0].tolist()
+    due_now = set(servable).difference(model.item_ids[item] for item in later)
     modelled = model.modelled.nonzero()[:, 0]
     rows = modelled[torch.linspace(0, len(modelled) - 1, min(_USERS, len(modelled))).long()].tolist()
     users = [model.user_ids[row] for row in rows]
@@ -27,7 +32,7 @@ def fault_in_lists(model: Recommender, servable: Collection[str]) -> str | None:
 
     seen = [{model.item_ids[item] for item in model.known.seen.pairs(torch.tensor([row]))[1].tolist()} for row in rows]
     for listed, past in zip([*lists, strangers], [*seen, set()], strict=True):
-        due = min(_LENGTH, len(servable) - sum(item in servable for item in past))
+        due = min(_LENGTH, len(due_now) - len(due_now & past))
         if odd := [row[Col.ITEM_ID] for row in listed if row[Col.ITEM_ID] not in servable]:
             return f"its lists have items that are unknown or may not be served, such as '{odd[0]}'"
         if len(listed) < due:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset, with_whole_log
-from pipeline.dataset.packing import pack, served_data
+from pipeline.dataset.packing import likeness_stage, pack, served_data, with_controls
 from pipeline.fitting.baskets import Baskets, choose_baskets
 from pipeline.fitting.fallback import Fallback, choose_fallback
 from pipeline.fitting.fits import train_stage
@@ -23,7 +23,7 @@ class ModelRecord(Record):
 
 def refit_winner(job: Job, dataset: Dataset, winner: TrainedModel) -> Stage[ModelRecord]:
     whole, fallback = with_whole_log(job, dataset), choose_fallback(job, dataset)
-    baskets = choose_baskets(job, dataset)
+    baskets, likeness, data = choose_baskets(job, dataset), likeness_stage(job, whole), served_data(job.study, whole)
 
     def again(component: Component) -> Component:
         frozen = replace(component.spec, settings=component.spec.settings.but(**component.fits[0].record.chosen))
@@ -32,17 +32,17 @@ def refit_winner(job: Job, dataset: Dataset, winner: TrainedModel) -> Stage[Mode
     refitted = replace(winner, components=tuple(map(again, winner.components)))
 
     def build(folder: Path) -> ModelRecord:
-        recommender_of(whole, refitted, fallback, baskets).save(folder, FILE_NAME)
-        return ModelRecord(data=served_data(whole))
+        with_controls(recommender_of(whole, refitted, fallback, baskets), job.study, likeness).save(folder, FILE_NAME)
+        return ModelRecord(data=data)
 
-    inputs = [refitted.inputs(whole), [each.name for each in refitted.components], served_data(whole), fallback]
-    inputs.append(baskets)
-    return job.workspace.stage("model", ModelRecord, build, version=4, inputs=inputs)
+    inputs = [refitted.inputs(whole), [each.name for each in refitted.components], data, fallback, baskets]
+    inputs += [likeness.digest(), whole.tables.record.left_out]
+    return job.workspace.stage("model", ModelRecord, build, version=5, inputs=inputs)
 
 
 def recommender_of(
     dataset: Dataset, model: TrainedModel, fallback: Fallback | None = None, baskets: Baskets | None = None
 ) -> Recommender:
-    known = tensors.known_of(dataset, "cpu")
+    known = replace(tensors.known_of(dataset, "cpu"), non_clicks=tensors.non_click_counts(dataset, "cpu"))
     for_strangers, together = (fallback or Fallback()).scorer(known), baskets.scorer(known) if baskets else None
     return pack(dataset.tables, known, model.scorer(dataset, "cpu"), for_strangers, together)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pipeline.config.errors import InputError
-from pipeline.dataset.packing import pack, served_data
+from pipeline.dataset.packing import likeness_stage, pack, served_data, with_controls
 from pipeline.dataset.periods import Trained, known_stage, load_known
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.scoring.recommender import FILE_NAME, Recommender
@@ -24,12 +24,12 @@ def refresh_model(job: Job, model: Recommender, digest: str, today: Snapshot) ->
     if getattr(model.fallback, "half_life", None) and not today.tables.record.timed:
         raise InputError("The champion was trained on a log with times, so a refresh needs `time` under [log].")
     stage = known_stage(job, today, Trained(model.user_ids, model.item_ids, model.modelled, model.known.clicks, digest))
+    likeness, data = likeness_stage(job, today), served_data(job.study, today)
 
     def build(folder: Path) -> RefreshRecord:
-        pack(today.tables, load_known(stage, "cpu"), model.scorer, model.fallback, model.together).save(
-            folder, FILE_NAME
-        )
-        return RefreshRecord(data=served_data(today), **stage.record.model_dump())
+        packed = pack(today.tables, load_known(stage, "cpu"), model.scorer, model.fallback, model.together)
+        with_controls(packed, job.study, likeness).save(folder, FILE_NAME)
+        return RefreshRecord(data=data, **stage.record.model_dump())
 
-    inputs = [digest, stage.digest(), served_data(today)]
-    return job.workspace.stage("refreshed", RefreshRecord, build, version=3, inputs=inputs)
+    inputs = [digest, stage.digest(), data, likeness.digest(), today.tables.record.left_out]
+    return job.workspace.stage("refreshed", RefreshRecord, build, version=4, inputs=inputs)

@@ -12,7 +12,7 @@ from flows.serving.served_log import ServedLog
 from pipeline.config.errors import InputError
 from pipeline.config.findings import sentences
 from pipeline.dataset.assembly import prepare_data
-from pipeline.dataset.logged import OWN_ITEM, replay
+from pipeline.dataset.logged import OWN_ITEM, replay, served_in
 from pipeline.ingest.tables import ids_of
 from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.recommender import FILE_NAME, Recommender
@@ -115,7 +115,8 @@ def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):
     )
     outcome = outcome_of(job)
     dataset, model = outcome.dataset, recommender_of(outcome.dataset, outcome.winner)
-    logged = replay(dataset, dataset.split.periods["test"][0], outcome.winner.scorer(dataset, "cpu"), "cpu")
+    period = dataset.split.periods["test"][0]
+    logged = replay(period, served_in(job.study, dataset, period, outcome.winner.scorer(dataset, "cpu"), "cpu"))
     lists, item_ids = logged.sort("position").group_by("request_id").agg(OWN_ITEM), ids_of(dataset.tables)[1]
     assert 180 < len(lists) < 200, "strangers without a history get the fallback"
     for request_id, listed in lists.rows():

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.dataset.stand_ins import stand_ins
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.validator import Validator
+from pipeline.placing.stand_ins import stand_ins
 from pipeline.scoring.history import History
 from pipeline.scoring.lists import rank
 from pipeline.scoring.query import Known

@@ -1,0 +1,41 @@
+"""Giving a registered model the clicks, or only the stock, that a later one holds."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pipeline.placing.stand_ins import placed
+from pipeline.scoring.ids import IdRows
+from pipeline.scoring.ragged import PADDING
+from pipeline.scoring.recommender import Recommender
+
+
+def can_catch_up(trained: Recommender, later: Recommender) -> bool:
+    """Whether the later record has all that the trained scorer may read. A changed study can leave it without."""
+    ours, theirs = ([each.name for each in model.known.attributes] for model in (trained, later))
+    is_alike = ours == theirs and trained.known.history.timed == later.known.history.timed
+    return is_alike and trained.reads_histories and later.known.non_clicks is not None
+
+
+def caught_up(trained: Recommender, later: Recommender) -> Recommender:
+    """What a refresh of a model that a run `trained` would have given, from the data of the `later` one."""
+    features = later.likeness and later.likeness.by_features
+    users, items = _rows(later.user_ids, trained.user_rows), _rows(later.item_ids, trained.catalogue.rows)
+    vectors = features.float() if isinstance(features, Tensor) else None
+    known = placed(later.known, users, items, trained.modelled, trained.known.clicks, vectors)
+    fallback, together = trained.fallback, trained.together
+    scorers = {"fallback": fallback and fallback.current(known), "together": together and together.current(known)}
+    return replace(later, known=known, scorer=trained.scorer.current(known), **scorers)  # type: ignore[arg-type]
+
+
+def restocked(model: Recommender, later: Recommender) -> Recommender:
+    """Without what the later model may not serve, and with its kept columns. Items that it lacks stay available."""
+    theirs, ours = _rows(model.item_ids, later.catalogue.rows), _rows(later.item_ids, model.catalogue.rows)
+    available = model.available & (later.available[theirs] | (theirs == PADDING))
+    columns = tuple(column.renumbered(ours) for column in later.columns)
+    return replace(model, available=available, columns=columns, controls=later.controls)
+
+
+def _rows(ids: tuple[str, ...], rows: IdRows) -> Tensor:
+    return torch.tensor([rows.get(each, PADDING) for each in ids])
