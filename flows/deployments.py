@@ -1,8 +1,10 @@
 """A study as Prefect deployments: serving them, and starting a run of one."""
 
+import asyncio
 import json
 import logging
 import os
+import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,13 +14,14 @@ from uuid import UUID
 
 import httpx
 from filelock import Timeout
-from prefect import get_client, serve
+from prefect import get_client
 from prefect.client.schemas.filters import ArtifactFilter, DeploymentFilter, FlowFilter, FlowRunFilter
 from prefect.client.schemas.objects import TERMINAL_STATES, FlowRun
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
+from prefect.runner import Runner
 from prefect.schedules import Cron
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
@@ -46,7 +49,7 @@ class Crons(NamedTuple):
 
 
 def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, crons: Crons, port: int) -> None:
-    """Serve a study's run and its refresh until interrupted. One is in progress at a time, and the others queue."""
+    """Serve a study's run and its refresh until interrupted. One of each is in progress at a time."""
     for cron in filter(None, (crons.run, crons.refresh)):
         try:
             CronSchedule(cron=cron, timezone=crons.timezone)
@@ -68,7 +71,7 @@ def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, 
         write_json(_address_file(workspace, name), {"format": 1, "api": public(url)})
         served = f"{run_study.name}/{name} and {refresh_study.name}/{name}"
         log.info(f"Serving {served} at {public(url)}. Press Ctrl-C to stop.")
-        deployments = []
+        runners = []
         for flow, when in ((run_study, crons.run), (refresh_study, crons.refresh)):
             deployment: Any = flow.to_deployment(
                 name,
@@ -77,9 +80,24 @@ def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, 
                 entrypoint_type=EntrypointType.MODULE_PATH,
             )
             deployment.entrypoint = f"{DEPLOYED_MODULE}.{flow.fn.__name__}"
-            deployments.append(deployment)
-        with _printing_outcomes(url, name):
-            serve(*deployments, limit=1, query_seconds=_POLL_SECONDS, print_starting_message=False)
+            # Each has a runner of its own, so that queued runs cannot take the refresh's place.
+            runners.append(Runner(limit=1, query_seconds=_POLL_SECONDS, pause_on_shutdown=True))
+            runners[-1].add_deployment(deployment)
+        with _printing_outcomes(url, name), suppress(KeyboardInterrupt):
+            asyncio.run(_side_by_side(runners))
+
+
+async def _side_by_side(runners: list[Runner]) -> None:
+    def stop_all(*_: object) -> None:
+        for runner in runners:
+            runner.handle_sigterm()
+
+    async with asyncio.TaskGroup() as group:
+        for runner in runners:
+            group.create_task(runner.start())
+        # By the end of this pause each runner has claimed SIGTERM, to stop itself alone.
+        await asyncio.sleep(0)
+        signal.signal(signal.SIGTERM, stop_all)
 
 
 def trigger(

@@ -5,10 +5,11 @@ import logging
 from flows import tasks
 from flows.mlflow import records, registration
 from flows.mlflow.pruning import delete_old_refreshes
-from flows.mlflow.refreshes import Lineage, lineage_of, refreshed_candidate
-from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, Registration
+from flows.mlflow.refreshes import Lineage, lineages_of, refreshed_candidate
+from flows.mlflow.registration import Registration
 from flows.mlflow.registry import Registry
 from flows.mlflow.store import open_store
+from flows.mlflow.tags import DATA_TAG, FINGERPRINT_TAG
 from flows.mlflow.version_files import mend
 from flows.study_flow import alerting, tracking
 from flows.summary import RefreshSummary, refresh_summary
@@ -19,7 +20,7 @@ from pipeline.health.check import Health
 from pipeline.selection.refresh import RefreshRecord, refresh_model
 from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY, forget_refreshes
-from pipeline.storage.job import Job
+from pipeline.storage.job import Job, registry_turn
 from pipeline.storage.workspace import Stage
 
 log = logging.getLogger("recause")
@@ -37,17 +38,23 @@ def refresh_champion(job: Job, *, server_stops: bool = False) -> RefreshSummary:
 
 
 def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
-    lineage = lineage_of(registry)
     tables = tasks.ingest(job)
     today = tasks.read_clicks_and_features(job, tables)
     health = tasks.check_health(job, tables, today.features, records.history(registry))
-    is_current = lineage.champion.tags[DATA_TAG] == served_data(job.study, today)
-    if is_current and not mend(registry.client, lineage.champion, job.workspace):
-        registered = Registration.unchanged(lineage.record.recipe.name, lineage.champion)
-    else:
-        registered = register(job, registry, lineage, today, health, update_model(job, registry, lineage, today))
+    champion, *arms = lineages_of(registry)
+    registered = _refreshed(job, registry, champion, today, health)
     findings = [*tasks.after_registering(job, registry, registered), *health.findings]
-    return refresh_summary(job, tables, findings, int(lineage.trained.version), registered.champion)
+    for arm in arms:
+        version = _refreshed(job, registry, arm, today, health).champion
+        log.info(f"The experiment's {arm.aliases[0]} has version {version['version']}: {version['reason']}.")
+    return refresh_summary(job, tables, findings, int(champion.trained.version), registered.champion)
+
+
+def _refreshed(job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health) -> Registration:
+    is_current = lineage.current.tags[DATA_TAG] == served_data(job.study, today)
+    if is_current and not mend(registry.client, lineage.current, job.workspace):
+        return registration.still_current(job, registry, lineage.record.recipe.name, lineage.current)
+    return register(job, registry, lineage, today, health, update_model(job, registry, lineage, today))
 
 
 @stage_task(after=[tasks.read_clicks_and_features])
@@ -67,7 +74,9 @@ def register(
         tracker.log_counts({f"data/{key}": value for key, value in today.tables.record.data.numbers.items()})
         tracker.log_health(health.findings)
         candidate = refreshed_candidate(lineage, today, health, model)
-        registered = registration.register(registry, tracker, job.workspace, candidate)
-    if deleted := delete_old_refreshes(registry, job.study.refresh.keep):
+        registered = registration.register(job, registry, tracker, candidate)
+    with registry_turn(job.workspace, registry.name):
+        deleted = delete_old_refreshes(registry, job.study.refresh.keep)
+    if deleted:
         log.info(f"Deleted the old refresh versions {', '.join(map(str, deleted))}.")
     return registered

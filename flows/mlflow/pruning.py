@@ -1,10 +1,11 @@
-"""Deleting old versions with their files. One that has an alias always stays."""
+"""Deleting old versions with their files. One that has an alias, or the newest sound data, always stays."""
 
 from mlflow.entities.model_registry import ModelVersion
 
-from flows.mlflow.records import RECIPE_TAG, REFRESH_TAG
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
+from flows.mlflow.steering import CLICKS_TAG, STOCK_TAG, Steering
+from flows.mlflow.tags import RECIPE_TAG, REFRESH_TAG
 from flows.mlflow.version_files import MODEL, delete_files
 
 
@@ -12,7 +13,7 @@ from flows.mlflow.version_files import MODEL, delete_files
 def delete_old_refreshes(registry: Registry, keep: int) -> list[int]:
     """Delete all but the newest `keep` refresh versions, and their runs."""
     refreshes = [each for each in registry.versions() if REFRESH_TAG in each.tags]
-    return _delete(registry, refreshes[keep:], _aliased(registry))
+    return delete(registry, refreshes[keep:], _in_use(registry))
 
 
 @retried
@@ -21,19 +22,19 @@ def delete_old_versions(registry: Registry, keep: int) -> list[int]:
 
     So does the version that an aliased refresh was made from, since the next refresh starts from it.
     """
-    ours, aliased = [each for each in registry.versions() if RECIPE_TAG in each.tags], _aliased(registry)
+    ours, in_use = [each for each in registry.versions() if RECIPE_TAG in each.tags], _in_use(registry)
     recent = [str(each.version) for each in ours if REFRESH_TAG not in each.tags][:keep]
-    origins = {each.tags.get(REFRESH_TAG, "") for each in ours if str(each.version) in aliased}
+    origins = {each.tags.get(REFRESH_TAG, "") for each in ours if str(each.version) in in_use}
     old = [each for each in ours if each.tags.get(REFRESH_TAG, str(each.version)) not in recent]
-    return _delete(registry, old, aliased | origins)
+    return delete(registry, old, in_use | origins)
 
 
-def _aliased(registry: Registry) -> set[str]:
-    model = registry.model()
-    return set(map(str, model.aliases.values())) if model else set()
+def _in_use(registry: Registry) -> set[str]:
+    steering = Steering.of(registry)
+    return set(map(str, [*steering.aliases.values(), *steering.numbers(CLICKS_TAG, STOCK_TAG)]))
 
 
-def _delete(registry: Registry, versions: list[ModelVersion], spared: set[str]) -> list[int]:
+def delete(registry: Registry, versions: list[ModelVersion], spared: set[str]) -> list[int]:
     client, doomed = registry.client, [each for each in versions if str(each.version) not in spared]
     for version in doomed:
         run, is_refresh = str(version.run_id), REFRESH_TAG in version.tags

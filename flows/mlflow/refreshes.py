@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 from mlflow.entities.model_registry import ModelVersion
 
-from flows.mlflow.records import REFRESH_TAG, incumbent
-from flows.mlflow.registration import DATA_TAG, FINGERPRINT_TAG, Candidate
-from flows.mlflow.registry import Registry
+from flows.mlflow.records import incumbent
+from flows.mlflow.registration import Candidate
+from flows.mlflow.registry import ALIAS, Registry
 from flows.mlflow.retries import retried
+from flows.mlflow.steering import Steering
+from flows.mlflow.tags import DATA_TAG, FINGERPRINT_TAG, RECIPE_TAG, REFRESH_TAG, origin_of
 from pipeline.config.errors import InputError
 from pipeline.dataset.snapshot import Snapshot
+from pipeline.experiments.design import ARMS
 from pipeline.fitting.recipe import Incumbent
 from pipeline.health.check import Health
 from pipeline.selection.refresh import RefreshRecord
@@ -19,31 +22,37 @@ from pipeline.storage.workspace import Stage
 
 @dataclass(frozen=True)
 class Lineage:
-    """The `champion`, and the version that a run `trained` it as. They are the same until its first refresh."""
+    """The `current` version of some `aliases`, and the one that a run `trained` it as. At first they are the same."""
 
-    champion: ModelVersion
+    aliases: tuple[str, ...]
+    current: ModelVersion
     trained: ModelVersion
     record: Incumbent
 
 
 @retried
-def lineage_of(registry: Registry) -> Lineage:
-    """Raises unless there is a champion that a refresh can start from."""
-    champion, record = registry.champion(), incumbent(registry)
-    if champion is None or record is None:
+def lineages_of(registry: Registry) -> list[Lineage]:
+    """The champion's, and those of an experiment's arms. Raises unless a refresh can start from each."""
+    if incumbent(registry) is None:
         raise InputError(f"'{registry.name}' has no champion to refresh. Run its study first.")
-    if DATA_TAG not in champion.tags:
+    steering, holders = Steering.of(registry), dict[int, list[str]]()
+    for alias in filter(steering.aliases.get, (ALIAS, *(ARMS if steering.experiment else ()))):
+        holders.setdefault(steering.aliases[alias], []).append(alias)
+    return [lineage_of(registry, registry.version(number), *aliases) for number, aliases in holders.items()]
+
+
+def lineage_of(registry: Registry, current: ModelVersion, *aliases: str) -> Lineage:
+    if DATA_TAG not in current.tags:
         raise InputError(
-            f"The champion of '{registry.name}' was stored by an earlier recause, "
+            f"The {aliases[0]} of '{registry.name}' was stored by an earlier recause, "
             "and needs a new run before it can be refreshed."
         )
-    number = champion.tags.get(REFRESH_TAG, str(champion.version))
-    trained = next((each for each in registry.versions() if str(each.version) == number), None)
-    if trained is None:
+    if (trained := registry.find(origin_of(current))) is None:
         raise InputError(
-            f"Version {number} of '{registry.name}', which the champion was trained as, is deleted. Run the study."
+            f"Version {origin_of(current)} of '{registry.name}', which the {aliases[0]} was trained as, is deleted. "
+            "Run the study."
         )
-    return Lineage(champion, trained, record)
+    return Lineage(aliases, current, trained, Incumbent.model_validate_json(current.tags[RECIPE_TAG]))
 
 
 def refreshed_candidate(lineage: Lineage, today: Snapshot, health: Health, model: Stage[RefreshRecord]) -> Candidate:
@@ -56,4 +65,6 @@ def refreshed_candidate(lineage: Lineage, today: Snapshot, health: Health, model
     fingerprint = digest_of([trained.tags[FINGERPRINT_TAG], model.digest()])
     record, tags = lineage.record.but(clicks=data.clicks), inherited | {REFRESH_TAG: str(trained.version)}
     reason = f"a refresh of version {trained.version}"
-    return Candidate(model, fingerprint, record, tags, description, reason, health.hold, health.history, today.tables)
+    return Candidate(
+        model, fingerprint, record, tags, description, reason, health.hold, health, today.tables, lineage.aliases
+    )

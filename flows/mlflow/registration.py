@@ -5,16 +5,30 @@ from typing import NamedTuple, TypedDict
 
 from mlflow.entities.model_registry import ModelVersion
 
+from flows.mlflow import records
+from flows.mlflow.aliases import move, note_newest, notice_moves
 from flows.mlflow.model_files import load_recommender, verify_model
-from flows.mlflow.records import BROKEN_TAG, HISTORY_TAG, RECIPE_TAG
 from flows.mlflow.registry import ALIAS, Registry
 from flows.mlflow.retries import retried
+from flows.mlflow.steering import CLICKS_TAG, STOCK_TAG, Steering
+from flows.mlflow.tags import (
+    BROKEN_TAG,
+    DATA_TAG,
+    FINGERPRINT_TAG,
+    HISTORY_TAG,
+    READ_TAG,
+    RECIPE_TAG,
+    REFRESH_TAG,
+    origin_of,
+)
 from flows.mlflow.tracking import Tracker, metric_key
 from flows.mlflow.version_files import MODEL, mend, sound_files, upload
 from pipeline.config.findings import Finding
 from pipeline.config.wording import figure
-from pipeline.fitting.recipe import Incumbent
-from pipeline.health.history import DataHistory
+from pipeline.dataset.assembly import Dataset
+from pipeline.fitting.recipe import Incumbent, Recipe
+from pipeline.health.check import Health
+from pipeline.health.stock import stock_is_sound
 from pipeline.ingest.tables import Tables, servable_ids
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.standing import Standing, Version
@@ -22,10 +36,8 @@ from pipeline.selection.lists import fault_in_lists
 from pipeline.selection.outcome import Outcome
 from pipeline.selection.refit import ModelRecord
 from pipeline.storage.digests import digest_of
+from pipeline.storage.job import Job, registry_turn
 from pipeline.storage.workspace import Stage, Workspace
-
-FINGERPRINT_TAG = "recause.fingerprint"
-DATA_TAG = "recause.data"
 
 
 class Champion(TypedDict):
@@ -38,23 +50,18 @@ class Champion(TypedDict):
 
 
 class Registration(NamedTuple):
-    """A version that `is_held` did not get the alias. One that `is_unfit` is held for the lists that it gives."""
+    """Someone should be told of a version that `is_held` back from its alias. One that `is_unfit` gave bad lists."""
 
     champion: Champion
     is_held: bool = False
     is_unfit: bool = False
 
-    @classmethod
-    def unchanged(cls, method: str, version: ModelVersion) -> "Registration":
-        reason = "nothing has changed since this version was registered"
-        return cls(Champion(method=method, version=int(version.version), promoted=False, reason=reason))
-
 
 @dataclass(frozen=True)
 class Candidate:
-    """A model to register. With a `hold`, which says why, the alias does not move to it.
+    """A model to register. With a `hold`, which says why, its `aliases` do not move to it.
 
-    `history` is stored with it for later health checks, and `tables` are those of the data that it serves.
+    The history in `health` is stored with it for later checks, and `tables` are those of the data that it serves.
     """
 
     model: Stage[ModelRecord]
@@ -64,39 +71,84 @@ class Candidate:
     description: str
     reason: str
     hold: str | None
-    history: DataHistory
+    health: Health
     tables: Tables
+    aliases: tuple[str, ...] = (ALIAS,)
 
 
 @retried
-def register(registry: Registry, tracker: Tracker, workspace: Workspace, candidate: Candidate) -> Registration:
+def register(job: Job, registry: Registry, tracker: Tracker, candidate: Candidate) -> Registration:
     """Safe to call again at any point: a version is found by its fingerprint before one is made."""
-    client, champion, method = registry.client, registry.champion(), candidate.record.recipe.name
-    usable = (each for each in registry.versions() if BROKEN_TAG not in each.tags)
-    same = [each for each in usable if each.tags.get(FINGERPRINT_TAG) == candidate.fingerprint]
-    sound = next((each for each in same if not mend(client, each, workspace, candidate.model.folder)), None)
-    if champion and sound and sound.version == champion.version:
-        return Registration.unchanged(method, champion)
+    with registry_turn(job.workspace, registry.name):
+        client, method = registry.client, candidate.record.recipe.name
+        usable = (each for each in registry.versions() if BROKEN_TAG not in each.tags)
+        same = [each for each in usable if each.tags.get(FINGERPRINT_TAG) == candidate.fingerprint]
+        sound = next((each for each in same if not mend(client, each, job.workspace, candidate.model.folder)), None)
+        aliases = notice_moves(registry).aliases
+        if sound and all(aliases.get(alias) == int(sound.version) for alias in candidate.aliases):
+            return still_current(job, registry, method, sound)
 
-    # Fetched again, since a repair changes its tags.
-    version = client.get_model_version(registry.name, (sound or _create_version(registry, tracker, candidate)).version)
-    with sound_files(client, version) as folder:
+        # Fetched again, since a repair changes its tags.
+        version = registry.version(int((sound or _create_version(registry, tracker, candidate)).version))
+        fault, past, steering = _fault(registry, version, candidate), records.history(registry), notice_moves(registry)
+        holds = [_held_by_hand(steering, version, candidate), candidate.hold, fault]
+        hold = "; ".join(filter(None, [*holds, _stands_aside(registry, steering, candidate)]))
+        is_promoted = not hold and ALIAS in candidate.aliases
+        tags = {
+            "promoted": str(is_promoted).lower(),
+            "reason": hold or candidate.reason,
+            READ_TAG: job.started.isoformat(),
+        }
+        for key, value in (tags | {HISTORY_TAG: candidate.health.history.model_dump_json()}).items():
+            client.set_model_version_tag(registry.name, version.version, key, value)
+        for alias in () if hold else candidate.aliases:
+            move(registry, alias, int(version.version))
+        if not (fault or steering.is_frozen or candidate.fingerprint in steering.barred):
+            if not candidate.hold:
+                note_newest(registry, CLICKS_TAG, registry.version(int(version.version)))
+            if not candidate.hold or stock_is_sound(candidate.health.findings, candidate.tables, past):
+                note_newest(registry, STOCK_TAG, registry.version(int(version.version)))
+    stored = Champion(method=method, version=int(version.version), promoted=is_promoted, reason=tags["reason"])
+    return Registration(stored, any(holds), bool(fault))
+
+
+@retried
+def still_current(job: Job, registry: Registry, method: str, version: ModelVersion) -> Registration:
+    """Note that the study's files hold what this version has, so that any other news is older."""
+    registry.client.set_model_version_tag(registry.name, version.version, READ_TAG, job.started.isoformat())
+    for tag in (CLICKS_TAG, STOCK_TAG):
+        note_newest(registry, tag, registry.version(int(version.version)))
+    reason = "nothing has changed since this version was registered"
+    return Registration(Champion(method=method, version=int(version.version), promoted=False, reason=reason))
+
+
+def _fault(registry: Registry, version: ModelVersion, candidate: Candidate) -> str | None:
+    with sound_files(registry.client, version) as folder:
         try:
             verify_model(folder, candidate.model.folder)
             fault = fault_in_lists(load_recommender(folder), servable_ids(candidate.tables))
         except Exception as error:
-            client.set_model_version_tag(registry.name, version.version, BROKEN_TAG, str(error)[:500])
+            registry.client.set_model_version_tag(registry.name, version.version, BROKEN_TAG, str(error)[:500])
             raise
+    return fault and f"the new model is unfit to serve: {fault}"
 
-    pinned = f"the alias is pinned to version {champion.version}" if champion and registry.is_pinned() else None
-    hold = "; ".join(filter(None, [pinned, candidate.hold, fault and f"the new model is unfit to serve: {fault}"]))
-    tags = {"promoted": str(not hold).lower(), "reason": hold or candidate.reason}
-    for key, value in (tags | {HISTORY_TAG: candidate.history.model_dump_json()}).items():
-        client.set_model_version_tag(registry.name, version.version, key, value)
-    if not hold:
-        client.set_registered_model_alias(registry.name, ALIAS, version.version)
-    stored = Champion(method=method, version=int(version.version), promoted=not hold, reason=hold or candidate.reason)
-    return Registration(stored, bool(hold), bool(fault))
+
+def _held_by_hand(steering: Steering, version: ModelVersion, candidate: Candidate) -> str | None:
+    if ALIAS in candidate.aliases and (steering.is_frozen if REFRESH_TAG in candidate.tags else steering.is_pinned):
+        return f"the alias is pinned to version {steering.champion}{', which is frozen' * steering.is_frozen}"
+    if candidate.fingerprint in steering.barred:
+        return f"version {version.version} was rolled back, and returns only if you promote it"
+    return None
+
+
+def _stands_aside(registry: Registry, steering: Steering, candidate: Candidate) -> str | None:
+    """Why it gets no alias though nothing is wrong."""
+    if REFRESH_TAG not in candidate.tags:
+        return "an A/B test is running, and its arms stay as they are" if steering.experiment else None
+    holders = (registry.find(steering.aliases.get(alias)) for alias in candidate.aliases)
+    if any(each is None or origin_of(each) != int(candidate.tags[REFRESH_TAG]) for each in holders):
+        return "another model got the alias while this refresh was being made"
+    return None
 
 
 @retried
@@ -108,10 +160,14 @@ def champions_damage(registry: Registry, workspace: Workspace) -> list[Finding]:
     return [Finding.of("champion", clause, severe=True)] if damage else []
 
 
+def fingerprint_of(dataset: Dataset, recipe: Recipe, model: Stage[ModelRecord]) -> str:
+    return digest_of([dataset.fingerprint, recipe.substance, model.digest(), str(dataset.objective)])
+
+
 def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> Candidate:
     """The candidate of a run: its winner, refitted."""
     dataset, winner, data = outcome.dataset, outcome.winner, outcome.dataset.log.record.data
-    fingerprint = digest_of([dataset.fingerprint, winner.recipe.substance, model.digest(), str(dataset.objective)])
+    fingerprint = fingerprint_of(dataset, winner.recipe, model)
     value = outcome.leaderboard.validation[winner.name].objective(dataset)
     record = Incumbent(recipe=winner.recipe, clicks=data.clicks, objective=str(dataset.objective), value=value)
     tested = outcome.test[winner.name]
@@ -127,15 +183,15 @@ def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> 
     tags |= {metric_key("before_refit", row): f"{row['value']:.6f}" for row in results}
     assert dataset.health is not None
     reason, hold = outcome.choice.reason, outcome.choice.hold
-    return Candidate(model, fingerprint, record, tags, description, reason, hold, dataset.health.history, dataset.log)
+    return Candidate(model, fingerprint, record, tags, description, reason, hold, dataset.health, dataset.log)
 
 
 @retried
 def standing_of(registry: Registry, candidate: Candidate, champion: Champion, previous: Version | None) -> Standing:
     """Where a candidate stands now that it has been registered as `champion`."""
-    live = registry.champion()
-    new = Version(champion["version"], candidate.record)
-    return Standing(new, previous, int(live.version) if live else None, champion["reason"])
+    steering, new = Steering.of(registry), Version(champion["version"], candidate.record)
+    arms = {number: arm for arm, number in steering.arms.items() if number and steering.experiment}
+    return Standing(new, previous, steering.champion, champion["reason"], arms.get(new.number))
 
 
 def _create_version(registry: Registry, tracker: Tracker, candidate: Candidate) -> ModelVersion:

@@ -1,8 +1,8 @@
-"""A study's registered model: its versions, and the alias `champion`. This is all that serving needs of it."""
+"""A study's registered model: its versions, and their files."""
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -20,10 +20,10 @@ from flows.mlflow.version_files import sound_files
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.study import safe_name
 from pipeline.scoring.recommender import Recommender
+from pipeline.storage.job import registry_turn
 from pipeline.storage.workspace import Workspace
 
 ALIAS = "champion"
-_PIN_TAG = "recause.pinned"
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,8 @@ class Registry:
     name: str
 
     def model(self) -> RegisteredModel | None:
-        try:
-            return self.client.get_registered_model(self.name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return None
+        """By a search, since `get_registered_model` reads every version that there has ever been."""
+        return next(iter(self.client.search_registered_models(f"name = '{self.name}'")), None)
 
     def versions(self) -> list[ModelVersion]:
         """Newest first."""
@@ -45,25 +41,37 @@ class Registry:
 
     def champion(self) -> ModelVersion | None:
         model = self.model()
-        return self.client.get_model_version_by_alias(self.name, ALIAS) if model and ALIAS in model.aliases else None
+        return self.find(model.aliases.get(ALIAS)) if model else None
 
-    def is_pinned(self) -> bool:
-        model = self.model()
-        return bool(model and _PIN_TAG in model.tags)
+    def find(self, number: int | str | None) -> ModelVersion | None:
+        try:
+            return self.client.get_model_version(self.name, str(number)) if number else None
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+
+    def version(self, number: int) -> ModelVersion:
+        if (version := self.find(number) if number < 2**31 else None) is None:
+            known = ", ".join(str(each.version) for each in reversed(self.versions()))
+            raise InputError(f"'{self.name}' has no version {number}. It has: {known}.")
+        return version
+
+    def set_tag(self, key: str, value: object) -> None:
+        self.client.set_registered_model_tag(self.name, key, str(value))
 
     @retried
     def load(self, number: int | None = None) -> Recommender:
-        """The champion, or the version with this number."""
-        version = self.champion() if number is None else self._version(number)
+        """Exactly the version with this number, or else the champion's."""
+        version = self.champion() if number is None else self.version(number)
         if version is None:
             raise InputError(f"'{self.name}' has no champion yet. Run its study, or promote a version.")
         with sound_files(self.client, version) as folder:
             return load_recommender(folder)
 
-    @retried
-    def pin(self, number: int) -> None:
-        """Move the alias by hand, and keep runs from moving it."""
-        version = self._version(number)
+    def tried(self, number: int) -> ModelVersion:
+        """The version, once MLflow has loaded it and it has answered."""
+        version = self.version(number)
         try:
             with sound_files(self.client, version) as folder:
                 model = mlflow.pyfunc.load_model(str(folder))
@@ -72,19 +80,7 @@ class Registry:
             raise InputError(
                 f"Version {number} of '{self.name}' does not load and answer, so the alias stays: {error}"
             ) from error
-        self.client.set_registered_model_tag(self.name, _PIN_TAG, str(number))
-        self.client.set_registered_model_alias(self.name, ALIAS, version.version)
-
-    @retried
-    def unpin(self) -> None:
-        if self.is_pinned():
-            self.client.delete_registered_model_tag(self.name, _PIN_TAG)
-
-    def _version(self, number: int) -> ModelVersion:
-        versions = {int(version.version): version for version in self.versions()}
-        if number not in versions:
-            raise InputError(f"'{self.name}' has no version {number}. It has: {', '.join(map(str, sorted(versions)))}.")
-        return versions[number]
+        return version
 
 
 @retried
@@ -100,6 +96,11 @@ def open_registry(name: str, workspace: str | Path, *, to_read: bool = False) ->
             return registry
     known = [each.name for each in client.search_registered_models()]
     raise InputError(f"No model is registered as '{name}'. {suggest(name, known)}")
+
+
+def turn_to_change(name: str, workspace: str | Path) -> AbstractContextManager[object]:
+    """Wait for any run or refresh of this workspace to finish registering."""
+    return registry_turn(Workspace.open(workspace, create=False), name) if Path(workspace).exists() else nullcontext()
 
 
 def current_registry(name: str, workspace: str | Path) -> Callable[[], Registry]:

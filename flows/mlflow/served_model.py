@@ -31,7 +31,7 @@ class ServedRecommender(PythonModel):
         columns["user_id"] = request.Id | None
         self.texts = {name for name, kind in columns.items() if kind in (request.Id | None, str | None)}
         self.lists = {name for name, kind in columns.items() if kind in (request.Ids | None, request.Entries | None)}
-        objects = {name for name, kind in columns.items() if kind == request.Values | None}
+        objects = {name for name, kind in columns.items() if kind in (request.Values | None, float | None)}
         _let_the_server_read_csv(set(columns), self.lists | objects)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:

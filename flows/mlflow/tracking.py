@@ -28,7 +28,7 @@ from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
 
 _PARENT = "mlflow.parentRunId"
-_WORKSPACE = "recause.workspace"
+_WORKSPACE, _COMMAND = "recause.workspace", "recause.command"
 _TRIAL_STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 
 
@@ -71,10 +71,12 @@ class Tracker:
         experiment = found and found.experiment_id
         experiment = experiment or client.create_experiment(name, artifact_location(client, job.workspace))
         ours = {_WORKSPACE: job.workspace.identity}
-        # Runs of one study queue, so any that this workspace has left open was killed.
+        ours[_COMMAND] = job.command
+        # A study's runs queue, and so do its refreshes, so any of this kind that this workspace left open was killed.
         left_open = f"attributes.status = 'RUNNING' and tags.`{_WORKSPACE}` = '{ours[_WORKSPACE]}'"
         for run in client.search_runs([experiment], left_open):
-            client.set_terminated(run.info.run_id, "FAILED")
+            if run.data.tags.get(_COMMAND, job.command) == job.command:
+                client.set_terminated(run.info.run_id, "FAILED")
         run = client.create_run(experiment, tags={**tags, **ours}, run_name=job.run_name)
         return cls(client, experiment, run.info.run_id, run.info.artifact_uri, ours)
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from pipeline.config.errors import InputError
 from pipeline.config.settings import Settings
@@ -51,10 +51,20 @@ class Recipe(Settings):
             stored = stored | {"format": stored["format"] + 1, "ingredients": ingredients}
         return stored
 
+    @classmethod
+    def of_method(cls, method: str, settings: dict[str, Any]) -> "Recipe":
+        only = Ingredient(label=method, method=method, settings=settings, reading="", weight=1.0)
+        return cls(name=method, ingredients=(only,), blend_penalty=None)
+
     @property
     def substance(self) -> object:
         """The recipe without its names."""
         return [self.blend_penalty, [each.model_dump(mode="json", exclude={"label"}) for each in self.ingredients]]
+
+    @property
+    def kind(self) -> str:
+        """Its methods, which stay the same while their settings and weights are chosen afresh."""
+        return " + ".join(sorted({f"{each.method} {each.reading}".strip() for each in self.ingredients}))
 
     def trains_as(self, other: "Recipe") -> bool:
         """Whether both give the same model from the same rows."""
@@ -80,9 +90,14 @@ class Recipe(Settings):
 
 
 class Incumbent(Settings):
-    """The registered champion: its recipe, the clicks it was trained on, and its objective's value on validation."""
+    """The registered champion: its recipe, the clicks it was trained on, and its objective's value on validation.
+
+    A/B tests have set it against the kinds of recipe in `tested_against`, and it `beat` some. Those are stored apart.
+    """
 
     recipe: Recipe
     clicks: int
     objective: str
     value: float
+    tested_against: tuple[str, ...] = Field((), exclude=True)
+    beat: tuple[str, ...] = Field((), exclude=True)

@@ -39,7 +39,8 @@ def check_health(job: Job, tables: Tables, features: Features, past: DataHistory
     now, described = _vitals(job, tables, features, counts.record.whole, days), check_attributes(job, tables)
     now = now.model_copy(update={"users_lacking": described.users, "clicks_lacking": described.clicks})
     hashes = dict(zip(("users", "items"), map(hashes_of, ids_of(tables)), strict=True))
-    definitions, thresholds = _definitions(study), digest_of([limits, study.promotion])
+    definitions = _definitions(study)
+    thresholds = digest_of([limits, study.promotion.model_dump(include={"max_shrink", "max_drop"})])
     # A change of limits is often how a fall was accepted, so the champions before it no longer count.
     same_rules = past is not None and (past.definitions, past.limits) == (definitions, thresholds)
     findings += _of_days(days, past, limits)

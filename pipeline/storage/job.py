@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Protocol, TypeVar
 
-from filelock import Timeout
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from pipeline.config.study import Study
@@ -35,13 +35,14 @@ class Job:
 
 
 @contextmanager
-def turn_of(workspace: Workspace, study: str) -> Iterator[None]:
-    """Wait for any run or refresh of this study in this workspace, and keep others waiting while the block lasts."""
-    turn = workspace.lock(f"study-{study}")
+def turn_of(workspace: Workspace, study: str, command: str = "run") -> Iterator[None]:
+    """Wait for this study's other runs in this workspace, or its other refreshes, and keep them waiting meanwhile."""
+    kind = "refresh" if command == "refresh" else "run"
+    turn = workspace.lock(f"{'study' if kind == 'run' else kind}-{study}")
     try:
         turn.acquire(timeout=0)
     except Timeout:
-        log.info("Waiting for another run of '%s' to end ...", study)
+        log.info("Waiting for another %s of '%s' to end ...", kind, study)
         turn.acquire()
     try:
         yield
@@ -49,10 +50,15 @@ def turn_of(workspace: Workspace, study: str) -> Iterator[None]:
         turn.release()
 
 
+def registry_turn(workspace: Workspace, study: str) -> FileLock:
+    """A run and a refresh may work side by side, but only one at a time changes the registry."""
+    return workspace.lock(f"registry-{study}")
+
+
 @contextmanager
 def open_job(study: Study, workspace: Workspace, device: str, command: str = "run") -> Iterator[Job]:
     """Wait for the study's turn, then start the record of a new run."""
-    with turn_of(workspace, study.name), workspace.recording(study.name, command) as recorded:
+    with turn_of(workspace, study.name, command), workspace.recording(study.name, command) as recorded:
         yield Job(study, recorded, device, command)
 
 

@@ -144,7 +144,7 @@ def test_a_refresh_serves_the_new_days_users_and_items_and_trains_nothing(cli, t
         "reason": "a refresh of version 1",
     }
     built = [stage["name"] for stage in summary["stages"] if not stage["reused"]]
-    assert built == ["ingest", "tables", "graph:all", "features:topic", "counts", "known", "refreshed"]
+    assert built == ["ingest", "tables", "graph:all", "features:topic", "counts", "known", "likeness", "refreshed"]
 
     model, today = recause.load_model("shop"), pl.read_csv("day10.csv").filter(click=1)
     newcomers = sorted(set(today["user"]) - set(recause.load_model("shop", version=1).user_ids))
@@ -186,8 +186,8 @@ def test_old_refreshes_leave_no_version_file_or_stage_unless_they_have_an_alias(
     assert recause.load_model("shop", version=2).recommend(["u1"])
 
 
-def test_a_refresh_is_held_by_a_pin_and_by_shrunken_data(cli, tmp_path):
-    cli("promote", "shop", "--version", "1")
+def test_a_refresh_is_held_by_a_freeze_and_by_shrunken_data(cli, tmp_path):
+    cli("promote", "shop", "--version", "1", "--freeze")
     add_day(tmp_path, TRAINED_DAYS)
     assert "pinned to version 1" in cli("refresh", "study.toml", "--json")["champion"]["reason"]
     cli("promote", "shop", "--unpin")
