@@ -65,6 +65,9 @@ class Col:
     SIMILAR_TO: Final = "similar_to"
     WHERE: Final = "where"
     OPTIONS: Final = "options"
+    EXPERIMENT: Final = "experiment"
+    ARM: Final = "arm"
+    SUBSTITUTED: Final = "substituted"
     KNOWN_UNTIL: Final = "known_until"
 
     DAY: Final = "day"

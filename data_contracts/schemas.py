@@ -123,6 +123,9 @@ SERVED = _table(
         Col.K: pa.Column(pl.Int32, pa.Check.ge(1), nullable=True),
         **_ASKED,
         Col.SIMILAR_TO: _TEXT,
+        Col.EXPERIMENT: pa.Column(pl.String, nullable=True, required=False),
+        Col.ARM: pa.Column(pl.String, pa.Check.isin(["control", "challenger"]), nullable=True, required=False),
+        Col.SUBSTITUTED: pa.Column(pl.Boolean, nullable=True, required=False),
     },
     _holds("a request stands on its first row", (pl.col(Col.POSITION) == 1) == pl.col(Col.K).is_not_null()),
 )

@@ -22,7 +22,7 @@ from data_contracts.names import Col
 from data_contracts.schemas import ViewName
 
 FORMAT_VERSION = 1
-# The served log gained `options` in its format 2, and its files of format 1 are read without that column.
+# The served log gained `options` and an experiment's columns in its format 2. Files of format 1 are read without them.
 _LATER_VERSIONS = {"served": 2}
 _FORMAT_KEY = "recause.format"
 _MOST_REMEMBERED = 10_000

@@ -71,13 +71,19 @@ def _entry(text: str) -> Any:
 
 
 class _AddPair(argparse.Action):
-    """Gathers each `name=value` into one object."""
+    """Gathers each `name=value`, and each object in JSON, into one object."""
 
     def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, text: Any, _: Any = None) -> None:
         name, equals, value = text.partition("=")
-        if not (name and equals):
-            raise argparse.ArgumentError(self, "takes NAME=VALUE, such as device=phone")
-        setattr(given, self.dest, (getattr(given, self.dest) or {}) | {name: value})
+        if not (isinstance(pairs := _entry(text), dict) or (name and equals)):
+            raise argparse.ArgumentError(self, "takes NAME=VALUE, such as device=phone, or an object in JSON")
+        setattr(given, self.dest, (getattr(given, self.dest) or {}) | (pairs if pairs != text else {name: value}))
+
+
+def _arm(text: str) -> int | str:
+    with suppress(ValueError):
+        return "baseline" if text.lower() == "baseline" else _whole_number(1)(text)
+    raise argparse.ArgumentTypeError("must be a version's number, or baseline")
 
 
 # How each type of a request's field is given. Any other is given as JSON.
@@ -89,6 +95,7 @@ _AS_FLAG: dict[Any, dict[str, Any]] = {
     request.Time | None: {"metavar": "TIME"},
     request.Values | None: {"action": _AddPair, "metavar": "NAME=VALUE"},
     str | None: {"metavar": "TEXT"},
+    float | None: {"type": _share, "metavar": "SHARE"},
     int: {"type": _whole_number(1), "metavar": "N"},
     bool: {"action": "store_true"},
 }
@@ -99,8 +106,10 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     port = _whole_number(0, 65535)
 
-    def command(name: str, does: str, *, takes: str = "", as_json: bool = False) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.", allow_abbrev=False)
+    def command(
+        name: str, does: str, *, takes: str = "", as_json: bool = False, under: Any = commands
+    ) -> argparse.ArgumentParser:
+        sub = under.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.", allow_abbrev=False)
         if takes:
             subjects = {"study": "the study file", "name": "the study's name", "log": "a file, folder or quoted glob"}
             sub.add_argument(takes, metavar=takes.upper(), help=subjects[takes])
@@ -118,7 +127,7 @@ def build_parser() -> argparse.ArgumentParser:
         }
         about = "change a key of the study"
         sub.add_argument("--set", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help=about)
-        for option in wanted or options:
+        for option in (each for each in options if each in wanted or not wanted):
             sub.add_argument(option, **options[option])
         return sub
 
@@ -141,6 +150,8 @@ def build_parser() -> argparse.ArgumentParser:
         about += _DEFAULT * bool(field.default)
         sub.add_argument(flag, dest=field.name, default=field.default, help=about, **options)
     sub.add_argument("--version", type=_whole_number(1), metavar="N", help="use this version in place of the champion")
+    about = "add these to each row: title, or columns of [items] keep"
+    sub.add_argument("--columns", type=_names, default=[], metavar="A,B", help=about)
     sub.add_argument("--out", type=Path, metavar="FILE", help="write to a .parquet or .csv file")
 
     sub = command("serve", "answer requests over HTTP, from whichever version is the champion", takes="name")
@@ -149,6 +160,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--explore", type=_share, metavar="SHARE", help="give this share of the positions to random items")
     sub.add_argument("--short-list", type=_whole_number(1, 1000), metavar="N", help="draw only from the model's N best")
     sub.add_argument("--log", type=Path, metavar="DIR", help="write each request and what it showed to this folder")
+    sub.add_argument("--access-log", action="store_true", help="print a line for each request")
 
     sub = with_study_options(command("schedule", "serve the run and the refresh as Prefect deployments", takes="study"))
     sub.add_argument("--cron", help="when to run, such as '0 3 * * *'; without it, only when triggered")
@@ -160,10 +172,26 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--refresh", action="store_true", help="start a refresh in place of a run")
     sub.add_argument("--wait", action="store_true", help="wait for the run, and fail if it does")
 
-    sub = command("promote", "move the champion by hand, and pin it there", takes="name")
-    what = sub.add_mutually_exclusive_group(required=True)
+    sub = command("promote", "move the champion by hand, and pin it there", takes="name", as_json=True)
+    what = sub.add_mutually_exclusive_group()
     what.add_argument("--version", type=_whole_number(1), metavar="N", help="the version to make champion")
     what.add_argument("--unpin", action="store_true", help="let runs move the champion again")
+    sub.add_argument("--freeze", action="store_true", help="serve exactly that version, with no newer clicks or stock")
+
+    about = "run an A/B test between two versions"
+    actions = commands.add_parser("experiment", help=about).add_subparsers(dest="action", required=True)
+    sub = command("start", "split the users between two models", takes="name", as_json=True, under=actions)
+    sub.add_argument("--challenger", type=_arm, required=True, metavar="V", help="a version, or baseline")
+    sub.add_argument("--control", type=_arm, metavar="V", help="a version, or baseline (default: the champion)")
+    sub.add_argument("--share", type=_share, default=0.5, help="the challenger's share of the users" + _DEFAULT)
+    about = "what decides (default: likes, or clicks if the log has none)"
+    sub.add_argument("--measure", choices=("clicks", "likes", "value"), help=about)
+    sub.add_argument("--study", metavar="FILE", help="train the baseline from this study, in place of the last run's")
+    with_study_options(
+        command("status", "say how the test stands", takes="study", as_json=True, under=actions), "--set"
+    )
+    sub = command("stop", "end the test", takes="name", as_json=True, under=actions)
+    sub.add_argument("--promote", action="store_true", help="make the challenger the champion")
 
     sub = command("ui", "serve MLflow's and Prefect's UIs on loopback")
     sub.add_argument("--mlflow-port", type=port, default=5000, help="MLflow's port, if it is free" + _DEFAULT)

@@ -6,8 +6,6 @@ import sys
 import threading
 from argparse import Namespace
 from contextlib import redirect_stdout
-from dataclasses import fields
-from itertools import chain
 from typing import Any
 
 from flows.summary import CheckSummary
@@ -15,7 +13,6 @@ from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study, safe_name
 from pipeline.config.study_file import load_study, public_override
-from pipeline.scoring.request import Request
 from pipeline.storage.workspace import Workspace
 
 
@@ -84,29 +81,9 @@ def recommend(arguments: Namespace) -> None:
         arguments.user or arguments.all or arguments.history or arguments.context or arguments.similar_to is not None
     ):
         raise InputError("Give --user, --all, --history, --context or --similar-to. See `recause recommend --help`.")
-    from flows.mlflow.registry import open_registry
+    from flows.cli.recommend import recommend
 
-    model = open_registry(arguments.name, arguments.workspace, to_read=True).load(arguments.version)
-    users = model.user_ids if arguments.all else arguments.user or []
-    chunks = model.chunks(users, **{field.name: getattr(arguments, field.name) for field in fields(Request)})
-    # The first chunk meets any mistake in the request, which must come before any output.
-    chunks = chain([next(chunks)], chunks)
-    if arguments.out:
-        from flows.cli.export import write_recommendations
-
-        rows = write_recommendations(chunks, arguments.out, explained=arguments.explain)
-        written = {"out": str(arguments.out), "rows": rows}
-        print(json.dumps(written) if arguments.json else f"Wrote {rows:,} rows to {arguments.out}.")
-    elif arguments.json:
-        sys.stdout.write("[")
-        for number, row in enumerate(row for chunk in chunks for row in chunk):
-            sys.stdout.write(", " * bool(number) + json.dumps(row))
-        print("]")
-    else:
-        from flows.cli.terminal import show_recommendations
-
-        for chunk in chunks:
-            show_recommendations(chunk, model.title_of)
+    recommend(arguments)
 
 
 def serve(arguments: Namespace) -> None:
@@ -116,19 +93,51 @@ def serve(arguments: Namespace) -> None:
     from pipeline.scoring.exploration import Exploration
 
     explore = Exploration(arguments.explore, arguments.short_list) if arguments.explore else None
-    server.serve(arguments.name, arguments.workspace, (arguments.host, arguments.port), explore, arguments.log)
+    address = arguments.host, arguments.port
+    server.serve(arguments.name, arguments.workspace, address, explore, arguments.log, arguments.access_log)
 
 
 def promote(arguments: Namespace) -> None:
-    from flows.mlflow.registry import open_registry
+    if arguments.freeze and arguments.unpin:
+        raise InputError("--freeze does not go with --unpin.")
+    if not (arguments.version or arguments.unpin or arguments.freeze):
+        raise InputError("Give --version, --freeze or --unpin. See `recause promote --help`.")
+    from flows.mlflow import aliases
+    from flows.mlflow.editions import edition_of
+    from flows.mlflow.registry import open_registry, turn_to_change
+    from flows.mlflow.steering import Steering
 
     registry = open_registry(arguments.name, arguments.workspace)
-    if arguments.unpin:
-        registry.unpin()
-        print(f"Runs may move the champion of '{registry.name}' again.")
-    else:
-        registry.pin(arguments.version)
-        print(f"Version {arguments.version} is the champion of '{registry.name}' until you run promote with --unpin.")
+    with turn_to_change(arguments.name, arguments.workspace):
+        before = Steering.of(registry)
+        if arguments.unpin:
+            aliases.unpin(registry)
+        elif number := arguments.version or before.champion:
+            aliases.promote(registry, number, freeze=arguments.freeze)
+    if (now := Steering.of(registry)).champion is None:
+        raise InputError(f"'{registry.name}' has no champion. Give a --version.")
+    served = f"The champion of '{registry.name}' is {edition_of(registry, now, now.champion)}."
+    held = "No run or refresh changes it" if now.is_frozen else "Refreshes go on, but no run replaces it"
+    rule = f"{held} until you run promote with --unpin." if now.is_pinned else "Runs may move it again."
+    ended = " That has ended the A/B test." * bool(before.experiment and not now.experiment)
+    state = {"name": registry.name, "version": now.champion, "pinned": now.is_pinned, "frozen": now.is_frozen}
+    print(json.dumps(state) if arguments.json else f"{served} {rule}{ended}")
+
+
+def experiment(arguments: Namespace) -> None:
+    from flows import experiments, jobs
+    from flows.cli import terminal
+
+    with redirect_stdout(sys.stderr):
+        if arguments.action == "status":
+            study = load_study(arguments.study, arguments.overrides)
+            answer = jobs.experiment_status(study, Workspace.open(arguments.workspace))
+        elif arguments.action == "start":
+            arms = experiments.Arms(arguments.control, arguments.challenger, arguments.share, arguments.measure)
+            answer = experiments.start(arguments.name, arguments.workspace, arms, arguments.study)
+        else:
+            answer = experiments.stop(arguments.name, arguments.workspace, promote=arguments.promote)
+    print(json.dumps(answer)) if arguments.json else terminal.say(*answer["sentences"])
 
 
 def schedule(arguments: Namespace) -> None:
@@ -199,9 +208,9 @@ def clean(arguments: Namespace) -> None:
         from flows.mlflow.pruning import delete_old_versions
         from flows.mlflow.registry import Registry
         from flows.mlflow.store import open_store
-        from pipeline.storage.job import turn_of
+        from pipeline.storage.job import registry_turn, turn_of
 
         for name in workspace.studies():
-            with turn_of(workspace, name):
+            with turn_of(workspace, name), turn_of(workspace, name, "refresh"), registry_turn(workspace, name):
                 deleted = delete_old_versions(Registry(open_store(workspace), name), arguments.models)
             print(f"Deleted {len(deleted)} old versions of '{name}'.")

@@ -38,7 +38,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     _console().print(table)
 
 
-def _say(*sentences: str) -> None:
+def say(*sentences: str) -> None:
     for sentence in sentences:
         print(printable(sentence))
 
@@ -59,40 +59,41 @@ def _warnings(summary: CheckSummary | RefreshSummary) -> list[str]:
 def _show_overview(summary: CheckSummary) -> None:
     data, overview = summary["data"], summary["overview"]
     first, last = data["first_time"], data["last_time"]
-    _say(f"Times run from {first} to {last}." if first else "There are no times.")
+    say(f"Times run from {first} to {last}." if first else "There are no times.")
     for kind in ("user", "item"):
         ids = overview[kind]
         busiest = f"The busiest, {ids['busiest']!r}, has {per_cent(ids['share'])} of the clicks."
-        _say(f"{kind.capitalize()}s include {', '.join(map(repr, ids['examples']))}. {busiest}")
+        say(f"{kind.capitalize()}s include {', '.join(map(repr, ids['examples']))}. {busiest}")
     of_likes = f", and {per_cent(summary['repeats']['likes'])} of the likes" * bool(data["likes"])
-    _say(f"Repeats of a user's earlier items are {per_cent(summary['repeats']['clicks'])} of the clicks{of_likes}.")
+    say(f"Repeats of a user's earlier items are {per_cent(summary['repeats']['clicks'])} of the clicks{of_likes}.")
     counts = ("rows", "clicks", "engaged", "likes")
     _table(["event", *counts], ([row["kind"], *(f"{row[key]:,}" for key in counts)] for row in overview["events"]))
 
 
 def show_check(summary: CheckSummary) -> None:
     data, views = summary["data"], summary["split"]["test"]["views"]
-    _say(*_counts(summary))
+    say(*_counts(summary))
     _show_overview(summary)
-    _say(f"Hold-out: {summary['split']['holdout']}. Objective: {summary['objective']}.")
-    _say(f"Test users in each view: {', '.join(f'{view} {users:,}' for view, users in views.items())}.")
+    say(f"Hold-out: {summary['split']['holdout']}. Objective: {summary['objective']}.")
+    say(f"Test users in each view: {', '.join(f'{view} {users:,}' for view, users in views.items())}.")
     statuses = ([row["method"], row["status"], row["reason"] or ""] for row in summary["methods"])
     _table(["method", "status", "reason"], statuses)
-    _say(*_warnings(summary))
+    say(*_warnings(summary))
     if data["rejected"]:
-        _say(f"Rejected rows: {summary['tables']['rejected']}")
+        say(f"Rejected rows: {summary['tables']['rejected']}")
 
 
 def show_run(summary: RunSummary) -> None:
     show_check(summary)
     _table(*leaderboard(summary))
-    _say(*(f"Bias, {each['bias']}: {each['status']}. {each['sentence']}" for each in summary["biases"]), "")
-    _say(*summary["verdict"], "", registration_sentence(summary["name"], summary["champion"]))
-    _say(decision_sentence(summary["decision"]), *summary["forecast"]["sentences"], f"Report: {summary['report']}")
+    say(*(f"Bias, {each['bias']}: {each['status']}. {each['sentence']}" for each in summary["biases"]), "")
+    say(*summary["verdict"], "", registration_sentence(summary["name"], summary["champion"]))
+    say(*(summary["experiment"] or {}).get("sentences", ()))
+    say(decision_sentence(summary["decision"]), *summary["forecast"]["sentences"], f"Report: {summary['report']}")
 
 
 def show_refresh(summary: RefreshSummary) -> None:
-    _say(*_counts(summary), *_warnings(summary), registration_sentence(summary["name"], summary["champion"]))
+    say(*_counts(summary), *_warnings(summary), registration_sentence(summary["name"], summary["champion"]))
 
 
 def _largest(parts: dict[str, float]) -> str:
@@ -101,7 +102,9 @@ def _largest(parts: dict[str, float]) -> str:
     return ", ".join(f"{name} {parts[name]:.3g}" for name in shown)
 
 
-def show_recommendations(rows: Sequence[dict[str, Any]], title_of: Callable[[str], str | None]) -> None:
+def show_recommendations(
+    rows: Sequence[dict[str, Any]], title_of: Callable[[str], str | None], extras: Sequence[str] = ()
+) -> None:
     """A column that is empty in every row, such as the title in a model without any, is left out."""
 
     def cells(row: dict[str, Any]) -> dict[str, str]:
@@ -109,6 +112,7 @@ def show_recommendations(rows: Sequence[dict[str, Any]], title_of: Callable[[str
             Col.USER_ID: row[Col.USER_ID] or "",
             Col.ITEM_ID: row[Col.ITEM_ID],
             Col.TITLE: title_of(row[Col.ITEM_ID]) or "",
+            **{name: ", ".join(cell) if isinstance(cell := row[name], list) else cell or "" for name in extras},
             Col.RANK: str(row[Col.RANK]),
             Col.SCORE: f"{row[Col.SCORE]:.4f}",
             Col.SOURCE: row[Col.SOURCE],

@@ -1,14 +1,18 @@
-"""The champion in memory, replaced when the alias moves."""
+"""The champion in memory, or an experiment's two arms, replaced when the registry changes."""
 
 import logging
 import time
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from typing import NamedTuple
 
+from flows.mlflow.editions import Edition, edition_of, load_edition
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import gist
+from flows.mlflow.steering import Steering
 from pipeline.config.errors import InputError
+from pipeline.experiments.design import CONTROL, Design
 from pipeline.scoring.recommender import Recommender
 
 _SECONDS_BETWEEN_LOADS = 30
@@ -16,55 +20,105 @@ _SECONDS_BETWEEN_LOADS = 30
 log = logging.getLogger("recause")
 
 
-class Live(NamedTuple):
-    version: int
+class Loaded(NamedTuple):
+    edition: Edition
     model: Recommender
+
+
+class Assignment(NamedTuple):
+    """The user's `arm`, and whether another model answers in its place."""
+
+    experiment: str
+    arm: str
+    substituted: bool
+
+
+class Live(NamedTuple):
+    """`arms` has those that have loaded, and `default` answers for any other. The champion is the control."""
+
+    default: Loaded
+    arms: dict[str, Loaded]
+    experiment: Design | None
+
+    def serving(self, user_id: str | None) -> tuple[Loaded, Assignment | None]:
+        if self.experiment is None:
+            return self.default, None
+        arm = CONTROL if user_id is None else self.experiment.arm_of(user_id)
+        return self.arms.get(arm, self.default), Assignment(self.experiment.id, arm, arm not in self.arms)
 
 
 class Follower:
     """`live` is replaced whole, so a request that has read it finishes on the version that it started with."""
 
+    live: Live
+
     def __init__(self, registry: Callable[[], Registry]) -> None:
-        self._registry = registry
-        self.name = registry().name
-        self.live = self._load(self._champion())
-        self.problem: str | None = None
-        self._failed = 0, 0.0
+        self._registry, self.name = registry, registry().name
+        self.problems: list[str] = []
+        self._failures: dict[Edition, tuple[float, str]] = {}
+        self._update(None)
 
     def follow(self) -> None:
-        """Look at the alias once. Whatever goes wrong, the version in memory goes on serving."""
+        """Look at the registry once. Whatever goes wrong, what is in memory goes on serving."""
         try:
-            version = self._champion()
+            self._update(self.live)
         except Exception as error:  # Each kind of store has its own errors.
-            self._note(f"The alias cannot be read: {gist(error)}")
-            return
-        if version == self._failed[0] and time.monotonic() < self._failed[1]:
-            return
-        try:
-            if version != self.live.version:
-                self.live = self._load(version)
-                log.info(f"Now serving version {version}.")
-            self.problem = None
-        except Exception as error:  # A damaged model can fail in any way.
-            self._failed = version, time.monotonic() + _SECONDS_BETWEEN_LOADS
-            self._note(f"Version {version} does not load: {gist(error)}")
+            self._note([f"The alias cannot be read: {gist(error)}"])
 
-    def _champion(self) -> int:
-        if (champion := self._registry().champion()) is None:
+    def _update(self, before: Live | None) -> None:
+        registry = self._registry()
+        if (steering := Steering.of(registry)).champion is None:
             raise InputError(f"'{self.name}' has no champion. Run its study, or promote a version.")
-        return int(champion.version)
+        experiment, held = steering.experiment, [before.default, *before.arms.values()] if before else []
+        wanted = {arm: edition_of(registry, steering, number) for arm, number in steering.arms.items() if number}
+        self._failures = {edition: each for edition, each in self._failures.items() if edition in wanted.values()}
+        arms = {arm: loaded for arm, edition in wanted.items() if (loaded := self._loaded(registry, edition, held))}
+        problems = [problem for _, problem in self._failures.values()]
+        if (default := next(iter([*arms.values(), *held]), None)) is None:
+            raise InputError(" ".join(problems))
+        if experiment:
+            problems += [f"The {arm}'s users get another model." for arm in steering.arms if arm not in arms]
+        if steering.is_frozen:
+            problems.append(f"Version {steering.champion} is frozen, so it gets no news of clicks or of stock.")
+        self.live = Live(default, arms, experiment)
+        if before and _described(before) != _described(self.live):
+            log.info(f"Now serving {_described(self.live)}.")
+        self._note(problems)
 
-    def _load(self, version: int) -> Live:
-        # The arrays are mapped from files, which a repair may write again while we serve.
-        model = deepcopy(self._registry().load(version))
-        # These show that it answers, and build its indexes before a visitor has to wait for them.
-        history = model.item_ids[:1] if model.reads_histories else None
-        for candidates in (None, model.item_ids[:2]):
-            model.recommend(model.user_ids[:1], history=history, candidates=candidates)
-        model.recommend(history=[])
-        return Live(version, model)
+    def _loaded(self, registry: Registry, edition: Edition, held: list[Loaded]) -> Loaded | None:
+        """That edition, or while it does not load an older one of the same trained model."""
+        exact = next((each for each in held if each.edition == edition), None)
+        again_at = self._failures[edition][0] if edition in self._failures else float("inf") if exact else 0
+        if time.monotonic() >= again_at:
+            try:
+                model, problem = load_edition(registry, edition)
+                exact = Loaded(edition, _warmed_up(model))
+            except Exception as error:  # A damaged model can fail in any way.
+                problem = f"Version {edition.version} does not load: {gist(error)}"
+            self._failures.pop(edition, None)
+            if problem:
+                self._failures[edition] = time.monotonic() + _SECONDS_BETWEEN_LOADS, problem
+        return exact or next((each for each in held if each.edition.origin == edition.origin), None)
 
-    def _note(self, problem: str) -> None:
-        if problem != self.problem:
-            log.warning(f"{problem} Version {self.live.version} goes on serving.")
-        self.problem = problem
+    def _note(self, problems: list[str]) -> None:
+        for problem in problems:
+            if problem not in self.problems:
+                log.warning(f"{problem} Serving {_described(self.live)}.")
+        self.problems = problems
+
+
+def _warmed_up(model: Recommender) -> Recommender:
+    # The arrays are mapped from files, which a repair may write again while we serve.
+    model = deepcopy(replace(model))
+    # These show that it answers, and build its indexes before a visitor has to wait for them.
+    history = model.item_ids[:1] if model.reads_histories else None
+    for candidates in (None, model.item_ids[:2]):
+        model.recommend(model.user_ids[:1], history=history, candidates=candidates)
+    model.recommend(history=[])
+    return model
+
+
+def _described(live: Live) -> str:
+    if live.experiment is None:
+        return str(live.default.edition)
+    return "an experiment: " + "; ".join(f"the {arm} is {each.edition}" for arm, each in live.arms.items())

@@ -30,7 +30,7 @@ Question: type[BaseModel] = create_model(
     "Question",
     __doc__="Ids are text. A request with no user, history or item gets the fallback list.",
     __config__=ConfigDict(strict=True, extra="forbid", json_schema_extra={"examples": [{"user_id": "u4", "k": 5}]}),
-    user_id=(_Id | None, None),
+    user_id=(_Id | None, Field(None, description="whom the list is for")),
     **_FIELDS,
 )
 
@@ -51,6 +51,7 @@ class Answer(BaseModel):
     version: int
     request_id: str
     items: list[Item]
+    arm: Literal["control", "challenger"] | None = Field(None, description="Only during an experiment")
 
 
 class ServerHealth(BaseModel):
@@ -60,6 +61,7 @@ class ServerHealth(BaseModel):
     name: str
     version: int
     problems: list[str]
+    arms: dict[str, int] | None = Field(None, description="During an experiment, the version of each arm")
 
 
 class Refusal(BaseModel):

@@ -1,6 +1,7 @@
 """Writing each request and what it showed to a folder of parquet files."""
 
 import logging
+import threading
 import uuid
 from collections import deque
 from datetime import UTC, datetime, timedelta
@@ -10,13 +11,16 @@ from typing import Any
 import polars as pl
 
 from data_contracts import Col, schemas, store
+from flows.serving.follower import Assignment
 from pipeline.config.errors import InputError
 from pipeline.scoring.recommender import Row
 from pipeline.scoring.request import Request
 from pipeline.storage.atomic import replacing
 
 FLUSH_SECONDS = 2
-_MOST_WAITING = 50_000
+MOST_BYTES_WAITING = 64 * 2**20
+# What Python takes for a row, and for an id besides its letters.
+_ROW_BYTES, _ID_BYTES = 600, 60
 _FILE_BYTES = 8 * 2**20
 _FILE_AGE = timedelta(hours=1)
 _COLUMNS = {name: column.dtype.type for name, column in schemas.SERVED.columns.items()}
@@ -40,26 +44,54 @@ class ServedLog:
         except OSError as error:
             raise InputError(f"Cannot write the served log to {folder}: {error.strerror}.") from None
         self._folder = folder
-        self._waiting: deque[list[dict[str, Any]]] = deque(maxlen=_MOST_WAITING)
-        self.problem: str | None = None
+        self._waiting: deque[tuple[list[dict[str, Any]], int]] = deque()
+        self._lock, self._bytes, self._dropped = threading.Lock(), 0, 0
+        self._fault: str | None = None
         self._start_file()
 
-    def add(self, request_id: str, version: int, user_id: str | None, request: Request, items: list[Row]) -> None:
+    @property
+    def problem(self) -> str | None:
+        lost = f" The oldest {self._dropped:,} requests have been lost." * bool(self._dropped)
+        return f"The served log cannot be written: {self._fault}.{lost}" if self._fault else None
+
+    def add(
+        self,
+        request_id: str,
+        version: int,
+        user_id: str | None,
+        request: Request,
+        items: list[Row],
+        assignment: Assignment | None = None,
+    ) -> None:
         """A request that got no items has one row without an item."""
         shared = {Col.REQUEST_ID: request_id, Col.TIME: _now(), Col.VERSION: version, Col.USER_ID: user_id}
-        rows = [{Col.PROPENSITY: 1.0, Col.POSITION: n, **item, **shared} for n, item in enumerate(items or [{}], 1)]
+        shared |= assignment._asdict() if assignment else {}
+        shown = ({key: item[key] for key in item.keys() & _COLUMNS.keys()} for item in items or [{}])
+        rows = [{Col.PROPENSITY: 1.0, Col.POSITION: n, **item, **shared} for n, item in enumerate(shown, 1)]
         rows[0] |= request.logged()
-        self._waiting.append(rows)
+        size = _ROW_BYTES * len(rows) + sum(map(_bytes_of, rows[0].values()))
+        with self._lock:
+            self._waiting.append((rows, size))
+            self._bytes += size
+            while self._bytes > MOST_BYTES_WAITING:
+                self._bytes -= self._waiting.popleft()[1]
+                self._dropped += 1
 
     def flush(self) -> None:
         """Call this from one thread. While writing fails, the newest requests wait in memory."""
-        if self.problem:
+        if self._fault:
             self._store()
-        if self._waiting and not self.problem:
+        if self._waiting and not self._fault:
             if self._rows.estimated_size() > _FILE_BYTES or _now() - self._started > _FILE_AGE:
                 self._start_file()
-            rows = [row for _ in range(len(self._waiting)) for row in self._waiting.popleft()]
-            self._rows = pl.concat([self._rows, pl.from_dicts(rows, _COLUMNS)])
+            with self._lock:
+                waiting, dropped = self._waiting, self._dropped
+                self._waiting, self._bytes, self._dropped = deque(), 0, 0
+            if dropped:
+                log.warning(
+                    f"The served log has lost {dropped:,} requests, which came faster than it could write them."
+                )
+            self._rows = pl.concat([self._rows, pl.from_dicts([row for rows, _ in waiting for row in rows], _COLUMNS)])
             self._store()
 
     def _store(self) -> None:
@@ -67,15 +99,21 @@ class ServedLog:
             with replacing(self._path) as draft:
                 store.write(schemas.SERVED, self._rows, draft)
         except OSError as error:
-            if not self.problem:
+            if not self._fault:
                 log.warning(f"The served log cannot be written: {error}")
-            self.problem = f"The served log cannot be written: {error.strerror or type(error).__name__}."
+            self._fault = error.strerror or type(error).__name__
         else:
-            self.problem = None
+            self._fault = None
 
     def _start_file(self) -> None:
         self._started, self._rows = _now(), pl.DataFrame(schema=_COLUMNS)
         self._path = self._folder / f"{self._started:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}.parquet"
+
+
+def _bytes_of(cell: Any) -> int:
+    if isinstance(cell, list):
+        return sum(map(_bytes_of, cell))
+    return _ID_BYTES + len(cell) * (1 if cell.isascii() else 4) if isinstance(cell, str) else 0
 
 
 def _now() -> datetime:

@@ -5,13 +5,17 @@ import os
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import uvicorn
+from starlette.types import ASGIApp
 
 from flows.mlflow.registry import current_registry
-from flows.serving.app import build_app
+from flows.serving.app import ServerOptions, build_app
+from flows.serving.connections import IDLE_SECONDS, TimedConnection
 from flows.serving.follower import Follower
 from flows.serving.served_log import FLUSH_SECONDS, ServedLog
 from pipeline.config.errors import InputError
@@ -22,29 +26,43 @@ FOLLOW_SECONDS = 2
 
 
 def serve(
-    name: str, workspace: str, address: tuple[str, int], explore: Exploration | None, log_folder: Path | None
+    name: str,
+    workspace: str,
+    address: tuple[str, int],
+    explore: Exploration | None,
+    log_folder: Path | None,
+    access_log: bool = False,
 ) -> None:
     """Serve the champion until interrupted."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     # One request is too little work to share between cores.
     torch.set_num_threads(1)
+    _allow_many_connections()
     with _bound(*address, has_token=bool(token)) as listener:
         served = ServedLog(log_folder) if log_folder else None
         follower, stop = Follower(current_registry(name, workspace)), threading.Event()
         _repeat(follower.follow, FOLLOW_SECONDS, stop)
         writer = _repeat(served.flush, FLUSH_SECONDS, stop) if served else None
-        app = build_app(follower, explore, served, token)
+        app = build_app(follower, ServerOptions(explore, served, token, access_log))
         listener.listen()
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        print(f"Serving version {follower.live.version} of '{name}' at {url}. See {url}/docs.", flush=True)
+        print(
+            f"Serving version {follower.live.default.edition.version} of '{name}' at {url} (open it to try it).",
+            flush=True,
+        )
         try:
-            uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3)).run([listener])
+            uvicorn.Server(settings_for(app)).run([listener])
         finally:
             stop.set()
             if served and writer:
                 writer.join()
                 served.flush()
+
+
+def settings_for(app: ASGIApp) -> uvicorn.Config:
+    timeouts: dict[str, Any] = {"timeout_keep_alive": IDLE_SECONDS, "timeout_graceful_shutdown": 3}
+    return uvicorn.Config(app, http=TimedConnection, ws="none", lifespan="off", log_level="warning", **timeouts)
 
 
 def _bound(host: str, port: int, *, has_token: bool) -> socket.socket:
@@ -61,6 +79,15 @@ def _bound(host: str, port: int, *, has_token: bool) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot serve on {host}, port {port}: {error}.") from None
     return listener
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is one that stalled clients could use up."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _repeat(work: Callable[[], None], seconds: float, stop: threading.Event) -> threading.Thread:

@@ -56,11 +56,11 @@ class Controls:
         pool = Ranking(*(torch.cat(each, 1) for each in zip(pins, best, further, strict=True)))
         is_pin = torch.arange(pool.items.shape[1], device=scores.device) < pins.items.shape[1]
         owed, length = math.ceil(round(self.share * k, 9)), min(k, scores.shape[1])
-        picks, still_owed = self._filled(pool.items, is_pin, length, owed, self.limits)
+        picks, still_owed = self._filled(pool.items, is_pin, length, owed, self.limits, further.items.shape[1])
         if owed:
             # The boosted items were chosen first, and now go where the model would have them.
             is_chosen = torch.zeros_like(picks[:, :1]).repeat(1, len(is_pin) + 1).scatter_(1, picks + 1, 1)[:, 1:]
-            picks = self._filled(pool.items.masked_fill(is_chosen == 0, PADDING), is_pin, length, 0, ())[0]
+            picks = self._filled(pool.items.masked_fill(is_chosen == 0, PADDING), is_pin, length)[0]
         items, _, columns = (each.gather(1, picks.clamp(min=0)) for each in pool)
         found = Ranking(items.masked_fill(picks == PADDING, PADDING), scores.gather(1, columns), columns)
         found.scores.masked_fill_(picks == PADDING, -torch.inf)
@@ -93,9 +93,18 @@ class Controls:
         return scores.shape[1] if candidates is None else 1 + int(torch.cat([candidates.flatten(), self.pinned]).max())
 
     def _filled(
-        self, items: Tensor, is_pin: Tensor, length: int, owed: int, limits: tuple[tuple[Ragged, int], ...]
+        self,
+        items: Tensor,
+        is_pin: Tensor,
+        length: int,
+        owed: int = 0,
+        limits: tuple[tuple[Ragged, int], ...] = (),
+        spare: int = 0,
     ) -> tuple[Tensor, Tensor]:
-        """Each list as columns of its pool of `items`, and how many of the boosted items that are `owed` it lacks."""
+        """Each list as columns of its pool of `items`, and how many of the boosted items that are `owed` it lacks.
+
+        The last `spare` columns are far down the model's order, so only the boost may take from them.
+        """
         rows, ranks = (torch.arange(count, device=items.device) for count in items.shape)
         merit = torch.where(
             is_pin, 2 * _FIRST - ranks.double(), -max(1 - self.diversity, 1e-6) * ranks.double() / _POOL
@@ -105,6 +114,7 @@ class Controls:
         vectors = None if self.vectors is None else self.vectors[items]
         quotas, picks = [_Quota(items, *limit) for limit in limits], []
         for _ in range(length):
+            is_open &= (owing > 0)[:, None] | (ranks < len(ranks) - spare)
             gain = merit + (_FIRST * (is_boosted & (owing > 0)[:, None]) - self.diversity * nearest) * ~is_pin
             pick = gain.masked_fill_(~is_open, -torch.inf).argmax(1)
             is_found = is_open[rows, pick]

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import mlflow.pyfunc
 import polars as pl
 import pytest
@@ -25,6 +24,7 @@ from flows.serving.messages import Question
 from flows.serving.served_log import FLUSH_SECONDS, ServedLog
 from pipeline.scoring.request import Request
 from tests.flows.processes import answers, environment, free_port, kill, running, shop_in, until
+from tests.flows.shops import serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
 
@@ -43,17 +43,6 @@ def shop(tmp_path_factory, prefect_url):
         for method in ("popularity", "ease"):
             recause.run(study, workspace=folder / "workspace", methods=[method])
     return folder
-
-
-@contextmanager
-def serving(folder, *options, **settings):
-    port = free_port()
-    with (
-        running(folder, "recause", "serve", "shop", "--port", port, *options, **settings) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as client,
-    ):
-        until(lambda: answers(f"{client.base_url}/health"), server)
-        yield server, client
 
 
 @pytest.fixture(scope="module")
@@ -258,7 +247,8 @@ def test_the_worked_example_learns_what_a_better_model_would_gain(tmp_path, with
     command = [sys.executable, script, tmp_path / "shop"]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
-    before, after, _ = done.stdout.splitlines()
+    before, after, *_ = done.stdout.splitlines()
+    assert "the challenger has won" in done.stdout
     assert "cannot be told" in before
     # A quarter of a most-clicked list suits a visitor, and the best possible list would get 148% more clicks.
     low, high = map(int, re.findall(r"After, for ease: .* \(95% interval \+(\d+)% to \+(\d+)%\)", after)[0])

@@ -13,6 +13,7 @@ from pipeline.config.errors import InputError
 from pipeline.config.findings import sentences
 from pipeline.dataset.assembly import prepare_data
 from pipeline.dataset.logged import OWN_ITEM, replay, served_in
+from pipeline.dataset.packing import likeness_stage, with_controls
 from pipeline.ingest.tables import ids_of
 from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.recommender import FILE_NAME, Recommender
@@ -96,11 +97,13 @@ def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):
             "candidates": rng.choice([None, rng.sample(ids, 30)]),
             "exclude": rng.choice([None, rng.sample(ids, 20)]),
             "where": rng.choice([None, "price < 40", "price > 15"]),
+            "pin": rng.choice([None, [], ["007", "008"]]),
+            "diversity": rng.choice([None, 0.8]),
         }
         for _ in range(200)
     ]
     for question in questions:
-        serve(7200, shown(["001", "002", "003"]), **question)
+        serve(7200, shown(["001", "002", "003"]), k=3, **question)
     serve.flush()
     later = [("u1", "059", START + timedelta(seconds=60), 5), ("u2", "058", START + timedelta(seconds=9000), 5)]
     pl.concat([rows, pl.DataFrame(later, rows.schema, orient="row")]).write_csv(tmp_path / "log.csv")
@@ -111,10 +114,12 @@ def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):
         split={"cuts": [START - timedelta(hours=2), START]},
         evaluation={"mask_validation": False, "objective": "natural/ndcg@5"},
         methods={"mf": {"epochs": 3, "popularity_penalty": 0.5}},
+        lists={"pin": ["020"], "boost": {"where": "price > 35", "share": 0.3}},
         **SERVED,
     )
     outcome = outcome_of(job)
     dataset, model = outcome.dataset, recommender_of(outcome.dataset, outcome.winner)
+    model = with_controls(model, job.study, likeness_stage(job, dataset))
     period = dataset.split.periods["test"][0]
     logged = replay(period, served_in(job.study, dataset, period, outcome.winner.scorer(dataset, "cpu"), "cpu"))
     lists, item_ids = logged.sort("position").group_by("request_id").agg(OWN_ITEM), ids_of(dataset.tables)[1]

@@ -1,0 +1,99 @@
+"""One request's way through the server: reading it within limits, and waiting for its list while its client stays."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+
+from flows.serving.messages import MOST_BYTES, Question
+from flows.serving.workers import Overloaded, Task, Workers
+from pipeline.scoring.errors import RequestError
+from pipeline.scoring.exploration import Exploration
+from pipeline.scoring.recommender import Recommender, Row
+from pipeline.scoring.request import Request
+
+# nginx's status for a client that has left. Nobody receives it, but the metrics count it.
+ABANDONED = 499
+_MOST_BYTES_HELD = 16 * MOST_BYTES
+_SMALL_BODY = 2**14
+
+
+class Desk:
+    """What the requests in progress share: the workers, and a limit on the bytes that they hold."""
+
+    def __init__(self) -> None:
+        self.workers, self.bytes_held = Workers(), 0
+
+    @contextmanager
+    def visit(self, http: HttpRequest) -> Iterator["Visit"]:
+        """Turns whatever stops a request into its status."""
+        visit = Visit(self, http)
+        try:
+            yield visit
+        except ValidationError as error:
+            raise HTTPException(422, " ".join(map(_sentence, error.errors()[:5]))) from None
+        except RequestError as error:
+            raise HTTPException(422, str(error)) from None
+        except Overloaded:
+            raise HTTPException(503, "The server has more requests than it can answer.", {"Retry-After": "1"}) from None
+        except ClientDisconnect:
+            raise HTTPException(ABANDONED, "The client has left.") from None
+        finally:
+            self.bytes_held -= len(visit.body)
+
+
+class Visit:
+    def __init__(self, desk: Desk, http: HttpRequest) -> None:
+        self._desk, self._http, self.body = desk, http, bytearray()
+
+    async def question(self) -> tuple[str | None, Request]:
+        """FastAPI would read a body of any size, and before it looks at the token."""
+        async for piece in self._http.stream():
+            self.body += piece
+            self._desk.bytes_held += len(piece)
+            if len(self.body) > MOST_BYTES:
+                raise HTTPException(413, f"A request may have at most {MOST_BYTES:,} bytes.")
+            if len(self.body) > _SMALL_BODY and self._desk.bytes_held > _MOST_BYTES_HELD:
+                raise Overloaded
+        fields = dict(Question.model_validate_json(self.body))
+        return fields.pop("user_id"), Request(**fields)
+
+    async def answer(
+        self, model: Recommender, user_id: str | None, request: Request, explore: Exploration | None
+    ) -> list[Row]:
+        """Raises `ClientDisconnect` as soon as the client leaves, and never returns a list for one that has left."""
+        listed = asyncio.wrap_future(
+            self._desk.workers.submit(Task(model, user_id, model.completed(request, explore), explore))
+        )
+        left = asyncio.ensure_future(self._leaving())
+        both: list[asyncio.Future[Any]] = [listed, left]
+        try:
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+            # A socket's end takes the loop a few turns to report.
+            for _ in range(3):
+                await asyncio.sleep(0)
+            if left.done():
+                raise ClientDisconnect
+            return listed.result()
+        finally:
+            left.cancel()
+            if not listed.cancel():
+                listed.exception()  # Or asyncio would log an error that nobody has asked for.
+
+    async def _leaving(self) -> None:
+        while (await self._http.receive())["type"] != "http.disconnect":
+            pass
+
+
+def _sentence(fault: Mapping[str, Any]) -> str:
+    # After the field's name come indices, and the names of a union's branches.
+    name, *rest = fault["loc"] or [""]
+    field = name[:100] + "".join(f"[{part}]" for part in rest if isinstance(part, int))
+    if fault["type"] == "extra_forbidden":
+        return f"There is no field '{field}'. The fields are {', '.join(Question.model_fields)}."
+    return f"{field or 'The body'}: {fault['msg']}."

@@ -1,0 +1,105 @@
+"""The threads that make lists. Each answers together the requests that have gathered, and refuses a long wait."""
+
+import threading
+import time
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from pipeline.scoring.exploration import Exploration
+from pipeline.scoring.lists import queries_per_chunk
+from pipeline.scoring.recommender import Recommender, Row
+from pipeline.scoring.request import Request
+
+MOST_WAIT_SECONDS = 0.4
+# So few are always let in, or a slow model could not serve a handful of patient clients.
+ALWAYS_ROOM_FOR = 8
+_LARGEST_BATCH = 32
+_LONG_LIST = 100
+_SMOOTHING = 0.2
+
+
+class Overloaded(Exception):
+    """The request would wait too long."""
+
+
+class Task(NamedTuple):
+    model: Recommender
+    user_id: str | None
+    request: Request
+    explore: Exploration | None
+
+    @property
+    def batch(self) -> object:
+        return self.model, self.explore is None, self.request.batch
+
+    @property
+    def may_be_slow(self) -> bool:
+        asked = self.request
+        return bool(asked.where or asked.explain or max(asked.k, len(asked.clicks)) > _LONG_LIST)
+
+
+class Workers:
+    """Requests that may be slow have a thread of their own, so that they do not hold up the rest."""
+
+    def __init__(self) -> None:
+        self._lanes = _Lane(), _Lane()
+
+    def submit(self, task: Task) -> "Future[list[Row]]":
+        """Cancel the future, and a task that is still waiting is never scored."""
+        return self._lanes[task.may_be_slow].submit(task)
+
+
+class _Lane:
+    def __init__(self) -> None:
+        self._waiting: dict[Future[list[Row]], tuple[Task, float]] = {}
+        self._changed, self._seconds_each = threading.Condition(), 0.005
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, task: Task) -> "Future[list[Row]]":
+        future, now = Future[list[Row]](), time.monotonic()
+        with self._changed:
+            if len(self._waiting) >= ALWAYS_ROOM_FOR:
+                _, since = next(iter(self._waiting.values()))
+                if max(now - since, len(self._waiting) * self._seconds_each) > MOST_WAIT_SECONDS:
+                    raise Overloaded
+            self._waiting[future] = task, now
+            self._changed.notify()
+        future.add_done_callback(self._forget)
+        return future
+
+    def _forget(self, future: "Future[list[Row]]") -> None:
+        with self._changed:
+            self._waiting.pop(future, None)
+
+    def _work(self) -> None:
+        while True:
+            self._answer_next()
+
+    def _answer_next(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting)
+            first, _ = next(iter(self._waiting.values()))
+            most = min(_LARGEST_BATCH, queries_per_chunk(first.model.known.items))
+            alike = [future for future, (task, _) in self._waiting.items() if task.batch == first.batch]
+            # A batch of slow requests would go on long after their clients had left.
+            tasks = {future: self._waiting.pop(future)[0] for future in alike[: self._affordable(most)]}
+        started = time.monotonic()
+        if tasks := {future: task for future, task in tasks.items() if future.set_running_or_notify_cancel()}:
+            _answer(tasks)
+            self._seconds_each += _SMOOTHING * ((time.monotonic() - started) / len(tasks) - self._seconds_each)
+
+    def _affordable(self, most: int) -> int:
+        return max(1, min(most, int(MOST_WAIT_SECONDS / 2 / self._seconds_each)))
+
+
+def _answer(tasks: "dict[Future[list[Row]], Task]") -> None:
+    (model, *_), users, requests, (explore, *_) = zip(*tasks.values(), strict=True)
+    try:
+        lists = model.lists(users, requests, explore)
+    except Exception as error:
+        # One request's fault must not fail the others.
+        for future, task in tasks.items():
+            future.set_exception(error) if len(tasks) == 1 else _answer({future: task})
+    else:
+        for future, rows in zip(tasks, lists, strict=True):
+            future.set_result(rows)
