@@ -1,10 +1,10 @@
-"""Checking, running and refreshing a study now: what the command line and the Python API both call."""
+"""Checking, running, refreshing and reading a study now: what the command line and the Python API both call."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from flows.mlflow.location import store_uri
 from flows.summary import CheckSummary, RefreshSummary, RunSummary, check_summary
@@ -16,7 +16,7 @@ from pipeline.fitting.preflight import preflight
 from pipeline.health.check import check_health
 from pipeline.storage.atomic import read_json
 from pipeline.storage.cleaning import SUMMARY
-from pipeline.storage.job import Job, open_job
+from pipeline.storage.job import Job, open_job, registry_turn
 from pipeline.storage.workspace import Workspace
 from pipeline.training.device import choose_device
 
@@ -49,13 +49,13 @@ def run(study: Study, workspace: Workspace, choice: MethodChoice, device: str, d
 
 def refresh(study: Study, workspace: Workspace, device: str) -> RefreshSummary:
     """Run the refresh flow in this process."""
-    from flows.mlflow.refreshes import lineage_of
+    from flows.mlflow.refreshes import lineages_of
     from flows.mlflow.registry import Registry
     from flows.mlflow.store import open_store
     from flows.servers import REFRESH_FLOW
 
     def check_first(job: Job) -> None:
-        lineage_of(Registry(open_store(workspace), study.name))
+        lineages_of(Registry(open_store(workspace), study.name))
         preflight(job, None)
 
     with _ready(study, workspace, check_first, device, "refresh") as (job, server_stops):
@@ -68,6 +68,26 @@ def refresh(study: Study, workspace: Workspace, device: str) -> RefreshSummary:
             return refresh_champion(job, server_stops=server_stops)
 
         return refresh_now(study.origin, study.overrides, device)
+
+
+def experiment_status(study: Study, workspace: Workspace) -> dict[str, Any]:
+    """Read the study's A/B test, or its last one, and put the result on the first screen of its last report."""
+    from flows import experiments
+    from flows.mlflow.aliases import notice_moves
+    from flows.mlflow.registry import open_registry
+    from pipeline.report.page import FILE_NAME, show_experiment
+
+    registry = open_registry(study.name, workspace.root)
+    with registry_turn(workspace, study.name):
+        design = notice_moves(registry).last_experiment
+    if design is None:
+        raise InputError(f"'{study.name}' has had no experiment. Start one with `recause experiment start`.")
+    with workspace.recording(study.name, "status") as recorded:
+        job = Job(study, recorded)
+        result = experiments.read(job, registry, design, partial(_alert_outside_a_flow, job, "DECIDED"))
+    if report := max((workspace.root / "runs" / study.name).glob(f"run-*/{FILE_NAME}"), default=None):
+        show_experiment(report, result.sentences)
+    return {"name": study.name, **result.model_dump(mode="json")}
 
 
 def _champions_objective(study: Study, workspace: Workspace) -> str:
@@ -92,21 +112,21 @@ def _ready(
             check_first(job)
         except Exception as error:
             with suppress(InputError, OSError):
-                _alert_outside_a_flow(job, error)
+                _alert_outside_a_flow(job, "FAILED", str(error))
             raise
         with prefect_api(workspace, meanwhile=partial(_warm_up, workspace)) as api:
             yield job, api.is_ours
 
 
-def _alert_outside_a_flow(job: Job, error: Exception) -> None:
+def _alert_outside_a_flow(job: Job, event: Literal["FAILED", "DECIDED"], message: str) -> None:
     """A server is started for this only if there is someone to notify."""
     from flows.servers import prefect_api, users_prefect
 
     if job.study.alerts.notify or users_prefect():
-        from flows.alerts import FAILED, Alerter
+        from flows import alerts
 
         with prefect_api(job.workspace):
-            Alerter.of(job.study).send(FAILED, str(error))
+            alerts.Alerter.of(job.study).send(getattr(alerts, event), message)
 
 
 def _warm_up(workspace: Workspace) -> None:

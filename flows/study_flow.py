@@ -12,6 +12,7 @@ from flows.alerts import Alerter
 from flows.mlflow import records
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
+from flows.mlflow.steering import Steering
 from flows.mlflow.store import open_store
 from flows.mlflow.tracking import Tracker
 from flows.summary import RunSummary, as_markdown
@@ -30,10 +31,12 @@ log = logging.getLogger("recause")
 def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     """The pipeline. Each call into `tasks` is a Prefect task, and `tasks` says which it follows."""
     registry = Registry(tracker.client, job.study.name)
+    tables = tasks.ingest(job)
+    design = retried(Steering.of)(registry).experiment
+    tested = tasks.read_experiment(job, registry, design) if design else None
     incumbent = records.incumbent(registry)
     recipe = incumbent.recipe if incumbent else None
 
-    tables = tasks.ingest(job)
     split = tasks.split_log(job, tables)
     graph = tasks.build_graph(job, split)
     dataset = assemble(job, split, graph, incumbent.objective if incumbent else "")
@@ -58,7 +61,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     outcome = tasks.select_champion(job, results, board, incumbent, records.reads(registry))
     model = tasks.refit(job, outcome)
     report = tasks.report(job, outcome)
-    return tasks.register(job, outcome, model, report, tracker)
+    return tasks.register(job, outcome, model, report, tracker, tested)
 
 
 def run_study(job: Job, choice: MethodChoice, dask: str | None, *, server_stops: bool = False) -> RunSummary:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pipeline.config.study import Study
     from pipeline.dataset.assembly import Dataset
     from pipeline.evaluation.stage import Result
+    from pipeline.experiments.result import ExperimentResult
     from pipeline.fitting.plan import Status
     from pipeline.ingest.tables import Tables
     from pipeline.report.cohorts import CohortResult
@@ -60,6 +61,7 @@ class RunSummary(CheckSummary):
     verdict: list[str]
     decision: Decision
     forecast: Forecast
+    experiment: dict[str, Any] | None
     champion: Champion
     report: str
 
@@ -94,7 +96,14 @@ def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) ->
 
 
 def run_summary(
-    job: Job, outcome: Outcome, report: ReportRecord, champion: Champion, damage: list[Finding], page: Path, took: float
+    job: Job,
+    outcome: Outcome,
+    report: ReportRecord,
+    champion: Champion,
+    damage: list[Finding],
+    page: Path,
+    took: float,
+    tested: ExperimentResult | None,
 ) -> RunSummary:
     """`damage` is that of a champion which goes on serving, and `took` the seconds spent on registering."""
     from pipeline.evaluation.untrained import CHANCE
@@ -122,6 +131,7 @@ def run_summary(
         "verdict": report.verdict,
         "decision": report.decision,
         "forecast": report.forecast,
+        "experiment": tested.model_dump(mode="json") if tested else None,
         "champion": champion,
         "report": str(page),
     }

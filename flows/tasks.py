@@ -4,14 +4,19 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
-from flows.alerts import HELD, SEVERE, Alerter
+from flows import experiments
+from flows.alerts import DECIDED, HELD, SEVERE, Alerter
 from flows.mlflow import records, registration
+from flows.mlflow.experiments import last_result
 from flows.mlflow.registration import Registration
 from flows.mlflow.registry import Registry
+from flows.mlflow.steering import Steering
 from flows.mlflow.tracking import Tracker
 from flows.summary import RunSummary, decision_sentence, registration_sentence, run_summary
 from flows.task_graph import FailedAlone, executor, stage_task
+from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
@@ -19,6 +24,8 @@ from pipeline.dataset.periods import with_periods
 from pipeline.dataset.snapshot import Snapshot, snapshot_of
 from pipeline.evaluation.results import TestResults, measure_all
 from pipeline.evaluation.stage import Evaluation
+from pipeline.experiments.design import Design
+from pipeline.experiments.result import ExperimentResult
 from pipeline.features.stage import Features, build_features
 from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.plan import Combiner, Plan
@@ -55,6 +62,17 @@ def ingest(job: Job) -> Tables:
 
 
 @stage_task(after=[ingest])
+def read_experiment(job: Job, registry: Registry, design: Design) -> ExperimentResult | None:
+    try:
+        result = experiments.follow_up(job, registry, design, partial(Alerter.of(job.study).send, DECIDED))
+    except InputError as error:
+        log.warning(f"The A/B test cannot be read. {error}")
+        return None
+    log.info(" ".join(result.sentences))
+    return result
+
+
+@stage_task(after=[read_experiment])
 def split_log(job: Job, tables: Tables) -> Split:
     split = split_events(job, tables)
     views = ", ".join(f"{view} {users:,}" for view, users in split.record.test.views.items())
@@ -167,24 +185,35 @@ def report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
 
 @stage_task(after=[refit, report])
 def register(
-    job: Job, outcome: Outcome, model: Stage[ModelRecord], page: Stage[ReportRecord], tracker: Tracker
+    job: Job,
+    outcome: Outcome,
+    model: Stage[ModelRecord],
+    page: Stage[ReportRecord],
+    tracker: Tracker,
+    tested: ExperimentResult | None,
 ) -> RunSummary:
     started, registry = time.perf_counter(), Registry(tracker.client, job.study.name)
     records.note_reads(registry, outcome.choice.reads)
     tracker.log_outcome(job, outcome, page.folder / REPORT)
     candidate, previous = registration.winner_of(outcome, model, tracker), records.last_trained(registry)
-    registered = registration.register(registry, tracker, job.workspace, candidate)
+    registered = experiments.register_or_test(
+        job, registry, tracker, outcome, candidate, page.record.decision["advice"]
+    )
+    if running := Steering.of(registry).experiment:
+        tested = last_result(registry, running)
     champion, damage = registered.champion, after_registering(job, registry, registered)
     assert job.workspace.run is not None
     assert outcome.dataset.health is not None
     findings = [*damage, *outcome.dataset.health.findings]
     standing = registration.standing_of(registry, candidate, champion, previous)
     record = page.record.held(champion["reason"]) if registered.is_unfit else page.record
-    final = write_final_page(replace(page, record=record), standing, job.workspace.run, findings)
+    final = write_final_page(
+        replace(page, record=record), standing, job.workspace.run, findings, tested.sentences if tested else ()
+    )
     tracker.log_decision(record.decision["advice"], final)
     tracker.log_health(findings)
     log.getChild("results").info(decision_sentence(record.decision))
-    return run_summary(job, outcome, record, champion, damage, final, time.perf_counter() - started)
+    return run_summary(job, outcome, record, champion, damage, final, time.perf_counter() - started, tested)
 
 
 def after_registering(job: Job, registry: Registry, registered: Registration) -> list[Finding]:

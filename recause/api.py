@@ -109,11 +109,12 @@ def load_model(name: str, *, workspace: str | Path = "workspace", version: int |
     Args:
         name: The study's name.
         workspace: The folder that the study was run in. It need not exist if MLFLOW_TRACKING_URI names the store.
-        version: The version to load, in place of the champion.
+        version: Exactly the version to load. By default it is the champion, with the newest sound clicks and stock.
 
     Raises:
         InputError: There is no such model or version, or its files are damaged.
     """
+    from flows.mlflow.editions import load_served
     from flows.mlflow.registry import open_registry
 
-    return open_registry(name, workspace, to_read=True).load(version)
+    return load_served(open_registry(name, workspace, to_read=True), version)

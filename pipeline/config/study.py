@@ -249,6 +249,8 @@ class TuningSettings(Settings):
 class Promotion(Settings):
     max_shrink: Share = 0.3
     max_drop: Share = 0.3
+    mode: Literal["auto", "test"] = "auto"
+    max_days: Annotated[float, Field(gt=0)] = 28
 
 
 class HealthLimits(Settings):
@@ -423,6 +425,8 @@ class Study(Settings):
         for key, used in by_time.items():
             if used and not any(source.time for source in sources):
                 raise ValueError(f"{key} needs `time` under [log]")
+        if self.promotion.mode == "test" and not self.served:
+            raise ValueError('mode = "test" under [promotion] needs [served], from which the test is read')
         if self.served and any(source.propensity for source in sources):
             raise ValueError("give [served] or `propensity` under [log], not both, or impressions would count twice")
         for key in ("randomised_log", "truth", "users"):

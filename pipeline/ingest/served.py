@@ -25,7 +25,7 @@ Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 _IDS = [Col.USER_ID, Col.ITEM_ID]
 _TIME = pl.col(Col.TIME)
 # A time in whole seconds may lie anywhere in its second, and so after an impression that seems later.
-_LATEST = pl.when(_TIME.dt.microsecond() == 0).then(_TIME + timedelta(microseconds=999_999)).otherwise(_TIME)
+LATEST = pl.when(_TIME.dt.microsecond() == 0).then(_TIME + timedelta(microseconds=999_999)).otherwise(_TIME)
 IS_EXPLORED = pl.col(Col.DRAWN_FROM) == CATALOGUE
 # What came of an impression, from the rows that answer it: whether it was clicked and liked, and when it first was.
 OUTCOMES = [
@@ -48,7 +48,7 @@ class ServedRows:
         self._versions = every.group_by(Col.VERSION).agg(_TIME.min().alias(Col.KNOWN_UNTIL)).collect(engine="streaming")
         self._within, self._with_item = timedelta(microseconds=microseconds(within)), every.drop_nulls(Col.ITEM_ID)
         # Outside the log's own span, an impression without a click says nothing.
-        first, last = log.select(first=_TIME.min(), last=_LATEST.max()).collect(engine="streaming").row(0)
+        first, last = log.select(first=_TIME.min(), last=LATEST.max()).collect(engine="streaming").row(0)
         self.joinable = self._with_item.drop_nulls(Col.USER_ID).filter(_TIME.is_between(first, last))
 
     def join(self, rows: pl.DataFrame, served: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -59,7 +59,7 @@ class ServedRows:
         """
         served = served.unique([Col.REQUEST_ID, Col.POSITION]).join(self._versions, Col.VERSION)
         served = served.sort(Col.TIME, Col.REQUEST_ID, Col.POSITION).with_row_index("impression")
-        timed = rows.select(Col.MOMENT, *_IDS, *Col.FLAGS, _LATEST.alias(Col.TIME)).drop_nulls(Col.TIME).sort(Col.TIME)
+        timed = rows.select(Col.MOMENT, *_IDS, *Col.FLAGS, LATEST.alias(Col.TIME)).drop_nulls(Col.TIME).sort(Col.TIME)
         shown = served.select("impression", *_IDS, Col.TIME, Col.PROPENSITY, Col.DRAWN_FROM)
         nearest = timed.join_asof(shown, on=Col.TIME, by=_IDS, tolerance=self._within, check_sortedness=False)
         answers = nearest.drop_nulls("impression")
@@ -68,7 +68,7 @@ class ServedRows:
         explored = answers.filter(IS_EXPLORED).group_by(_IDS).agg(since=_TIME.min())
         rows = rows.join(answers.select(Col.MOMENT, Col.PROPENSITY), Col.MOMENT, "left", maintain_order="left")
         rows = rows.join(explored, _IDS, "left", maintain_order="left")
-        rows = rows.with_columns((pl.col("since") <= _LATEST).fill_null(False).alias(Col.DRAWN)).drop("since")
+        rows = rows.with_columns((pl.col("since") <= LATEST).fill_null(False).alias(Col.DRAWN)).drop("since")
         return rows, served.with_columns(pl.col(Col.CLICK, Col.LIKE).fill_null(False))
 
     def findings(self, clicks: int) -> Iterator[Finding]:
@@ -90,12 +90,13 @@ def ingest_served(job: Job, spec: Served) -> list[Stage[Record]]:
             rows = store.read(schemas.SERVED, path)
         except store.ContractError as error:
             raise InputError(f"{name}, under [served], is not as `recause serve --log` writes it. {error}") from None
-        rows = pl.concat([rows, pl.DataFrame(schema={Col.OPTIONS: pl.String})], how="diagonal")
+        every = {name: column.dtype.type for name, column in schemas.SERVED.columns.items()}
+        rows = pl.concat([rows, pl.DataFrame(schema=every)], how="diagonal")
         store.write(schemas.SERVED, schemas.only(schemas.SERVED, rows), folder / "served.parquet")
         return Record()
 
     names = {file: name for pattern in spec.path for file, name in _files(pattern, job.study.folder).items()}
-    return list(FileStages(job.workspace, "served", Record, build, 2, None).of(names).values())
+    return list(FileStages(job.workspace, "served", Record, build, 3, None).of(names).values())
 
 
 def _files(pattern: str, folder: Path) -> dict[File, str]:

@@ -14,6 +14,7 @@ from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.off_policy import EFFECTIVE_ROWS, NO_SUPPORT
 from pipeline.evaluation.stage import Measurement
+from pipeline.metrics import sequential
 from pipeline.metrics.objective import REWARDS
 from pipeline.metrics.off_policy import FEWEST_USERS, MOST_UNSUPPORTED
 from pipeline.splits.records import ImpressionCounts
@@ -36,9 +37,13 @@ class Change(TypedDict):
 
 
 class Experiment(TypedDict):
-    """An A/B test with this many users in each arm has an 80% chance to show this change in clicks."""
+    """An A/B test with this many users in each arm has an 80% chance to show this change in clicks.
+
+    One that may be read at any time, as `recause experiment` may, needs the `sequential` number.
+    """
 
     users_per_arm: int
+    sequential_users_per_arm: int
     change: float
 
 
@@ -74,7 +79,11 @@ def forecast(dataset: Dataset, champion: Measurement) -> Forecast:
     per_user = champion.sample(Views.OFF_POLICY, "logged_clicks").users if is_replayed else _clicks_per_user(dataset)
     is_clear = clicks is not None and clicks["low"] * clicks["high"] > 0
     change = abs(clicks["change"]) if clicks and is_clear else _WORTHWHILE
-    experiment = Experiment(users_per_arm=users_per_arm(per_user, change), change=change)
+    experiment = Experiment(
+        users_per_arm=users_per_arm(per_user, change),
+        sequential_users_per_arm=sequential_users_per_arm(per_user, change),
+        change=change,
+    )
     counts = dataset.split.record.test.showings
     held_out = dataset.split.record.test.clicks
     remedy = None if clicks else exploration_needed(int(tensors.servable(dataset.log, "cpu").sum()), held_out)
@@ -82,7 +91,8 @@ def forecast(dataset: Dataset, champion: Measurement) -> Forecast:
     sentences += [_exploration(remedy, held_out, dataset)] if remedy else []
     sentences.append(
         f"An A/B test as long as {'the test part' if is_replayed else 'this log'} would need about "
-        f"{experiment['users_per_arm']:,} users in each arm to show a change of {per_cent(change)} in clicks."
+        f"{experiment['users_per_arm']:,} users in each arm to show a change of {per_cent(change)} in clicks, "
+        f"or {experiment['sequential_users_per_arm']:,} if it may be read at any time."
     )
     return Forecast(clicks=clicks, likes=likes, experiment=experiment, exploration=remedy, sentences=sentences)
 
@@ -91,6 +101,12 @@ def users_per_arm(per_user: NDArray[np.float64], change: float) -> int:
     """For a two-sample test of the users' mean. Under `FEWEST_USERS`, that mean is too far from normal."""
     needed = 2 * ((_SIGNIFICANT + _POWERFUL) * per_user.std() / (change * per_user.mean())) ** 2
     return _rounded_up(max(needed, FEWEST_USERS))
+
+
+def sequential_users_per_arm(per_user: NDArray[np.float64], change: float) -> int:
+    """The same for the test that `recause experiment` runs. It counts on no help from what users did before."""
+    needed = 2 * (per_user.std() / (sequential.error_to_find(change) * per_user.mean())) ** 2
+    return _rounded_up(max(needed, sequential.FEWEST_USERS))
 
 
 def exploration_needed(items: int, clicks: int) -> Remedy:

@@ -4,6 +4,7 @@ Its stage runs before the champion is registered, and keeps the details. The fir
 when it can say whether the model is live.
 """
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -30,6 +31,7 @@ from pipeline.storage.workspace import Record, Stage
 
 FILE_NAME = "report.html"
 _DETAILS = "details.html"
+_EXPERIMENT = re.compile(r'(?s)(<div id="experiment">).*?(</div>)')
 
 
 class ReportRecord(Record):
@@ -89,10 +91,25 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
 
 
 def write_final_page(
-    report: Stage[ReportRecord], standing: Standing, folder: Path, findings: Sequence[Finding] = ()
+    report: Stage[ReportRecord],
+    standing: Standing,
+    folder: Path,
+    findings: Sequence[Finding] = (),
+    experiment: Sequence[str] = (),
 ) -> Path:
-    """Write the report into `folder`, with the champion's standing and the data's health on its first screen."""
-    return _write_page(report.record, report.folder, standing, folder, findings)
+    """Write the report into `folder`. Its first screen gets the standing, the data's health and any A/B test."""
+    page = _write_page(report.record, report.folder, standing, folder, findings)
+    if experiment:
+        show_experiment(page, experiment)
+    return page
+
+
+def show_experiment(page: Path, sentences: Sequence[str]) -> None:
+    """Put an A/B test's result on the first screen of a finished report, in place of any earlier one."""
+    lines = Markup("").join(Markup("<p>{}</p>").format(each) for each in sentences)
+    html = _EXPERIMENT.sub(lambda found: f"{found[1]}{lines}{found[2]}", page.read_text(encoding="utf-8"), count=1)
+    with replacing(page) as draft:
+        draft.write_text(html, encoding="utf-8")
 
 
 def _write_page(

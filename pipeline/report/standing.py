@@ -16,15 +16,18 @@ class Version(NamedTuple):
 class Standing:
     """`new` holds this run's winner, and `previous` the last run's. `live` is the number that the alias points to.
 
-    `reason` says why the alias moved or stayed.
+    `reason` says why the alias moved or stayed, and `arm` which arm of a running A/B test the winner is.
     """
 
     new: Version
     previous: Version | None
     live: int | None
     reason: str
+    arm: str | None = None
 
     def live_sentence(self, advice: str) -> str:
+        if self.arm:
+            return f"It is live as version {self.new.number} for some users, as the {self.arm} of an A/B test."
         if self.live != self.new.number:
             stays = f"version {self.live} is still served" if self.live else "nothing is served"
             return f"It is not live: it is stored as version {self.new.number}, but {stays}, because {self.reason}."

@@ -105,7 +105,22 @@ def decide(
         )
         if reads.number > 1:
             reason += f", where read {reads.number} of these test rows needs p under {reads.alpha:.2g}"
+    if leaderboard.incumbent not in (None, winner) and (why := _tests_forbid(study, results, winner, incumbent)):
+        winner, reason = str(leaderboard.incumbent), why
     return Choice(pick, winner, reason, _hold(study, dataset, leaderboard, winner, incumbent), reads)
+
+
+def _tests_forbid(study: Study, results: TestResults, challenger: str, incumbent: Incumbent) -> str | None:
+    """Why past A/B tests keep the champion's recipe, if they do. Under mode = "test", a new challenger gets its own."""
+    kind, is_testing = results.test[challenger].model.recipe.kind, study.promotion.mode == "test"
+    if kind in (incumbent.tested_against if is_testing else incumbent.beat):
+        return f"an A/B test has already set {challenger} against the champion's recipe, which stays"
+    if incumbent.beat and not is_testing and results.dataset.objective.view != Views.RANDOMISED:
+        return (
+            f"the champion's recipe won an A/B test, and {challenger} leads it only on logged views. "
+            'With mode = "test" under [promotion], it would be tested too'
+        )
+    return None
 
 
 def _hold(study: Study, dataset: Dataset, leaderboard: Leaderboard, winner: str, incumbent: Incumbent) -> str | None:

@@ -72,8 +72,11 @@ def features_needed(dataset: Dataset, plan: Plan, incumbent: Recipe | None) -> s
     if incumbent:
         found = isolate_failure("The champion's recipe", lambda: _specs_of(incumbent, dataset, plan))
         specs += [] if isinstance(found, Failure) else found
-    ready = {name for name, each in dataset.profile.features.items() if each.kind in ("tags", "vector")}
-    return ready | {name for spec in specs for name in spec.features(dataset.profile)}
+    return ready_features(dataset) | {name for spec in specs for name in spec.features(dataset.profile)}
+
+
+def ready_features(dataset: Dataset) -> set[str]:
+    return {name for name, each in dataset.profile.features.items() if each.kind in ("tags", "vector")}
 
 
 def train_method(job: Job, dataset: Dataset, spec: MethodSpec) -> MethodRun:
