@@ -110,6 +110,8 @@ def run_summary(
 
     summary = check_summary(job.study, outcome.dataset, outcome.leaderboard.statuses)
     summary["warnings"] = sentences([*damage, *outcome.dataset.findings, *report.findings])
+    # A run's summary is stored, here and by Prefect. `check` shows these ids, and stores nothing of its own.
+    summary["overview"]["user"] |= {"examples": [], "busiest": ""}
     summary["tables"]["per_user"] = str(outcome.per_user)
     for name, stage in outcome.dataset.log_features.stages.items():
         summary["tables"] |= {f"{table}:{name}": str(stage.table(table)) for table in ("vectors", "gaps")}

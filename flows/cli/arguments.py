@@ -193,6 +193,10 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("stop", "end the test", takes="name", as_json=True, under=actions)
     sub.add_argument("--promote", action="store_true", help="make the challenger the champion")
 
+    sub = command("forget", "skip a user from now on, and remove what is stored of them", takes="name", as_json=True)
+    sub.add_argument("--user", action="append", required=True, metavar="ID", help="the user; may be repeated")
+    sub.add_argument("--study", metavar="FILE", help="find the served log by this study, in place of the last run's")
+
     sub = command("ui", "serve MLflow's and Prefect's UIs on loopback")
     sub.add_argument("--mlflow-port", type=port, default=5000, help="MLflow's port, if it is free" + _DEFAULT)
     sub.add_argument("--port", type=port, default=4200, help="Prefect's port, if it is free" + _DEFAULT)

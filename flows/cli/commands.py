@@ -1,6 +1,7 @@
 """What each command does. Each imports only what it needs, so that a light command starts at once."""
 
 import json
+import os
 import shutil
 import sys
 import threading
@@ -199,18 +200,33 @@ def ui(arguments: Namespace) -> None:
 
 
 def clean(arguments: Namespace) -> None:
+    from flows.mlflow.location import DATABASE
     from pipeline.storage import cleaning
 
     workspace = Workspace.open(arguments.workspace, create=False)
     freed = cleaning.clean(workspace, arguments.keep)
     print(f"Removed {freed.folders} stage folders, which held {freed.bytes / 1e6:,.1f} MB.")
-    if arguments.models:
-        from flows.mlflow.pruning import delete_old_versions
-        from flows.mlflow.registry import Registry
-        from flows.mlflow.store import open_store
-        from pipeline.storage.job import registry_turn, turn_of
+    if not ((workspace.root / DATABASE).exists() or os.environ.get("MLFLOW_TRACKING_URI")):
+        return
+    from flows.mlflow.pruning import UNFINISHED, delete_old_versions, delete_strays
+    from flows.mlflow.registry import Registry
+    from flows.mlflow.store import open_store
+    from pipeline.storage.job import registry_turn, turn_of
 
-        for name in workspace.studies():
+    for name in workspace.studies():
+        registry = Registry(open_store(workspace), name)
+        with registry_turn(workspace, name):
+            if strays := delete_strays(registry, UNFINISHED):
+                print(f"Deleted {strays} models of '{name}' that never became a version.")
+        if arguments.models:
             with turn_of(workspace, name), turn_of(workspace, name, "refresh"), registry_turn(workspace, name):
-                deleted = delete_old_versions(Registry(open_store(workspace), name), arguments.models)
-            print(f"Deleted {len(deleted)} old versions of '{name}'.")
+                print(f"Deleted {len(delete_old_versions(registry, arguments.models))} old versions of '{name}'.")
+
+
+def forget(arguments: Namespace) -> None:
+    from flows import forgetting
+    from flows.cli import terminal
+
+    workspace = Workspace.open(arguments.workspace, create=False)
+    answer = forgetting.forget(arguments.name, workspace, arguments.user, arguments.study)
+    print(json.dumps(answer)) if arguments.json else terminal.say(*answer["sentences"])

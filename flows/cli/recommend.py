@@ -15,6 +15,7 @@ from flows.mlflow.editions import load_served
 from flows.mlflow.registry import open_registry
 from pipeline.config.errors import InputError
 from pipeline.scoring.errors import RequestError
+from pipeline.scoring.ids import ERASED
 from pipeline.scoring.item_columns import column_named
 from pipeline.scoring.recommender import COLUMNS, EXPLANATIONS, Recommender, Row
 from pipeline.scoring.request import Request
@@ -30,7 +31,8 @@ log = logging.getLogger("recause")
 
 def recommend(arguments: Namespace) -> None:
     model = load_served(open_registry(arguments.name, arguments.workspace, to_read=True), arguments.version)
-    users, details = model.user_ids if arguments.all else arguments.user or [], _details(model, arguments.columns)
+    everyone = [each for each in model.user_ids if not each.startswith(ERASED)]
+    users, details = everyone if arguments.all else arguments.user or [], _details(model, arguments.columns)
     chunks = model.chunks(users, **{field.name: getattr(arguments, field.name) for field in fields(Request)})
     # The first chunk meets any mistake in the request, which must come before any output.
     sources: Counter[str] = Counter()
@@ -49,7 +51,7 @@ def recommend(arguments: Namespace) -> None:
 
         for chunk in chunks:
             show_recommendations(chunk, model.title_of, list(details))
-    left_out = {"left_out": _left_out(model, sources)} if arguments.all else {}
+    left_out = {"left_out": _left_out(model, len(users), sources)} if arguments.all else {}
     if arguments.out:
         written = {"out": str(arguments.out), "rows": rows, **left_out}
         print(json.dumps(written) if arguments.json else f"Wrote {rows:,} rows to {arguments.out}.")
@@ -86,9 +88,9 @@ def _completed(
         yield chunk
 
 
-def _left_out(model: Recommender, sources: Counter[str]) -> dict[str, int]:
+def _left_out(model: Recommender, users: int, sources: Counter[str]) -> dict[str, int]:
     """Say how many of the log's users got no list, and give their count for each reason."""
-    counts = dict.fromkeys(_REASONS, 0) | dict(model.left_out) | {"no_items": len(model.user_ids) - sources.total()}
+    counts = dict.fromkeys(_REASONS, 0) | dict(model.left_out) | {"no_items": users - sources.total()}
     why = "; ".join(f"{count:,} {_REASONS[reason]}" for reason, count in counts.items() if count)
     lost = sum(counts.values())
     said = f"Listed items for {sources.total():,} of the log's {sources.total() + lost:,} users."

@@ -60,7 +60,7 @@ def _show_overview(summary: CheckSummary) -> None:
     data, overview = summary["data"], summary["overview"]
     first, last = data["first_time"], data["last_time"]
     say(f"Times run from {first} to {last}." if first else "There are no times.")
-    for kind in ("user", "item"):
+    for kind in (each for each in ("user", "item") if overview[each]["examples"]):
         ids = overview[kind]
         busiest = f"The busiest, {ids['busiest']!r}, has {per_cent(ids['share'])} of the clicks."
         say(f"{kind.capitalize()}s include {', '.join(map(repr, ids['examples']))}. {busiest}")

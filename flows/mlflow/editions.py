@@ -7,19 +7,25 @@ from flows.mlflow.registry import Registry
 from flows.mlflow.retries import gist, retried
 from flows.mlflow.steering import CLICKS_TAG, STOCK_TAG, Steering
 from flows.mlflow.tags import DATA_TAG, origin_of, read_at
+from flows.mlflow.version_files import FILES_TAG
 from pipeline.placing.catching_up import can_catch_up, caught_up, restocked
 from pipeline.scoring.recommender import Recommender
+from pipeline.storage.digests import digest_of
 
 log = logging.getLogger("recause")
 
 
 class Edition(NamedTuple):
-    """A `version`, which was trained as `origin`. It takes its `clicks` and its `stock` from those versions, if any."""
+    """A `version`, which was trained as `origin`. It takes its `clicks` and its `stock` from those versions, if any.
+
+    `files` changes when any of them is written again, as it is when a user is forgotten.
+    """
 
     version: int
     origin: int
     clicks: int | None = None
     stock: int | None = None
+    files: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         sources = (("clicks and stock", self.clicks), ("stock", self.stock))
@@ -29,11 +35,14 @@ class Edition(NamedTuple):
 def edition_of(registry: Registry, steering: Steering, number: int) -> Edition:
     newest = version = registry.version(number)
     sources: list[int | None] = [None, None]
+    used = [version]
     for place, tag in enumerate((CLICKS_TAG, STOCK_TAG) if not steering.is_frozen else ()):
         for later in filter(None, (registry.find(each) for each in steering.numbers(tag) if each != number)):
             if read_at(later) > read_at(newest) and later.tags.get(DATA_TAG) != newest.tags.get(DATA_TAG):
                 sources[place], newest = int(later.version), later
-    return Edition(number, origin_of(version), *sources)
+                used.append(later)
+    files = tuple(digest_of(each.tags[FILES_TAG]) for each in used if FILES_TAG in each.tags)
+    return Edition(number, origin_of(version), sources[0], sources[1], files)
 
 
 def load_edition(registry: Registry, edition: Edition) -> tuple[Recommender, str | None]:

@@ -77,7 +77,7 @@ def save_model(source: Path, scratch: Path) -> Path:
         artifacts={_ARTIFACT: str(arrays)},
         model_config={"package": package},
         signature=SIGNATURE,
-        input_example=_example(Recommender.load(source, FILE_NAME)),
+        input_example=pd.DataFrame({Col.USER_ID: ["a-user", "another-user"]}),
         # A local version such as `+cpu` cannot be installed from an index.
         pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _REQUIREMENTS],
     )
@@ -92,11 +92,7 @@ def load_recommender(model: Path) -> Recommender:
 def verify_model(model: Path, source: Path) -> None:
     """Raise unless MLflow loads the model, and it answers as the recommender in `source` does."""
     expected = Recommender.load(source, FILE_NAME)
-    query = _example(expected)
+    query = pd.DataFrame({Col.USER_ID: [expected.user_ids[row] for row in expected.modelled.nonzero()[:2, 0]]})
     answer = mlflow.pyfunc.load_model(str(model)).predict(query)
     if answer[Col.ITEM_ID].tolist() != [row[Col.ITEM_ID] for row in expected.recommend(query[Col.USER_ID].tolist())]:
         raise RuntimeError("The registered model does not give the lists of the model that was trained.")
-
-
-def _example(recommender: Recommender) -> pd.DataFrame:
-    return pd.DataFrame({Col.USER_ID: [recommender.user_ids[row] for row in recommender.modelled.nonzero()[:2, 0]]})

@@ -6,14 +6,17 @@ from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.steering import CLICKS_TAG, STOCK_TAG, Steering
 from flows.mlflow.tags import RECIPE_TAG, REFRESH_TAG
-from flows.mlflow.version_files import MODEL, delete_files
+from flows.mlflow.tracking import parent_runs
+from flows.mlflow.version_files import MODEL, delete_files, files_of
+
+UNFINISHED = "attributes.status != 'FINISHED'"
 
 
 @retried
 def delete_old_refreshes(registry: Registry, keep: int) -> list[int]:
     """Delete all but the newest `keep` refresh versions, and their runs."""
     refreshes = [each for each in registry.versions() if REFRESH_TAG in each.tags]
-    return delete(registry, refreshes[keep:], _in_use(registry))
+    return _delete(registry, refreshes[keep:], _in_use(registry))
 
 
 @retried
@@ -26,7 +29,18 @@ def delete_old_versions(registry: Registry, keep: int) -> list[int]:
     recent = [str(each.version) for each in ours if REFRESH_TAG not in each.tags][:keep]
     origins = {each.tags.get(REFRESH_TAG, "") for each in ours if str(each.version) in in_use}
     old = [each for each in ours if each.tags.get(REFRESH_TAG, str(each.version)) not in recent]
-    return delete(registry, old, in_use | origins)
+    return _delete(registry, old, in_use | origins)
+
+
+@retried
+def delete_strays(registry: Registry, condition: str = "") -> int:
+    """Delete the models that are no version's, as a killed run or refresh leaves them. Hold `registry_turn` for it."""
+    client, owners = registry.client, {each.run_id for each in registry.versions()}
+    runs = (each.info.run_id for each in parent_runs(client, registry.name, condition))
+    strays = [run for run in runs if run not in owners and files_of(client, run).list_artifacts(MODEL)]
+    for run in strays:
+        delete_files(client, run, MODEL)
+    return len(strays)
 
 
 def _in_use(registry: Registry) -> set[str]:
@@ -34,7 +48,7 @@ def _in_use(registry: Registry) -> set[str]:
     return set(map(str, [*steering.aliases.values(), *steering.numbers(CLICKS_TAG, STOCK_TAG)]))
 
 
-def delete(registry: Registry, versions: list[ModelVersion], spared: set[str]) -> list[int]:
+def _delete(registry: Registry, versions: list[ModelVersion], spared: set[str]) -> list[int]:
     client, doomed = registry.client, [each for each in versions if str(each.version) not in spared]
     for version in doomed:
         run, is_refresh = str(version.run_id), REFRESH_TAG in version.tags

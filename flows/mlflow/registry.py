@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import mlflow.pyfunc
+import pandas as pd
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
@@ -75,7 +76,7 @@ class Registry:
         try:
             with sound_files(self.client, version) as folder:
                 model = mlflow.pyfunc.load_model(str(folder))
-                model.predict(model.input_example)
+                model.predict(pd.DataFrame({"user_id": [*load_recommender(folder).user_ids[:2], "a stranger"]}))
         except Exception as error:
             raise InputError(
                 f"Version {number} of '{self.name}' does not load and answer, so the alias stays: {error}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param
+from mlflow.entities import Metric, Param, Run, ViewType
 from mlflow.exceptions import MlflowException
 
 from data_contracts import Parts
@@ -30,6 +30,17 @@ from pipeline.storage.job import Job
 _PARENT = "mlflow.parentRunId"
 _WORKSPACE, _COMMAND = "recause.workspace", "recause.command"
 _TRIAL_STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
+
+
+def parent_runs(client: MlflowClient, study: str, condition: str = "") -> Iterator[Run]:
+    """Those that a run or a refresh of recause's started for this study, deleted ones too."""
+    experiment, page = client.get_experiment_by_name(study), None
+    ours = " and ".join(filter(None, [f"tags.`{_WORKSPACE}` != ''", f"tags.`{_PARENT}` IS NULL", condition]))
+    while experiment and (page is None or page.token):
+        page = client.search_runs(
+            [experiment.experiment_id], ours, ViewType.ALL, page_token=page.token if page is not None else None
+        )
+        yield from page
 
 
 def metric_key(part: str, result: Result) -> str:

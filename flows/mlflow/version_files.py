@@ -50,7 +50,7 @@ def upload(client: MlflowClient, run: str, stage: Path) -> dict[str, str]:
         model = save_model(stage, Path(scratch))
         paths = (path for path in sorted(model.rglob("*")) if path.is_file() and _UNCHECKED.isdisjoint(path.parts))
         digests = {path.relative_to(model).as_posix(): digest_of_file(path) for path in paths}
-        _files_of(client, run).log_artifacts(str(model), MODEL)
+        files_of(client, run).log_artifacts(str(model), MODEL)
     return {FILES_TAG: _Files(stage=f"{stage.parent.name}/{stage.name}", digests=digests).model_dump_json()}
 
 
@@ -95,12 +95,12 @@ def mend(client: MlflowClient, version: ModelVersion, workspace: Workspace, stag
 
 
 def delete_files(client: MlflowClient, run: str, folder: str | None = None) -> None:
-    files = _files_of(client, run)
+    files = files_of(client, run)
     if files.list_artifacts(folder):
         files.delete_artifacts(folder)
 
 
-def _files_of(client: MlflowClient, run: str) -> ArtifactRepository:
+def files_of(client: MlflowClient, run: str) -> ArtifactRepository:
     """MLflow's client can delete no files, and goes on writing to a run's old place after its workspace is copied."""
     return get_artifact_repository(client.get_run(run).info.artifact_uri, tracking_uri=client.tracking_uri)
 

@@ -4,6 +4,7 @@ import logging
 import threading
 import uuid
 from collections import deque
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ class ServedLog:
     """
 
     _rows: pl.DataFrame
+    _written: tuple[int, int] | None = None
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -82,7 +84,9 @@ class ServedLog:
         if self._fault:
             self._store()
         if self._waiting and not self._fault:
-            if self._rows.estimated_size() > _FILE_BYTES or _now() - self._started > _FILE_AGE:
+            is_full = self._rows.estimated_size() > _FILE_BYTES or _now() - self._started > _FILE_AGE
+            # `recause forget` may have taken rows out of the file, which must not be written back.
+            if is_full or self._written != self._stamp():
                 self._start_file()
             with self._lock:
                 waiting, dropped = self._waiting, self._dropped
@@ -103,7 +107,12 @@ class ServedLog:
                 log.warning(f"The served log cannot be written: {error}")
             self._fault = error.strerror or type(error).__name__
         else:
-            self._fault = None
+            self._fault, self._written = None, self._stamp()
+
+    def _stamp(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            return (status := self._path.stat()).st_ino, status.st_mtime_ns
+        return None
 
     def _start_file(self) -> None:
         self._started, self._rows = _now(), pl.DataFrame(schema=_COLUMNS)

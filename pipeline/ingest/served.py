@@ -13,6 +13,7 @@ from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.config.paths import scheme_of
 from pipeline.config.study import FileSpec, Served
+from pipeline.ingest.forgotten import Forgotten
 from pipeline.scoring.exploration import CATALOGUE
 from pipeline.sources.file_stages import FileStages
 from pipeline.sources.listing import files_named
@@ -85,6 +86,8 @@ class ServedRows:
 
 
 def ingest_served(job: Job, spec: Served) -> list[Stage[Record]]:
+    forgotten = Forgotten.of(job.workspace, job.study.name)
+
     def build(path: Path, name: str, folder: Path) -> Record:
         try:
             rows = store.read(schemas.SERVED, path)
@@ -92,11 +95,17 @@ def ingest_served(job: Job, spec: Served) -> list[Stage[Record]]:
             raise InputError(f"{name}, under [served], is not as `recause serve --log` writes it. {error}") from None
         every = {name: column.dtype.type for name, column in schemas.SERVED.columns.items()}
         rows = pl.concat([rows, pl.DataFrame(schema=every)], how="diagonal")
-        store.write(schemas.SERVED, schemas.only(schemas.SERVED, rows), folder / "served.parquet")
+        store.write(
+            schemas.SERVED, schemas.only(schemas.SERVED, forgotten.left_out_of(rows)), folder / "served.parquet"
+        )
         return Record()
 
-    names = {file: name for pattern in spec.path for file, name in _files(pattern, job.study.folder).items()}
-    return list(FileStages(job.workspace, "served", Record, build, 3, None).of(names).values())
+    stages = FileStages(job.workspace, "served", Record, build, 3, forgotten)
+    return list(stages.of(served_files(spec, job.study.folder)).values())
+
+
+def served_files(spec: Served, folder: Path) -> dict[File, str]:
+    return {file: name for pattern in spec.path for file, name in _files(pattern, folder).items()}
 
 
 def _files(pattern: str, folder: Path) -> dict[File, str]:

@@ -17,6 +17,7 @@ from pipeline.ingest.attributes import read_users, users_without_a_row
 from pipeline.ingest.catalogue import LISTED, catalogue
 from pipeline.ingest.census import census_of
 from pipeline.ingest.events import Repeats, write_events
+from pipeline.ingest.forgotten import Forgotten
 from pipeline.ingest.freshness import first_rows, in_window, item_ages, newest_time
 from pipeline.ingest.impressions import known_before
 from pipeline.ingest.item_file import item_tables
@@ -115,7 +116,7 @@ def tables_of(job: Job, log: IngestedLog, before: datetime | None = None) -> Tab
         "minimums": [study.log.min_user_clicks, study.log.min_item_clicks],
         "items": content(study.items, items),
         "truth": content(study.truth, truth),
-        "users": [content(study.users, users), study.context],
+        "users": [content(study.users, users), study.context, Forgotten.of(job.workspace, study.name)],
     }
     name = f"tables:before {before}" if before else "tables"
     return job.workspace.stage(name, TablesRecord, build, version=12, inputs=inputs)
@@ -156,6 +157,7 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
     attributes: list[str] = []
     if study.users:
         described, attributes, of_file = read_users(job, study.users)
+        described = Forgotten.of(job.workspace, study.name).left_out_of(described)
         written.append((schemas.USER_ATTRIBUTES, described))
         findings += [] if before else [*of_file, *users_without_a_row(described, users[Col.USER_ID])]
     if kept_columns is not None:

@@ -35,7 +35,7 @@ def sample_lists(job: Job, outcome: Outcome) -> list[dict[str, Any]]:
         return [{"title": champion.title_of(item) or item, "image": _thumbnail(images.get(item))} for item in listed]
 
     user_ids = [champion.user_ids[row] for row in users]
-    return [{"user": user, "lists": {name: cards(name, user) for name in models}} for user in user_ids]
+    return [{name: cards(name, user) for name in models} for user in user_ids]
 
 
 def _thumbnail(file: File | None) -> str | None:

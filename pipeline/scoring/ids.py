@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+# What the id of a forgotten user is replaced by, before their row's number.
+ERASED = "\0"
 _DECIMAL_TAIL = re.compile(r"(-?\d+)\.0+")
 
 

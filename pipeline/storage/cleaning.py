@@ -39,6 +39,18 @@ def forget_refreshes(workspace: Workspace, study: str) -> Freed:
     return _empty_trash(workspace)
 
 
+def free_study(workspace: Workspace, study: str) -> Freed:
+    """Free every stage that a study has used or that no record claims, but for those of others' runs in progress."""
+    with workspace.lock("clean"):
+        own = set((workspace.root / "runs" / study).glob("*"))
+        others = set(workspace.root.glob("runs/*/*")) - own
+        spared = (_stages_of(workspace, others) - _stages_of(workspace, own)) | _stages_of(
+            workspace, filter(_is_running, others)
+        )
+        _to_trash(workspace, [path for path in workspace.root.glob("stages/*/*") if path.with_suffix("") not in spared])
+    return _empty_trash(workspace)
+
+
 def _stages_of(workspace: Workspace, runs: Iterable[Path]) -> set[Path]:
     return {workspace.root / folder for folder in {line["folder"] for run in runs for line in read_journal(run)}}
 

@@ -1,0 +1,60 @@
+"""The users whom a study must skip wherever their rows come from. Only salted hashes of their ids are kept."""
+
+import hashlib
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, Self
+
+import polars as pl
+
+from data_contracts import Col
+from pipeline.scoring.ids import tidy
+from pipeline.storage.atomic import read_json, write_json
+from pipeline.storage.workspace import Record, Workspace
+
+# A rejected row may not have split into cells, so its text is cut up in each way that could leave an id whole.
+_PIECES = (r"[^\s,;|'\":{}\[\]]+", r"[^\t,;'\"]+", r"[^\"]+")
+
+
+class Forgotten(Record):
+    format: Literal[1] = 1
+    salt: str = ""
+    hashes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, workspace: Workspace, study: str) -> Self:
+        return cls.model_validate(read_json(path)) if (path := _file(workspace, study)).exists() else cls()
+
+    @classmethod
+    def add(cls, workspace: Workspace, study: str, user_ids: Iterable[str]) -> Self:
+        before = cls.of(workspace, study)
+        salted = cls(salt=before.salt or uuid.uuid4().hex)
+        after = cls(salt=salted.salt, hashes=tuple(sorted({*before.hashes, *map(salted._hash, user_ids)})))
+        write_json(_file(workspace, study), after)
+        return after
+
+    def left_out_of(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return rows.filter(~self._among(rows[Col.USER_ID])) if self.hashes else rows
+
+    def unquoted_in(self, rejected: pl.DataFrame) -> pl.DataFrame:
+        """The table of rejected rows, without the text of any that names one of them."""
+        if not (self.hashes and len(rejected)):
+            return rejected
+        pieces = pl.concat_list(pl.col(Col.TEXT).str.extract_all(each) for each in _PIECES).alias("piece")
+        rows = rejected.with_row_index("row").select("row", pieces).explode("piece")
+        is_named = pl.int_range(pl.len()).is_in(rows.filter(self._among(rows["piece"]))["row"].cast(int).implode())
+        return rejected.with_columns(pl.when(~is_named).then(Col.TEXT).otherwise(pl.lit("(forgotten)")).alias(Col.TEXT))
+
+    def _among(self, ids: pl.Series) -> pl.Series:
+        hashes = set(self.hashes)
+        return ids.is_in([each for each in ids.drop_nulls().unique() if self._hash(each) in hashes]).fill_null(False)
+
+    def _hash(self, user_id: str) -> str:
+        return hashlib.blake2b(
+            tidy(user_id).encode(errors="replace"), digest_size=16, key=self.salt.encode()
+        ).hexdigest()
+
+
+def _file(workspace: Workspace, study: str) -> Path:
+    return workspace.root / "forgotten" / f"{study}.json"
