@@ -15,7 +15,17 @@ from pipeline.config.settings import Settings
 
 Format = Literal["movielens", "kuairand", "coat", "recbole", "mind", "ebnerd"]
 Layout = Literal[
-    "lists", "matrix", "vectors", "recbole", "mind-slates", "mind-history", "ebnerd-slates", "ebnerd-history"
+    "lists",
+    "item-columns",
+    "user-columns",
+    "blocks",
+    "matrix",
+    "vectors",
+    "recbole",
+    "mind-slates",
+    "mind-history",
+    "ebnerd-slates",
+    "ebnerd-history",
 ]
 Holdout = Literal["random", "time", "intervened", "given", "backtest", "last"]
 Part = Literal["train", "validation", "test"]

@@ -128,5 +128,12 @@ def _cells_of(table: RawTable, ids: pl.Series, spec: FeatureSpec, file_spec: Fil
     """Rows of `item_id` and `value`."""
     if spec.kind == "vector":
         return pl.DataFrame({Col.ITEM_ID: ids, "value": read_vectors(table, spec.column, file_spec.decimal)})
-    rows = pl.concat(pl.DataFrame({Col.ITEM_ID: ids, "value": table.text(column)}) for column in spec.column)
-    return read_tags(rows, spec.separator) if spec.kind == "tags" else rows
+    if spec.kind != "tags":
+        return pl.concat(pl.DataFrame({Col.ITEM_ID: ids, "value": table.text(column)}) for column in spec.column)
+    # A tag carries its column's name, so that `true` under `vegan` is not `true` under `spicy`.
+    return pl.concat(
+        pl.DataFrame({Col.ITEM_ID: ids, "value": read_tags(table, column, spec.separator)})
+        .explode("value")
+        .with_columns(value=pl.lit(f"{column}: " if len(spec.column) > 1 else "") + pl.col("value"))
+        for column in dict.fromkeys(spec.column)
+    )

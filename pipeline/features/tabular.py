@@ -7,17 +7,22 @@ import polars as pl
 from numpy.typing import NDArray
 
 from pipeline.config.errors import InputError
-from pipeline.ingest.numbers import present, read_numbers
-from pipeline.ingest.raw import LIST_SEPARATOR, RawTable
+from pipeline.ingest.numbers import read_numbers
+from pipeline.ingest.raw import LIST_SEPARATOR, RawTable, present
 
 MOST_TAGS = 1024
 
 
-def read_tags(rows: pl.DataFrame, separator: str) -> pl.DataFrame:
-    """A row per tag in `value`, whose letter case and surrounding spaces do not count."""
-    cell = pl.col("value").str.replace_all(separator or LIST_SEPARATOR, LIST_SEPARATOR, literal=True)
-    tags = rows.with_columns(cell.str.split(LIST_SEPARATOR)).explode("value")
-    return tags.with_columns(pl.col("value").str.strip_chars().str.to_lowercase().replace("", None))
+def read_tags(table: RawTable, column: str, separator: str) -> pl.Series:
+    """A list of tags per row, whose letter case and surrounding spaces do not count."""
+    listed = table.with_lists_in([column])
+    if separator.strip() == "," and listed.column(column).dtype != table.column(column).dtype:
+        # The commas between the values of a list are gone, and any that are left were in quotes.
+        separator = ""
+    cells = listed.text(column).str.replace_all(separator or LIST_SEPARATOR, LIST_SEPARATOR, literal=True)
+    return cells.str.split(LIST_SEPARATOR).list.eval(
+        pl.element().str.strip_chars().str.to_lowercase().replace("", None)
+    )
 
 
 def tag_vectors(tags: pl.Series) -> NDArray[np.float32]:

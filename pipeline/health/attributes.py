@@ -7,7 +7,7 @@ import polars as pl
 from data_contracts import Col, schemas, store
 from pipeline.config.findings import Finding
 from pipeline.ingest.attributes import agreement, unpacked
-from pipeline.ingest.numbers import MISSING
+from pipeline.ingest.raw import MISSING
 from pipeline.ingest.tables import Tables, read_optional, read_table
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record

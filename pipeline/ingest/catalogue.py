@@ -9,10 +9,10 @@ from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.ingest.item_file import ItemFile, read_items
 from pipeline.ingest.numbering import rows_of
+from pipeline.ingest.raw import SUM_NAME
 from pipeline.storage.job import Job
 
 LISTED = "listed"
-_SUM_ROW = r"(?i)^((grand |sub)?totals?|sum|summe):?$"
 
 
 def catalogue(job: Job, clicked_or_shown: pl.Series, before: datetime | None = None) -> ItemFile:
@@ -28,7 +28,7 @@ def catalogue(job: Job, clicked_or_shown: pl.Series, before: datetime | None = N
         items = items.with_columns(*unknown_texts, unknown_time, pl.lit(True).alias(Col.AVAILABLE))
         return ItemFile(_numbered(items), None, [])
     described, kept, findings = read_items(job, spec)
-    sums = described.filter(pl.col(Col.ITEM_ID).str.contains(_SUM_ROW)).join(items, Col.ITEM_ID, "anti")
+    sums = described.filter(pl.col(Col.ITEM_ID).str.contains(SUM_NAME)).join(items, Col.ITEM_ID, "anti")
     for name in sums[Col.ITEM_ID]:
         findings.append(Finding("sum row", f"The item file's row '{name}' was taken for a sum, and left out."))
     described = described.join(sums, Col.ITEM_ID, "anti")

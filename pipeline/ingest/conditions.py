@@ -10,9 +10,9 @@ import polars as pl
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec
-from pipeline.ingest.numbers import present, read_numbers
+from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.raw import RawTable, as_text, fold
-from pipeline.ingest.times import read_times
+from pipeline.ingest.times import read_dates, read_times
 from pipeline.scoring.condition_lists import Use
 from pipeline.scoring.conditions import QUOTING, Condition
 from pipeline.scoring.errors import RequestError
@@ -103,8 +103,8 @@ def read_as(table: RawTable, cells: pl.Series, use: Use, spec: FileSpec) -> tupl
         return read_numbers(table, cells, spec.decimal)
     if use == "text":
         return as_text(cells), None
-    times = read_times(cells, spec.time_format, f"{table.name}, column '{cells.name}'")
-    return times.cast(pl.Int64), times.is_null() & present(cells).is_not_null()
+    times, wrong = read_dates(cells, spec.time_format, f"{table.name}, column '{cells.name}'")
+    return times.cast(pl.Int64), wrong
 
 
 @contextmanager

@@ -18,7 +18,8 @@ from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec
 from pipeline.ingest.delimited import read_delimited
 from pipeline.ingest.header import HEAD_ROWS, find_header
-from pipeline.ingest.json_rows import read_json_rows
+from pipeline.ingest.json_cells import with_fields, with_parents
+from pipeline.ingest.json_rows import read_json
 from pipeline.ingest.packed import TOO_LARGE, UNPACKING_ERRORS, is_packed, opened, read_bytes, refuse_bomb
 from pipeline.ingest.parquet import read_parquet
 from pipeline.ingest.raw import LINE, RawTable, keep_wanted
@@ -33,7 +34,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 def read_file(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -> RawTable:
     """The `wanted` columns, or all if that is None. `name` is its path as the study gives it, and as messages do."""
     with as_input_errors(name):
-        return with_partitions(_read(path, name, spec, wanted), wanted)
+        return completed(_read(path, name, spec, with_parents(wanted)), wanted)
 
 
 @contextmanager
@@ -61,7 +62,7 @@ def read_lines(
     data, findings = _as_utf8(data, name, spec.encoding)
     require_memory(f"Reading {name}", data.count(b"\n") * BYTES_PER_LOG_ROW, TOO_LARGE)
     if suffix in _JSON_SUFFIXES:
-        table = read_json_rows(name, data, wanted, earlier)
+        table = read_json(name, data, wanted, earlier, may_wrap=suffix == ".json")
     else:
         table = read_delimited(name, data, spec, wanted, earlier)
     is_one_line = data and b"\n" not in data and b"\r" not in data
@@ -69,11 +70,12 @@ def read_lines(
         raise InputError(
             f'{name} has no lines when it is read with encoding = "{spec.encoding}". Try without that key.'
         )
-    return replace(table, findings=findings)
+    return replace(table, findings=[*findings, *table.findings])
 
 
-def with_partitions(table: RawTable, wanted: Sequence[str] | None) -> RawTable:
-    """A folder called `date=2024-03-01` gives its files a column."""
+def completed(table: RawTable, wanted: Sequence[str] | None) -> RawTable:
+    """With the columns that a file gives indirectly: by a folder called `date=2024-03-01`, or by JSON in its cells."""
+    table = with_fields(table, wanted or ())
     folders = (unquote(folder).partition("=") for folder in PurePosixPath(table.name).parent.parts)
     values = {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, equals, value in folders if equals}
     keys = [key for key in values if not table.has(key)]

@@ -16,10 +16,12 @@ from pipeline.config.study import UNKNOWN, FileSpec, Log, Source
 from pipeline.config.wording import printable
 from pipeline.ingest import guess_keys as keys
 from pipeline.ingest.conditions import columns_of
-from pipeline.ingest.guess_columns import Columns, has_header, is_a_list_a_line
+from pipeline.ingest.guess_columns import Columns
 from pipeline.ingest.guess_keys import Line
 from pipeline.ingest.guess_kind import suited_to, without_reading
 from pipeline.ingest.guess_offers import context_line, users_lines, value_line
+from pipeline.ingest.guess_shape import shape_of
+from pipeline.ingest.json_cells import with_fields
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.log_file import read_source
 from pipeline.ingest.raw import LIST_SEPARATOR, RawTable
@@ -84,12 +86,15 @@ def draft_study(pattern: str) -> str:
 
 
 def _draft(name: str, given: str, paths: list[Path]) -> str:
-    spec, table = _shape_of(paths[0])
+    spec, table = shape_of(paths[0])
+    table = table if spec.layout else with_fields(table, None)
+    for finding in table.findings:
+        log.warning(finding.sentence)
     if len(table.header) < 2:
         raise InputError(f"{paths[0].name} seems to have one column, and a log needs at least a user and an item.")
     columns = Columns(table)
     lines = [Line("path", given)]
-    lines += [Line("layout", spec.layout)] * bool(spec.layout)
+    lines += [_layout_line(spec.layout, table)] if spec.layout else []
     lines += [Line("columns", spec.columns, "the file has no header")] * bool(spec.columns)
     lines += _log_lines(paths, spec, table, columns)
     rows, rejections = _tried(paths, lines)
@@ -113,18 +118,15 @@ def _draft(name: str, given: str, paths: list[Path]) -> str:
     return "\n".join([*head, "[log]", *map(_written, lines), _LOG_KEYS, *tables, _OTHER_TABLES])
 
 
-def _shape_of(path: Path) -> tuple[FileSpec, RawTable]:
-    """How to read the file, and all that it then holds."""
-    spec = FileSpec()
-    table = read_table(path, path.as_posix(), spec, None)
-    if all(re.search(r":(token|float)(_seq)?$", name) for name in table.header):
-        spec = FileSpec(layout="recbole")
-    elif len(table.header) > 1 and not has_header(table):
-        partitions = sum("=" in folder for folder in path.parent.parts)
-        spec = FileSpec(columns=tuple(f"column_{place + 1}" for place in range(len(table.header) - partitions)))
-        if is_a_list_a_line(read_table(path, path.name, spec, None)):
-            spec = FileSpec(layout="lists")
-    return spec, table if spec == FileSpec() else read_table(path, path.as_posix(), spec, None)
+def _layout_line(layout: str, table: RawTable) -> Line:
+    if layout == "blocks":
+        return Line("layout", layout, "a line that ends in a colon seems to name the item of those below", doubt=True)
+    if layout in ("item-columns", "user-columns"):
+        role = layout.partition("-")[0]
+        names = table.text(role).unique().sort()
+        comment = f"{len(names):,} columns, such as '{names[0]}', seem to be {role}s. A `where` can leave any out"
+        return Line("layout", layout, comment, doubt=True)
+    return Line("layout", layout)
 
 
 def _log_lines(paths: list[Path], spec: FileSpec, table: RawTable, columns: Columns) -> Iterator[Line]:
@@ -146,16 +148,23 @@ def _log_lines(paths: list[Path], spec: FileSpec, table: RawTable, columns: Colu
         kept.append(
             Line("where", f"{keys.sql(item)} IS NOT NULL", f"{values[item].null_count():,} events have no item")
         )
-    yield from keys.all_of([line for line in kept if line])
+    feedback = keys.flag_lines(table, columns, _rating(spec, columns, wanted))
+    if event := columns.event:
+        kinds = keys.event_lines(event, values[event], is_named=event in columns.named("event"))
+        feedback = keys.joined(kinds, feedback)
+    yield from keys.all_of([line for line in (*kept, feedback.pop("where", None)) if line])
     yield from keys.time_lines(columns)
-
-    # MovieLens' order is the one that files without a header keep to.
-    ends_in_time = len(spec.columns) == 4 and columns.time_columns()[0] == [spec.columns[3]]
-    is_rated = ends_in_time and spec.columns[2] not in wanted
-    rating = spec.columns[2] if is_rated else next(iter(columns.named("rating")), None)
-    feedback = keys.event_lines(columns.event, values[columns.event]) if columns.event else {}
-    yield from (_EXAMPLES | keys.joined(feedback, keys.flag_lines(table, columns, rating))).values()
+    yield from (_EXAMPLES | feedback).values()
     yield Line("slate", next(iter(columns.named("slate")), "request_id"), "rows that were shown together", used=False)
+
+
+def _rating(spec: FileSpec, columns: Columns, taken: list[str]) -> str | None:
+    """Files without a header keep to MovieLens' order, and those in blocks to Netflix's."""
+    if len(spec.columns) == 4 and columns.time_columns()[0] == [spec.columns[3]] and spec.columns[2] not in taken:
+        return spec.columns[2]
+    if spec.layout == "blocks" and "column_2" in columns.names and "column_2" not in columns.times:
+        return "column_2"
+    return next(iter(columns.named("rating")), None)
 
 
 def _tried(paths: list[Path], lines: list[Line]) -> tuple[pl.DataFrame | None, list[Line]]:

@@ -9,8 +9,8 @@ import polars as pl
 
 from pipeline.config.errors import InputError
 from pipeline.config.study import NO_USER
-from pipeline.ingest.kinds import MOST_KINDS, meaning_of
-from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text
+from pipeline.ingest.kinds import MOST_KINDS, is_showing, meaning_of
+from pipeline.ingest.raw import LIST_SEPARATOR, RawTable, as_text
 from pipeline.ingest.times import is_plausible, read_event_times
 
 _ORDER = "invoice|basket|receipt|(invoice|order|basket|transaction|receipt|bill|ticket)(id|key|no|number|num)"
@@ -35,7 +35,7 @@ _NAMES = {
         "(movie|film|product|video|article|news|song|track|book|content|post|artist|game|business|recipe|anime|app|job"
         "|course|listing|venue)(id|key|no|code)s?|sku|(parent)?asin|isbn",
         "(movie|product|video|article|song|track|book|artist|game)s?|stockcode|.*(item|article|product|content)ids?",
-        "(item|product|article)(name|description|title)",
+        "(item|product|article|movie|film|video|song|track|book|game)(name|description|title)",
     ),
     "time": ("timestamp|time|ts|timems|datetime|eventtime|createdat", ".*timestamp.*|.+edat|.*time", "date|day|.+date"),
     "click": ("(is|was|has)?click(ed)?", "label"),
@@ -49,7 +49,7 @@ _NAMES = {
 }
 # These match words that a cell may hold too, so they do not show that a row is a header.
 _OFFERED = ("quantity", "price", "total", "context", "afterwards")
-_NOT_AN_EVENTS_TIME = "birth|dob|releas|publi|regist|signup|joined|expir|launch"
+_NOT_AN_EVENTS_TIME = "birth|dob|releas|publi|regist|signup|joined|expir|launch|sessionstart"
 _CLOCK = r"^(1899-12-3\d )?\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?$"
 _WRITTEN_TIME = (
     r"^\[?([A-Za-z]{3,9},? +){0,2}\d{1,4}(st|nd|rd|th)?[-./ ,]+(\d\d?|[A-Za-z]{3,9})[-./ ,:]+\d{1,4}(\b|T)"
@@ -127,16 +127,10 @@ class Columns:
         A country behaves so too, but has fewer values.
         """
         rows = self.first_rows
-
-        def is_settled(name: str, by: list[str]) -> bool:
-            """Whether nearly all rows that share `by` with an earlier one also share this column with it."""
-            groups = rows.n_unique(by)
-            return rows.n_unique([*by, name]) - groups < 0.1 * (len(rows) - groups)
-
         names = [name for name in names if name not in self.named("amount")]
-        possible = [name for name in names if item is None or not is_settled(name, [item])]
+        possible = [name for name in names if item is None or not self._is_settled(name, [item])]
         visit = [self.session] if self.session else self.time_columns()[0]
-        steady = [name for name in possible if visit and is_settled(name, visit)]
+        steady = [name for name in possible if visit and self._is_settled(name, visit)]
         if self.session:
             # Of a visit, much else is steady: its start, its device, its region. A person has only a few visits.
             sessions = rows[self.session].n_unique()
@@ -149,11 +143,17 @@ class Columns:
 
     @cached_property
     def event(self) -> str | None:
-        """A column of a few words that mostly name kinds of event, or else one whose name says that it has them."""
+        """A column whose name says that it has kinds of event, or else one of a few words that mostly name them.
+
+        One of those must be a click or a showing: `no` and `refunded` also answer other questions.
+        """
         few = [name for name in self.names if self.cells[name].n_unique() <= MOST_KINDS and self.filled(name)]
         kinds = {name: self.cells[name].drop_nulls().unique() for name in few}
         known = {name: sum(map(bool, map(meaning_of, each))) / len(each) for name, each in kinds.items()}
         likely = [name for name in few if known[name] >= 0.5 and _rank(name, "item") is _rank(name, "user") is None]
+        likely = [
+            name for name in likely if any(meaning_of(k) in ("click", "like") or is_showing(k) for k in kinds[name])
+        ]
         named = [name for name in self.named("event") if name in few]
         return next((name for name in (*named, *sorted(likely, key=lambda name: -len(kinds[name])))), None)
 
@@ -168,7 +168,7 @@ class Columns:
             is_id = name in ids or _bare(name).endswith("id")
             if self._is_written_time(name) or (is_number and not is_id) or is_named:
                 try:
-                    times = read_event_times(RawTable("the log", [name], cells.to_frame(name)), [name], "")
+                    times = read_event_times(_alone(cells), [name], "")
                 except InputError as doubt:
                     found[name] = doubt
                     continue
@@ -183,10 +183,38 @@ class Columns:
 
         return {name: found[name] for name in sorted(found, key=order)}
 
+    @cached_property
+    def _earliest_time(self) -> str | None:
+        """What follows an event, such as its shipping, is dated later. So is the event than its user, item or visit."""
+        best = next(iter(self.times), None)
+        full = [name for name, count in self.times.items() if isinstance(count, int) and self.filled(name) >= 0.9]
+        if best not in full or len(full) < 2:
+            return best
+        visit = self.session if self.session and not re.fullmatch(_ORDER, _bare(self.session)) else None
+        owners = list(filter(None, (self.id_column("user"), self.id_column("item"), visit)))
+        best, *others = [name for name in full if not any(self._is_settled(name, [by]) for by in owners)] or full
+        for name in others:
+            best = name if self.lead(name, best) > 0 else best
+        return best
+
+    def lead(self, name: str, other: str) -> int:
+        """On how many more rows a column of times is before the other than after it. It is 0 for its own date."""
+        times = [read_event_times(_alone(self.first_rows[each]), [each], "") for each in (name, other)]
+        has_clock = [bool((each != each.dt.truncate("1d")).any()) for each in times]
+        if has_clock[0] != has_clock[1]:
+            # The date may be that of any zone, which is up to 14 hours away.
+            hours = (times[has_clock[1]] - times[has_clock[0]]).dt.total_hours()
+            if hours.is_between(-14, 24 + 12).all():
+                return 0
+            times = [each.dt.date() for each in times]
+        return int((times[0] < times[1]).sum()) - int((times[0] > times[1]).sum())
+
     def time_columns(self) -> tuple[list[str], str]:
         """The columns of the time and their format: one, a date and a clock, or a year, a month and a day."""
-        for name in self.times:
-            full = (each for each in self.names if self.filled(each) > 0.9)
+        if name := self._earliest_time:
+            # Of several clocks, a date's own is the next one.
+            place = self.names.index(name)
+            full = (each for each in self.names[place:] + self.names[:place] if self.filled(each) > 0.9)
             clocks = (each for each in full if self.cells[each].str.contains(_CLOCK).all())
             is_date = not self.cells[name].str.contains(r"[1-9]\d?:\d\d|:0?[1-9]|^\d{9}").any()
             return [name, *list(clocks)[: int(is_date)]], ""
@@ -198,6 +226,11 @@ class Columns:
                 if is_plausible(read_event_times(self._table, columns, layout)).sum() > 0.9 * len(self._table.rows):
                     return columns, layout
         return [], ""
+
+    def _is_settled(self, name: str, by: list[str]) -> bool:
+        """Whether nearly all rows that share `by` with an earlier one also share this column with it."""
+        rows, groups = self.first_rows, self.first_rows.n_unique(by)
+        return rows.n_unique(list(dict.fromkeys([*by, name]))) - groups < 0.1 * (len(rows) - groups)
 
     def _is_written_time(self, name: str) -> bool:
         head = self.cells[name].drop_nulls().head(200)
@@ -213,39 +246,17 @@ def _rank(name: str, role: str) -> int | None:
     return None
 
 
+def _alone(cells: pl.Series) -> RawTable:
+    return RawTable("the log", [cells.name], cells.to_frame())
+
+
 def _elements(values: pl.Series) -> pl.Series:
     return as_text(values).str.split(LIST_SEPARATOR).head(_SAMPLE_ROWS).explode().head(_SAMPLE_ROWS).replace("", None)
 
 
-def has_header(table: RawTable) -> bool:
-    """False if the row that was taken for one has no known name, and looks like the rows below it."""
-    names = table.header
-    # Parquet and JSON always have names, and count their first row of data as line 1.
-    has_lines = table.rows[LINE].min() != 1
-    if names == [str(place) for place in range(len(names))] or not has_lines:
-        return True
-    known = (name for name in names if any(_rank(name, role) is not None for role in _NAMES if role not in _OFFERED))
-    if any(not re.search(r"\d", name) and not _recurs(table, name) for name in known):
-        return True
-
-    def shape(cells: pl.Series) -> pl.Series:
-        return cells.str.replace_all(r"\d+", "0")
-
-    shapes = {name: shape(as_text(table.rows[name]).head(1000)) for name in names if name}
-    alike = [bool(re.search(r"\d", name)) and shape(pl.Series([name]))[0] in each for name, each in shapes.items()]
-    return not (any(re.fullmatch(r"[\d.,:/ -]+", name) or _recurs(table, name) for name in names if name) or all(alike))
+def is_known_name(name: str) -> bool:
+    return any(_rank(name, role) is not None for role in _NAMES if role not in _OFFERED)
 
 
-def _recurs(table: RawTable, name: str) -> bool:
-    """Whether the name is also a value in its column, other than in a repeat of the header."""
-    same = table.rows.select(pl.col(each).cast(pl.String) == each for each in dict.fromkeys(table.header) if each)
-    return bool((same[name] & ~same.select(pl.all_horizontal(pl.all())).to_series()).any())
-
-
-def is_a_list_a_line(table: RawTable) -> bool:
-    """Whether a file without a header has a line per user, whose other cells all come from one pool of items."""
-    if len(table.faults) > 0.2 * len(table.rows):
-        return bool(table.faults["text"].str.contains(r"^[\w\s,;|\x1e-]+$").all())
-    first, *others = (as_text(table.rows[name]) for name in table.header)
-    pool = pl.concat(others).n_unique()
-    return len(others) > 3 and first.is_unique().all() and 11 < pool < sum(each.n_unique() for each in others) / 2
+def suits(name: str, role: str) -> bool:
+    return _rank(name, role) is not None

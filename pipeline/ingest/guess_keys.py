@@ -11,7 +11,7 @@ from pipeline.config.errors import InputError
 from pipeline.config.study import NO_USER, UNKNOWN
 from pipeline.config.wording import listed
 from pipeline.ingest.guess_columns import Columns
-from pipeline.ingest.kinds import is_dislike, is_purchase, meaning_of
+from pipeline.ingest.kinds import is_dislike, is_purchase, is_undoing, meaning_of
 from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.raw import RawTable
 
@@ -99,12 +99,18 @@ def time_lines(columns: Columns) -> Iterator[Line]:
         yield Line("time", names[0] if len(names) == 1 else names, str(doubt), used=False, doubt=True)
         yield Line("time_format", "%d/%m/%Y", used=False)
     else:
-        yield Line("time", names[0] if len(names) == 1 else names)
+        others = [name for name in columns.times if name not in names]
+        comment = f"taken for the event's own time. The rows are also dated by {listed(others)}" if others else ""
+        differs = any(isinstance(columns.times[name], InputError) or columns.lead(name, names[0]) for name in others)
+        yield Line("time", names[0] if len(names) == 1 else names, comment, doubt=differs)
         yield from [Line("time_format", layout)] * bool(layout)
 
 
-def event_lines(column: str, events: pl.Series) -> dict[str, Line]:
-    """Only the kinds that are known to be clicks count, so a new or unknown kind never does."""
+def event_lines(column: str, events: pl.Series, *, is_named: bool) -> dict[str, Line]:
+    """Only the kinds that are known to be clicks count, so a new or unknown kind never does.
+
+    What is neither a click nor a showing is left out by a `where`, since its item may be a search term or a page.
+    """
     kinds = events.drop_nulls().str.to_lowercase()
     counts = dict(kinds.value_counts().sort("count", events.name, descending=True).rows())
     spellings = {kind.lower(): kind for kind in events.drop_nulls().unique().sort()}
@@ -125,7 +131,13 @@ def event_lines(column: str, events: pl.Series) -> dict[str, Line]:
         comment = f"{seen}. Which are clicks cannot be told: write them as in {among(list(counts)[-1:])}"
         return {"click": Line("click", UNKNOWN, comment, doubt=True)}
     left_out = f". The meaning of {listed(unknown)} is not known, so they are not counted" if unknown else ""
-    lines = {"click": Line("click", among(clicks), seen + left_out, doubt=bool(unknown))}
+    # Where only its values make it the column of events, they may answer another question.
+    is_doubted = bool(unknown) or (not is_named and len(clicks) < len(counts))
+    lines = {"click": Line("click", among(clicks), seen + left_out, doubt=is_doubted)}
+    kept = [kind for kind in counts if meanings[kind] and not is_undoing(spellings[kind])]
+    if others := len(events) - sum(counts[kind] for kind in kept):
+        comment = f"{others:,} rows of other kinds give no users and no items. To count a kind, add it here too"
+        lines["where"] = Line("where", among(kept), comment, doubt=events.has_nulls())
     # Beside a purchase, a like or a favourite is only a step on the way.
     bought = [kind for kind in likes if is_purchase(spellings[kind])]
     if disliked := [kind for kind in counts if is_dislike(spellings[kind])]:
@@ -138,11 +150,16 @@ def flag_lines(table: RawTable, columns: Columns, rating: str | None) -> dict[st
     lines = {}
     for role in ("rating", "click", "engaged", "like"):
         column = rating if role == "rating" else next(iter(columns.named(role)), None)
-        if column and (top := _largest(table, column)):
-            scale = 5 if top <= 5 else 10 if top <= 10 else top
-            test = "> 0" if role != "rating" or top <= 1 else f">= {0.8 * scale:g}"
-            key = "like" if role == "rating" else role
-            lines[key] = Line(key, f"{sql(column)} {test}", is_goal=key == "like" and is_purchase(column))
+        numbers = _numbers(table, column) if column else pl.Series(dtype=pl.Float64)
+        if not column or not (top := numbers.quantile(1.0)):
+            continue
+        if role != "rating":
+            lines[role] = Line(role, f"{sql(column)} > 0", is_goal=role == "like" and is_purchase(column))
+        elif numbers.n_unique() > 1:
+            scale = math.ceil(top)
+            least = math.ceil(4 * scale / 5) if (numbers % 1 == 0).all() else 4 * scale / 5
+            comment = f"the top of a scale that seems to run from {numbers.quantile(0.0):g} to {scale}"
+            lines["like"] = Line("like", f"{sql(column)} >= {least:g}", comment, doubt=scale not in (1, 5, 10))
     return lines
 
 
@@ -150,7 +167,7 @@ def joined(events: dict[str, Line], flags: dict[str, Line]) -> dict[str, Line]:
     """A like makes a click, so where the kinds of event say what is one, a flag or a rating counts only among those."""
     click = events.get("click")
     if click is None or not click.used or click.value == UNKNOWN or "click" in flags:
-        return events | flags
+        return {key: line for key, line in events.items() if key != "where"} | flags
     return {key: line._replace(value=f"{line.value} AND {click.value}") for key, line in flags.items()} | events
 
 
@@ -193,10 +210,10 @@ def _quoted(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _largest(table: RawTable, column: str) -> float | None:
-    """None unless the column holds numbers."""
+def _numbers(table: RawTable, column: str) -> pl.Series:
+    """There are none unless nearly all of the column's cells are numbers."""
     try:
         numbers, wrong = read_numbers(table, table.column(column), "")
     except InputError:
-        return None
-    return None if wrong.sum() > 0.01 * len(wrong) else numbers.quantile(1.0)
+        return pl.Series(dtype=pl.Float64)
+    return numbers.clear() if wrong.sum() > 0.01 * len(wrong) else numbers.drop_nulls()

@@ -13,9 +13,9 @@ from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec, Items
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
 from pipeline.ingest.layouts import read_table
-from pipeline.ingest.numbers import present, read_numbers
-from pipeline.ingest.raw import RawTable
-from pipeline.ingest.times import read_times
+from pipeline.ingest.numbers import read_numbers
+from pipeline.ingest.raw import RawTable, present
+from pipeline.ingest.times import read_dates, read_times
 from pipeline.scoring.request import LIST_SEPARATOR
 from pipeline.sources.file_stages import local_files
 from pipeline.storage.job import Job
@@ -94,8 +94,8 @@ def _kept(table: RawTable, column: str, spec: Items) -> list[pl.Expr]:
 
 def _published(table: RawTable, spec: Items) -> pl.Series:
     cells = table.column(spec.published)
-    times = read_times(cells, spec.time_format, f"{table.name}, column '{spec.published}'")
-    if (wrong := times.is_null() & present(cells).is_not_null()).any():
+    times, wrong = read_dates(cells, spec.time_format, f"{table.name}, column '{spec.published}'")
+    if wrong.any():
         raise InputError(
             f"{table.name}, line {table.line_of(wrong)}: '{cells.filter(wrong)[0]}' is not a time. Set `time_format`."
         )

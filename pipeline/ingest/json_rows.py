@@ -1,53 +1,99 @@
-"""JSON Lines, or one JSON array of objects."""
+"""Rows of JSON: a line each, or one array of objects, which an object may wrap."""
 
 import io
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import polars as pl
 
 from pipeline.config.errors import InputError
+from pipeline.config.findings import Finding
 from pipeline.ingest.raw import FAULT_COLUMNS, LINE, LIST_SEPARATOR, RawTable, keep_wanted
 
 # Numbers stay as written, so that an id of 20 digits loses none.
-_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 
-def read_json_rows(name: str, data: bytes, wanted: Sequence[str] | None, earlier: int = 0) -> RawTable:
+def read_json(name: str, data: bytes, wanted: Sequence[str] | None, earlier: int, *, may_wrap: bool) -> RawTable:
     """In an array, an object's place stands for its line."""
+    findings: list[Finding] = []
+    array = _array(name, data) if data[:100].lstrip().startswith(b"[") else None
+    if array is None and may_wrap and not earlier:
+        array, findings = _unwrapped(name, data, wanted)
+    lines = enumerate(io.BytesIO(data) if array is None else array, earlier + 1)
+    table = read_objects(name, lines, wanted, are_decoded=array is not None)
+    if not table.header:
+        raise InputError(
+            f"{name} is neither JSON Lines, which has one object on each line, nor an array of objects, "
+            "nor an object that holds such an array."
+        )
+    return replace(table, findings=findings)
+
+
+def read_objects(
+    name: str, lines: Iterator[tuple[int, Any]], wanted: Sequence[str] | None, *, are_decoded: bool
+) -> RawTable:
+    """A row for each numbered object, and a column for each field at any depth."""
     header: dict[str, Any] = {}
     joined: set[str] = set()
     pieces, faults = [pl.DataFrame(schema={LINE: pl.Int64})], []
-    is_array = data[:100].lstrip().startswith(b"[")
-    lines: Iterator[tuple[int, Any]] = enumerate(_elements(name, data) if is_array else io.BytesIO(data), earlier + 1)
     while chunk := list(islice(lines, 100_000)):
         records = {}
         for number, line in chunk:
             try:
-                records[number] = record = _flat({**(line if is_array else _decode(line.decode()))})
+                records[number] = record = _flat({**(line if are_decoded else DECODER.decode(line.decode()))})
                 header.update(record)
             except (ValueError, TypeError, RecursionError):
-                if text := json.dumps(line) if is_array else line.decode().strip():
-                    faults.append((number, "is not a JSON object" + " on one line" * (not is_array), text))
+                if text := json.dumps(line) if are_decoded else line.decode().strip():
+                    faults.append((number, "is not a JSON object" + " on one line" * (not are_decoded), text))
         columns = {key: [_cell(record.get(key)) for record in records.values()] for key in keep_wanted(header, wanted)}
         joined.update(key for key in columns if any(type(record.get(key)) is list for record in records.values()))
         types = {LINE: pl.Int64, **dict.fromkeys(columns, pl.String)}
         pieces.append(pl.DataFrame({LINE: list(records), **columns}, types))
-    if not header:
-        raise InputError(f"{name} is neither JSON Lines, which has one object on each line, nor an array of objects.")
     rows = pl.concat(pieces, how="diagonal")
     return RawTable(
         name, list(header), rows, pl.DataFrame(faults, FAULT_COLUMNS, orient="row"), joined=frozenset(joined)
     )
 
 
-def _elements(name: str, data: bytes) -> Iterator[Any]:
+def _array(name: str, data: bytes) -> list[Any]:
     try:
-        return iter(_decode(data.decode()))
+        return list(DECODER.decode(data.decode()))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}.") from None
+
+
+def _unwrapped(name: str, data: bytes, wanted: Sequence[str] | None) -> tuple[list[Any] | None, list[Finding]]:
+    """The rows of a file that is one object: its array with most of the wanted fields, or else its longest."""
+    try:
+        whole = DECODER.decode(data.decode())
+        arrays = dict(_arrays_in(whole))
+    except (ValueError, RecursionError):
+        return None, []
+
+    def matches(records: list[Any]) -> int:
+        return len(keep_wanted({key for each in records if type(each) is dict for key in _flat(each)}, wanted))
+
+    scores = {key: matches(rows[:1000]) if wanted else len(rows) for key, rows in arrays.items()}
+    best = [key for key in scores if scores[key] == max(scores.values())]
+    # JSON Lines of one line is one object too, and the study then names that object's own fields.
+    if not best or (wanted and matches([whole]) >= max(scores[best[0]], 1)):
+        return None, []
+    several = f"{name} holds several arrays of objects ({', '.join(arrays)})"
+    if len(best) > 1:
+        raise InputError(f"{several}, and which has the rows cannot be told. Save that one as a file of its own.")
+    return arrays[best[0]], [Finding("several arrays", f"{several}. Only {best[0]} was read.")] * (len(arrays) > 1)
+
+
+def _arrays_in(value: Any, path: str = "") -> Iterator[tuple[str, list[Any]]]:
+    if type(value) is dict:
+        for key, each in value.items():
+            yield from _arrays_in(each, f"{path}.{key}" if path else key)
+    elif type(value) is list and any(type(each) is dict for each in value):
+        yield path, value
 
 
 def _flat(record: dict[str, Any]) -> dict[str, Any]:
@@ -67,4 +113,8 @@ def _cell(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         # JSON can spell half a character, which UTF-8 cannot.
         return value if value is None or value.isascii() else value.encode(errors="replace").decode()
-    return LIST_SEPARATOR.join(_cell(each) or "" for each in value) if isinstance(value, list) else json.dumps(value)
+    return (
+        LIST_SEPARATOR.join(_cell(each) or "" for each in value)
+        if isinstance(value, list)
+        else json.dumps(value, default=str)
+    )

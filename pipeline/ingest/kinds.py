@@ -18,12 +18,13 @@ EVENT_COLUMNS = [
 ]
 _PURCHASES = r"purchas\w+|buy|bought|order(s|ed)?|transaction|convert\w*|conversions?|booked|booking"
 _DISLIKES = r"dislike[ds]?|not interested|hid(e|den)|down ?vot\w+|vote down|thumbs? ?down|hate[ds]?"
+_SHOWINGS = r"impr\w*|imp|shown?|expos\w+|display\w*|served|item list|list viewed|view promotion|skip\w*"
+_UNDOINGS = r"un(lik|fav|follow|subscrib|sav|bookmark|watch|star)\w*|remov\w+|delet\w+|refund\w*|return\w*|cancel\w*"
 # Matched against whole words of the name. The earlier meaning wins, so `remove_from_cart` is no click.
 _WORDS: dict[Meaning, str] = {
     "no click": (
-        r"impr\w*|imp|shown?|expos\w+|display\w*|served|item list|list viewed|view promotion|skip\w*|dis(lik|miss)\w*"
-        r"|un(lik|fav|follow|subscrib|sav|bookmark|watch|star|click)\w*|remov\w+|delet\w+|hid(e|den)|block\w*|report\w*"
-        r"|refund\w*|return\w*|cancel\w*|down ?vot\w+|vote down|thumbs? ?down|not|no|non|ignor\w+|reject\w*|hate\w*"
+        rf"{_SHOWINGS}|{_UNDOINGS}|dis(lik|miss)\w*|unclick\w*|hid(e|den)|block\w*|report\w*"
+        r"|down ?vot\w+|vote down|thumbs? ?down|not|no|non|ignor\w+|reject\w*|hate\w*"
     ),
     "like": rf"like[ds]?|lov(e|ed)|{_PURCHASES}|fav\w*|up ?vot\w+|thumbs? ?up",
     "click": (
@@ -56,6 +57,15 @@ def is_purchase(name: str) -> bool:
 
 def is_dislike(name: str) -> bool:
     return bool(re.search(rf"\b({_DISLIKES})\b", _words_in(name)))
+
+
+def is_showing(name: str) -> bool:
+    return bool(re.search(rf"\b({_SHOWINGS})\b", _words_in(name)))
+
+
+def is_undoing(name: str) -> bool:
+    """Whether it takes an earlier event back, and so is neither a click nor a showing."""
+    return bool(re.search(rf"\b({_UNDOINGS})\b", _words_in(name)))
 
 
 def _words_in(name: str) -> str:

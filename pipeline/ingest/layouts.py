@@ -1,15 +1,23 @@
 """Files that are not a row per event or per item, reshaped until they are."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
 
 from pipeline.config.errors import InputError
+from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec
+from pipeline.config.wording import listed
+from pipeline.ingest.delimited import read_delimited
 from pipeline.ingest.files import READING_ERRORS, read_file, read_text
-from pipeline.ingest.raw import LINE, RawTable, keep_wanted
+from pipeline.ingest.numbers import read_numbers
+from pipeline.ingest.raw import LINE, SUM_NAME, RawTable, as_text, keep_wanted, present
+
+BLOCK_HEADING = r"^\s*([^,;|\t]+):[,;|\s]*$"
 
 
 def read_table(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -> RawTable:
@@ -48,6 +56,62 @@ def _lists(path: Path, name: str, spec: FileSpec) -> RawTable:
     return replace(table, rows=rows.filter(pl.col("item").list.len() > 0))
 
 
+def _wide(of_rows: str, of_columns: str, path: Path, name: str, spec: FileSpec) -> RawTable:
+    table = melted(read_file(path, name, spec, None), spec.decimal)
+    return replace(table, rows=table.rows.rename({"row": of_rows, "column": of_columns}))
+
+
+def row_labels(table: RawTable) -> str:
+    """The column that names a wide table's rows: the first, unless that is an index which pandas or R put before it."""
+    first, *others = table.header
+    return others[0] if not first and others and table.text(others[0]).is_unique().all() else first
+
+
+def melted(table: RawTable, decimal: str) -> RawTable:
+    """A `row`, a `column` and a `rating` for each cell that is neither empty nor 0. A cross or a yes is 1.
+
+    Sums are left out, and so are columns of words, such as a name beside the id.
+    """
+    label = row_labels(table)
+    names = [name for name in table.header if name and name != label]
+    if not names:
+        raise InputError(f"{table.name} has one column, and its `layout` needs one for each item or user.")
+    cells = pl.concat(
+        pl.DataFrame({LINE: table.rows[LINE], "rating": as_text(table.column(name))})
+        .filter(pl.col("rating") != "0")
+        .with_columns(column=pl.lit(name))
+        for name in names
+    )
+    marks = present(cells["rating"]).str.replace(r"^[xX✓✔]$", "1")
+    numbers, wrong = read_numbers(table, marks, decimal)
+    cells = cells.with_columns(rating=as_text(numbers).fill_null(marks), wrong=wrong).drop_nulls("rating")
+    is_aside = (pl.mean("wrong").over("column") > 0.5) | pl.col("column").str.contains(SUM_NAME)
+    aside = cells.filter(is_aside)["column"].unique(maintain_order=True).to_list()
+    findings = (
+        [Finding("columns left out", f"{table.name}: words or sums are left out, under {listed(aside)}.")]
+        if aside
+        else []
+    )
+    labels = pl.DataFrame({LINE: table.rows[LINE], "row": table.text(label)})
+    rows = labels.join(cells.filter(~is_aside, pl.col("rating") != "0"), LINE, maintain_order="left_right")
+    rows = rows.filter(~pl.col("row").str.contains(SUM_NAME).fill_null(False)).drop("wrong")
+    return replace(table, rows=rows, findings=[*table.findings, *findings], ends_open=False)
+
+
+def _blocks(path: Path, name: str, spec: FileSpec) -> RawTable:
+    """A line such as `17:` names the item of the lines below it, which start with their user."""
+    data, findings = read_text(path, name, spec.encoding)
+    lines = pl.Series([data.decode()]).str.replace_all(r"\r\n?", "\n").str.split("\n").explode()
+    items = lines.str.extract(BLOCK_HEADING)
+    body = lines.set(items.is_not_null(), "")
+    first = next((line.strip() for line in body if line.strip()), "")
+    width = len(re.split(r"[,;|\t]" if re.search(r"[,;|\t]", first) else " +", first))
+    columns = spec.columns or ("user", *(f"column_{place + 1}" for place in range(1, width)))
+    table = read_delimited(name, body.str.join("\n").item().encode(), spec.but(columns=columns), None)
+    rows = table.rows.with_columns(item=items.forward_fill().gather(table.rows[LINE] - 1))
+    return replace(table, rows=rows, findings=findings, ends_open=False)
+
+
 def _recbole(path: Path, name: str, spec: FileSpec) -> RawTable:
     """Headers read `name:type`."""
     table = read_file(path, name, spec.but(separator=spec.separator or "\t"), None)
@@ -62,8 +126,8 @@ def _mind(path: Path, name: str, spec: FileSpec) -> RawTable:
 def _mind_slates(path: Path, name: str, spec: FileSpec) -> RawTable:
     """`impressions` lists what was shown, as `N1-0 N2-1`."""
     table = _mind(path, name, spec)
-    listed = pl.col("impressions").str.extract_all(r"\S+")
-    shown = table.rows.drop("history").with_columns(listed).explode("impressions")
+    slates = pl.col("impressions").str.extract_all(r"\S+")
+    shown = table.rows.drop("history").with_columns(slates).explode("impressions")
     if not shown["impressions"].str.contains("-[01]$").any():
         raise InputError(f"{name} has no click labels, as in MIND's test set. Name the train and dev folders only.")
     rows = shown.select(
@@ -108,6 +172,9 @@ def _ebnerd_history(path: Path, name: str, spec: FileSpec) -> RawTable:
 
 _LAYOUTS: dict[str, Callable[[Path, str, FileSpec], RawTable]] = {
     "lists": _lists,
+    "item-columns": partial(_wide, "user", "item"),
+    "user-columns": partial(_wide, "item", "user"),
+    "blocks": _blocks,
     "vectors": _vectors,
     "matrix": _matrix,
     "recbole": _recbole,

@@ -63,7 +63,7 @@ class FileRecord(Record):
 
 def ingest_stages(workspace: Workspace, source: Source) -> FileStages[FileRecord]:
     """The stages of a source's files."""
-    return FileStages(workspace, "ingest", FileRecord, partial(_ingest, source), 7, source.but(path=(), part=None))
+    return FileStages(workspace, "ingest", FileRecord, partial(_ingest, source), 8, source.but(path=(), part=None))
 
 
 def _ingest(source: Source, path: Path, name: str, folder: Path) -> FileRecord:

@@ -3,9 +3,8 @@
 import polars as pl
 
 from pipeline.config.errors import InputError
-from pipeline.ingest.raw import RawTable, as_text
+from pipeline.ingest.raw import RawTable, as_text, present
 
-MISSING = ["na", "n/a", "#n/a", "nan", "null", "none", "nil", "-", "\\n"]
 _FLAGS = {
     **dict.fromkeys(["true", "t", "yes", "y", "wahr", "vrai", "verdadero"], "1"),
     **dict.fromkeys(["false", "f", "no", "n", "falsch", "faux", "falso"], "0"),
@@ -17,12 +16,6 @@ _EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 def _spelling(decimal: str) -> str:
     grouping = ",.".replace(decimal, "")
     return rf"^[+-]?(\d*|\d{{1,3}}([{grouping}]\d{{3}})+)([{decimal}]\d*)?(e[+-]?\d+)?$"
-
-
-def present(values: pl.Series) -> pl.Series:
-    """Text with null for every spelling of "no value". Ids never pass through here: `NA` is a good id."""
-    text = as_text(values)
-    return text.set(text.str.to_lowercase().is_in(MISSING).fill_null(False), None)
 
 
 def read_numbers(table: RawTable, values: pl.Series, decimal: str) -> tuple[pl.Series, pl.Series]:

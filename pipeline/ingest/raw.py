@@ -11,7 +11,10 @@ from pipeline.config.findings import Finding
 from pipeline.scoring.request import LIST_SEPARATOR
 
 LINE = "\0line"
+SUM_NAME = r"(?i)^((grand |sub)?totals?|sum|summe):?$"
+MISSING = ["na", "n/a", "#n/a", "nan", "null", "none", "nil", "-", "\\n"]
 _LIST_VALUE = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]{}][^,\[\]{}]*"""
+_TUPLE = r"""(?s)^c?\((['"].*|)\)$"""
 FAULT_COLUMNS = pl.Schema({Col.LINE: pl.Int64(), Col.REASON: pl.String(), Col.TEXT: pl.String()})
 
 
@@ -72,7 +75,8 @@ class RawTable:
     def with_lists_in(self, columns: Iterable[str]) -> "RawTable":
         """Those of these columns whose cells spell lists, as in ['jazz', 'folk'], become lists."""
         cells = (self.column(name) for name in columns if self.has(name))
-        spelled = {each.name: each for each in cells if each.dtype == pl.String and _spells_lists(as_text(each))}
+        texts = (present(each).str.replace(_TUPLE, "[$1]") for each in cells if each.dtype == pl.String)
+        spelled = {each.name: each for each in texts if _spells_lists(each)}
         values = pl.element().str.strip_chars().str.replace(r"""(?s)^'(.*)'$|^"(.*)"$""", "$1$2")
         lists = (each.str.extract_all(_LIST_VALUE).list.eval(values) for each in spelled.values())
         return replace(self, rows=self.rows.with_columns(*lists))
@@ -82,8 +86,14 @@ class RawTable:
 
 
 def _spells_lists(cells: pl.Series) -> bool:
-    """As Python, JSON, NumPy and PostgreSQL write them."""
-    return bool(cells.count() and cells.str.contains(r"(?s)^\[.*\]$|^\{[^:]*\}$").all())
+    """As Python, JSON, NumPy and PostgreSQL write them. Among them, a lone value may stand bare."""
+    return 2 * cells.str.contains(r"(?s)^\[.*\]$|^\{[^:]*\}$").sum() > cells.count()
+
+
+def present(values: pl.Series) -> pl.Series:
+    """Text with null for every spelling of "no value". Ids never pass through here: `NA` is a good id."""
+    text = as_text(values)
+    return text.set(text.str.to_lowercase().is_in(MISSING).fill_null(False), None)
 
 
 def as_text(values: pl.Series) -> pl.Series:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import IO
 
 from pipeline.config.study import FileSpec
-from pipeline.ingest.files import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES, as_input_errors, read_lines, with_partitions
+from pipeline.ingest.files import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES, as_input_errors, completed, read_lines
+from pipeline.ingest.json_cells import with_parents
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.packed import opened, refuse_bomb
 from pipeline.ingest.parquet import parquet_slices
@@ -18,26 +19,28 @@ _LONGEST_ROW = 2**20
 
 def read_slices(path: Path, name: str, spec: FileSpec, wanted: Sequence[str]) -> Iterator[RawTable]:
     """Parquet, and text with a row on each line. Any other file is one slice."""
+    columns = with_parents(wanted)
     with as_input_errors(name):
         if not spec.layout and path.suffix.lower() in PARQUET_SUFFIXES:
-            yield from (with_partitions(table, wanted) for table in parquet_slices(path, name, wanted))
+            yield from (completed(table, wanted) for table in parquet_slices(path, name, columns))
         elif not spec.layout and _is_many_lines(path):
-            yield from (with_partitions(table, wanted) for table in _text_slices(path, name, spec, wanted))
+            yield from (completed(table, wanted) for table in _text_slices(path, name, spec, columns))
         else:
             yield read_table(path, name, spec, wanted)
 
 
 def _is_many_lines(path: Path) -> bool:
-    """Zero bytes mean UTF-16, and a bracket one JSON array. Neither can be cut at a newline."""
+    """Zero bytes mean UTF-16, and a bracket or an open brace one JSON value. Neither can be cut at a newline."""
     with opened(path) as (file, unpacked):
         if Path(unpacked).suffix.lower() in (*PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES):
             return False
         start = file.read(SLICE_BYTES)
-    is_array = start[:100].lstrip(codecs.BOM_UTF8 + b" \t\r\n").startswith(b"[")
-    return len(start) == SLICE_BYTES and b"\n" in start and b"\0" not in start and not is_array
+    first = start.lstrip(codecs.BOM_UTF8 + b" \t\r\n").partition(b"\n")[0].rstrip()
+    is_one_value = first.startswith(b"[") or (first.startswith(b"{") and not first.endswith(b"}"))
+    return len(start) == SLICE_BYTES and b"\n" in start and b"\0" not in start and not is_one_value
 
 
-def _text_slices(path: Path, name: str, spec: FileSpec, wanted: Sequence[str]) -> Iterator[RawTable]:
+def _text_slices(path: Path, name: str, spec: FileSpec, wanted: Sequence[str] | None) -> Iterator[RawTable]:
     lines = size = 0
     with opened(path) as (file, unpacked):
         while data := _whole_rows(file):

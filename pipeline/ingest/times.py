@@ -7,8 +7,7 @@ import polars as pl
 
 from data_contracts.schemas import Time
 from pipeline.config.errors import InputError
-from pipeline.ingest.numbers import present
-from pipeline.ingest.raw import RawTable, as_text, fold
+from pipeline.ingest.raw import RawTable, as_text, fold, present
 
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S%.f %p", " %I:%M %p")
 _YEARS = ("%Y", "%y")
@@ -47,6 +46,24 @@ def read_times(values: pl.Series, time_format: str, where: str) -> pl.Series:
     if not len(written):
         return times
     return times.fill_null(text.replace_strict(written, _from_words(written, where), default=None, return_dtype=Time))
+
+
+def read_dates(values: pl.Series, time_format: str, where: str) -> tuple[pl.Series, pl.Series]:
+    """Times that may also be a bare year or month, as a date of publication may, and which cells are no time.
+
+    A log's own times are not read so, since a log that counts 1, 2, 3 passes through the years.
+    """
+    text = present(values)
+    parts = text.str.extract_groups(r"^(-?\d{1,4})(?:[.,]0+|[-/](0?[1-9]|1[0-2]))?$")
+    year, month = (parts.struct[place].cast(pl.Int32) for place in range(2))
+    if time_format in ("epoch", "spreadsheet") or 2 * year.is_between(1000, 2100).sum() <= year.count():
+        times = read_times(values, time_format, where)
+        return times, times.is_null() & text.is_not_null()
+    # Catalogues write 0 or -1 for a year that is not known.
+    starts = pl.select(pl.when(year > 0).then(pl.datetime(year, month.fill_null(1), 1, time_unit="us"))).to_series()
+    others = text.set(year.is_not_null(), None)
+    times = read_times(others, time_format, where)
+    return times.fill_null(starts), times.is_null() & others.is_not_null()
 
 
 def read_event_times(table: RawTable, columns: Sequence[str], time_format: str) -> pl.Series:

@@ -156,6 +156,29 @@ def test_tags_come_from_cells_or_from_rows_of_a_file_of_their_own(tmp_path):
         assert [*vectors["007"], *vectors["7"]] == pytest.approx([0.5**0.5, 0.5**0.5, 1, 0])
 
 
+@pytest.mark.parametrize("separator", ["", ",", "|"])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["['jazz', 'folk, old']", "['Folk, old']", "[]"],
+        ['["jazz","folk, old"]', '["folk, old"]', "NaN"],
+        ["('jazz', 'folk')", "('folk',)", "()"],
+        ["{jazz,folk}", "folk", "{}"],
+    ],
+)
+def test_a_list_in_a_cell_is_its_tags(cells, separator, tmp_path):
+    items = {"id": IDS[:3], "tags": cells}
+    _, vectors, gaps = extract(tmp_path, items, kind="tags", column="tags", separator=separator)
+    assert [*vectors["007"], *vectors["7"]] == pytest.approx([0.5**0.5, 0.5**0.5, 1, 0])
+    assert IDS[2] in gaps
+
+
+def test_equal_values_in_different_columns_are_different_tags(tmp_path):
+    items = {"id": IDS[:3], "vegan": [True, False, True], "spicy": [False, True, True]}
+    _, vectors, _ = extract(tmp_path, items, kind="tags", column=["vegan", "spicy"])
+    assert [np.dot(vectors[IDS[0]], vectors[other]) for other in IDS[1:3]] == pytest.approx([0, 0.5])
+
+
 def test_vectors_come_from_a_column_several_columns_or_npy_files(tmp_path):
     items = {"id": IDS[:2], "vector": ["[3, 4]", "[0, 0]"], "x": [3, 0], "y": [4, 0]}
     np.save(tmp_path / "007.npy", [3, 4])

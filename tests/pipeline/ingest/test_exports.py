@@ -201,7 +201,9 @@ def test_only_kinds_that_are_clicks_count_and_all_are_listed(clicks, others, tmp
     assert tables.record.data.clicks == 200
     assert all(f"{kind.lower()} (100)" in study for kind in kinds[:4])
     seen = {event.kind: (event.rows, event.clicks) for event in tables.record.kinds}
-    assert seen == dict.fromkeys(clicks, (100, 100)) | dict.fromkeys(others, (100, 0))
+    assert seen == dict.fromkeys(clicks, (100, 100)) | dict.fromkeys(
+        set(others) - {"remove_from_cart", "xyzzy"}, (100, 0)
+    )
 
 
 def test_dislikes_that_count_as_clicks_are_a_warning(tmp_path):
