@@ -49,7 +49,8 @@ _NAMES = {
 }
 # These match words that a cell may hold too, so they do not show that a row is a header.
 _OFFERED = ("quantity", "price", "total", "context", "afterwards")
-_NOT_AN_EVENTS_TIME = "birth|dob|releas|publi|regist|signup|joined|expir|launch|sessionstart"
+_NOT_AN_EVENTS_TIME = "birth|dob|releas|publi|regist|signup|joined|expir|launch"
+_OF_AN_EARLIER_EVENT = "session|last|prev"
 _CLOCK = r"^(1899-12-3\d )?\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?$"
 _WRITTEN_TIME = (
     r"^\[?([A-Za-z]{3,9},? +){0,2}\d{1,4}(st|nd|rd|th)?[-./ ,]+(\d\d?|[A-Za-z]{3,9})[-./ ,:]+\d{1,4}(\b|T)"
@@ -149,11 +150,13 @@ class Columns:
         """
         few = [name for name in self.names if self.cells[name].n_unique() <= MOST_KINDS and self.filled(name)]
         kinds = {name: self.cells[name].drop_nulls().unique() for name in few}
-        known = {name: sum(map(bool, map(meaning_of, each))) / len(each) for name, each in kinds.items()}
-        likely = [name for name in few if known[name] >= 0.5 and _rank(name, "item") is _rank(name, "user") is None]
-        likely = [
-            name for name in likely if any(meaning_of(k) in ("click", "like") or is_showing(k) for k in kinds[name])
-        ]
+
+        def names_events(name: str) -> bool:
+            known = [kind for kind in kinds[name] if meaning_of(kind)]
+            share = max(len(known) / len(kinds[name]), int(self.cells[name].is_in(known).sum()) / len(self.cells[name]))
+            return share >= 0.5 and any(meaning_of(kind) != "no click" or is_showing(kind) for kind in known)
+
+        likely = [name for name in few if names_events(name) and _rank(name, "item") is _rank(name, "user") is None]
         named = [name for name in self.named("event") if name in few]
         return next((name for name in (*named, *sorted(likely, key=lambda name: -len(kinds[name])))), None)
 
@@ -185,7 +188,7 @@ class Columns:
 
     @cached_property
     def _earliest_time(self) -> str | None:
-        """What follows an event, such as its shipping, is dated later. So is the event than its user, item or visit."""
+        """What follows an event, such as its shipping, is dated later. A date of the user, item or visit is no rival."""
         best = next(iter(self.times), None)
         full = [name for name, count in self.times.items() if isinstance(count, int) and self.filled(name) >= 0.9]
         if best not in full or len(full) < 2:
@@ -193,13 +196,13 @@ class Columns:
         visit = self.session if self.session and not re.fullmatch(_ORDER, _bare(self.session)) else None
         owners = list(filter(None, (self.id_column("user"), self.id_column("item"), visit)))
         best, *others = [name for name in full if not any(self._is_settled(name, [by]) for by in owners)] or full
-        for name in others:
+        for name in (name for name in others if not re.search(_OF_AN_EARLIER_EVENT, _bare(name))):
             best = name if self.lead(name, best) > 0 else best
         return best
 
     def lead(self, name: str, other: str) -> int:
         """On how many more rows a column of times is before the other than after it. It is 0 for its own date."""
-        times = [read_event_times(_alone(self.first_rows[each]), [each], "") for each in (name, other)]
+        times = [read_event_times(_alone(as_text(self._table.rows[each])), [each], "") for each in (name, other)]
         has_clock = [bool((each != each.dt.truncate("1d")).any()) for each in times]
         if has_clock[0] != has_clock[1]:
             # The date may be that of any zone, which is up to 14 hours away.

@@ -93,14 +93,15 @@ def anonymous_line(users: pl.Series) -> Iterator[Line]:
 def time_lines(columns: Columns) -> Iterator[Line]:
     names, layout = columns.time_columns()
     doubt = columns.times.get(names[0]) if names else None
+    others = [name for name in columns.times if name not in names]
+    also = f"The rows are also dated by {listed(others)}" if others else ""
     if not names:
         yield Line("time", "timestamp", "no column holds times", used=False)
     elif isinstance(doubt, InputError):
-        yield Line("time", names[0] if len(names) == 1 else names, str(doubt), used=False, doubt=True)
+        yield Line("time", names[0] if len(names) == 1 else names, f"{doubt} {also}".strip(), used=False, doubt=True)
         yield Line("time_format", "%d/%m/%Y", used=False)
     else:
-        others = [name for name in columns.times if name not in names]
-        comment = f"taken for the event's own time. The rows are also dated by {listed(others)}" if others else ""
+        comment = also and f"taken for the event's own time. {also}"
         differs = any(isinstance(columns.times[name], InputError) or columns.lead(name, names[0]) for name in others)
         yield Line("time", names[0] if len(names) == 1 else names, comment, doubt=differs)
         yield from [Line("time_format", layout)] * bool(layout)

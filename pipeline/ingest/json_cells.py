@@ -51,9 +51,10 @@ def _with_fields_of(table: RawTable, column: str, wanted: Sequence[str] | None) 
     is_fault = pl.col(LINE).is_in(unreadable if wanted else [])
     reason = pl.lit(f"has no valid JSON in {column}").alias(Col.REASON)
     faults = rows.filter(is_fault).select(pl.col(LINE).alias(Col.LINE), reason, pl.col(column).alias(Col.TEXT))
+    place = table.header.index(column)
     return replace(
         table,
-        header=[*table.header, *names],
+        header=[*table.header[:place], *names, *table.header[place:]],
         rows=rows.filter(~is_fault),
         faults=pl.concat([table.faults, faults]),
         joined=table.joined | fields.joined.intersection(names),

@@ -20,12 +20,15 @@ DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 def read_json(name: str, data: bytes, wanted: Sequence[str] | None, earlier: int, *, may_wrap: bool) -> RawTable:
     """In an array, an object's place stands for its line."""
     findings: list[Finding] = []
-    array = _array(name, data) if data[:100].lstrip().startswith(b"[") else None
+    array = _whole(name, data) if data[:100].lstrip().startswith(b"[") else None
     if array is None and may_wrap and not earlier:
         array, findings = _unwrapped(name, data, wanted)
     lines = enumerate(io.BytesIO(data) if array is None else array, earlier + 1)
     table = read_objects(name, lines, wanted, are_decoded=array is not None)
     if not table.header:
+        # Where one object is broken, the decoder can say at which line.
+        if may_wrap and data.lstrip().startswith(b"{"):
+            _whole(name, data)
         raise InputError(
             f"{name} is neither JSON Lines, which has one object on each line, nor an array of objects, "
             "nor an object that holds such an array."
@@ -59,9 +62,9 @@ def read_objects(
     )
 
 
-def _array(name: str, data: bytes) -> list[Any]:
+def _whole(name: str, data: bytes) -> Any:
     try:
-        return list(DECODER.decode(data.decode()))
+        return DECODER.decode(data.decode())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}.") from None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
+from data_contracts import Col
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.config.study import FileSpec
@@ -94,8 +95,11 @@ def melted(table: RawTable, decimal: str) -> RawTable:
     )
     labels = pl.DataFrame({LINE: table.rows[LINE], "row": table.text(label)})
     rows = labels.join(cells.filter(~is_aside, pl.col("rating") != "0"), LINE, maintain_order="left_right")
-    rows = rows.filter(~pl.col("row").str.contains(SUM_NAME).fill_null(False)).drop("wrong")
-    return replace(table, rows=rows, findings=[*table.findings, *findings], ends_open=False)
+    rows = rows.filter(~pl.col("row").str.contains(SUM_NAME).fill_null(False))
+    reason = pl.format("has no number under {}", "column").alias(Col.REASON)
+    faults = rows.filter("wrong").select(pl.col(LINE).alias(Col.LINE), reason, pl.col("rating").alias(Col.TEXT))
+    rows, faults = rows.remove("wrong").drop("wrong"), pl.concat([table.faults, faults])
+    return replace(table, rows=rows, faults=faults, findings=[*table.findings, *findings], ends_open=False)
 
 
 def _blocks(path: Path, name: str, spec: FileSpec) -> RawTable:

@@ -68,6 +68,7 @@ EXPORTS = {
     "title-with-a-colon.csv": "Clicks:\n" + csv(USER, ITEM),
     "consent.csv": csv(USER, ITEM, newsletter=pl.lit(pl.Series(["Yes", "No", "No", "No"] * 100))),
     "payment.csv": csv(USER, ITEM, status=pl.lit(pl.Series(["paid", "paid", "paid", "not paid"] * 100))),
+    "mostly-unknown-kinds.csv": csv(USER, ITEM, type=pl.lit("view")) + "90,tea,search\n91,/,login\n91,/,logout\n",
     "other-kinds.csv": csv(USER, ITEM, event=pl.lit("View")) + "90,red kettle,Search\n91,/help,\n92,7,refund\n",
 }
 
@@ -76,6 +77,13 @@ EXPORTS = {
 def test_an_export_gives_its_events_and_nothing_else(name, tmp_path):
     data = drafted(tmp_path, {name: EXPORTS[name]})[1].record.data
     assert data.numbers | {"likes": 0, "rows": 400} == WHOLE | {"likes": 0}
+
+
+def test_a_cell_of_a_wide_table_that_is_no_number_is_rejected(tmp_path):
+    log = "id,a,b\nu,1,1\nv,#REF!,0\nw,1,no\n"
+    tables = ingested(tmp_path, log, {"layout": "item-columns", "max_rejected_share": 0.5})
+    assert tables.record.data.clicks == 3
+    assert table_of(tables, "rejected").select("line", "reason").rows() == [(3, "has no number under a")]
 
 
 def test_a_log_with_many_flags_and_one_row_a_user_is_not_wide(tmp_path):
@@ -91,9 +99,18 @@ def test_a_log_with_many_flags_and_one_row_a_user_is_not_wide(tmp_path):
         ({"ship_date": DAY + pl.duration(days=ROW % 3), "bought": TIME}, "bought", True),
         ({"member_date": pl.date(2020, 1, 1) + pl.duration(days=USER), "seen": TIME}, "seen", True),
         ({"created_at": pl.date(2020, 1, 1) + pl.duration(days=ITEM), "date": DAY}, "date", True),
+        ({"previous_visit": TIME - pl.duration(days=3), "ts": TIME}, "ts", True),
         ({"date": (TIME - pl.duration(hours=8)).dt.date(), "time_ms": TIME.dt.epoch("ms")}, "time_ms", False),
     ],
-    ids=["shipped", "delivered", "a date after a time", "the user's date", "the item's date", "its own local date"],
+    ids=[
+        "shipped",
+        "delivered",
+        "a date after a time",
+        "the user's date",
+        "the item's date",
+        "another event's",
+        "its own local date",
+    ],
 )
 def test_the_time_is_the_earliest_that_belongs_to_the_event(columns, time, is_said, tmp_path, caplog):
     assert keys_of(tmp_path, csv(USER, ITEM, **columns))["time"] == time
@@ -135,6 +152,11 @@ def test_a_large_wrapped_array_is_not_cut_into_slices(tmp_path, monkeypatch):
 def test_two_arrays_that_could_be_the_rows_are_refused_by_name(tmp_path):
     with pytest.raises(InputError, match=r"several arrays of objects \(views, orders\)"):
         ingested(tmp_path, json.dumps({"views": RECORDS, "orders": RECORDS[:9]}), IDS | {"path": "log.json"})
+
+
+def test_a_broken_wrapper_is_refused_with_its_line(tmp_path):
+    with pytest.raises(InputError, match=r"not valid JSON.* line 3"):
+        ingested(tmp_path, '{\n"rows": [\n{"user": 1 "item": 2}\n]\n}', {"path": "log.json"})
 
 
 def test_one_object_whose_own_fields_are_named_is_one_row(tmp_path):
