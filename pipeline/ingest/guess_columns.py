@@ -188,7 +188,7 @@ class Columns:
 
     @cached_property
     def _earliest_time(self) -> str | None:
-        """What follows an event, such as its shipping, is dated later. A date of the user, item or visit is no rival."""
+        """What follows an event, such as shipping, is dated later. A date of the user, item or visit is no rival."""
         best = next(iter(self.times), None)
         full = [name for name, count in self.times.items() if isinstance(count, int) and self.filled(name) >= 0.9]
         if best not in full or len(full) < 2:

@@ -193,7 +193,7 @@ def test_a_spreadsheets_count_of_days_is_not_taken_for_seconds(time_format, time
         ("log.xlsx", CLEAN, "Cannot read log.xlsx"),
         ("log.xlsx", workbook(CELLS, CELLS), "several sheets"),
         ("log.json", json.dumps(RECORDS)[:-9], "not valid JSON"),
-        ("log.json", json.dumps({"rows": RECORDS}, indent=1), "neither JSON Lines"),
+        ("log.json", json.dumps({"rows": [1, 2]}, indent=1), "neither JSON Lines"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value[:30] and len(value) < 50 else "",
 )
