@@ -99,7 +99,7 @@ def _rows(job: Job, source: Source, scratch: Path) -> pl.DataFrame:
     newest = Partitions(names).newest
     if isinstance(newest, Remote):
         # It has to be copied whole, so it is ingested now, and the run finds that done.
-        (stage,) = ingest_stages(job.workspace, source).of({newest: names[newest]}).values()
+        (stage,) = ingest_stages(job, source).of({newest: names[newest]}).values()
         tables, records = [store.scan(stage.table("rows")).head(_ROWS).collect()], [stage.record]
     else:
         first = [file for file in list(names)[:1] if isinstance(file, Path) and not study.log.window]

@@ -13,6 +13,7 @@ from pipeline.config.findings import Finding
 from pipeline.config.study import Source
 from pipeline.ingest.attributes import cells_of, packed
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
+from pipeline.ingest.forgotten import Forgotten
 from pipeline.ingest.kinds import EVENT_COLUMNS, Kind, count_kinds, merged
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.numbers import read_numbers
@@ -21,7 +22,8 @@ from pipeline.ingest.slices import read_slices
 from pipeline.ingest.times import read_event_times
 from pipeline.scoring.request import MOST_VALUE, session_key
 from pipeline.sources.file_stages import FileStages
-from pipeline.storage.workspace import Record, Workspace
+from pipeline.storage.job import Job
+from pipeline.storage.workspace import Record
 
 _CONDITIONS = ("where", *Col.FLAGS, Col.DISLIKE)
 _QUOTED_LENGTH = 500
@@ -61,12 +63,14 @@ class FileRecord(Record):
         )
 
 
-def ingest_stages(workspace: Workspace, source: Source) -> FileStages[FileRecord]:
+def ingest_stages(job: Job, source: Source) -> FileStages[FileRecord]:
     """The stages of a source's files."""
-    return FileStages(workspace, "ingest", FileRecord, partial(_ingest, source), 8, source.but(path=(), part=None))
+    forgotten = Forgotten.of(job.workspace, job.study.name)
+    inputs = [source.but(path=(), part=None), forgotten]
+    return FileStages(job.workspace, "ingest", FileRecord, partial(_ingest, source, forgotten), 8, inputs)
 
 
-def _ingest(source: Source, path: Path, name: str, folder: Path) -> FileRecord:
+def _ingest(source: Source, forgotten: Forgotten, path: Path, name: str, folder: Path) -> FileRecord:
     records = []
     with (
         store.writing(schemas.SOURCE_ROWS, folder / "rows.parquet") as add_rows,
@@ -74,8 +78,8 @@ def _ingest(source: Source, path: Path, name: str, folder: Path) -> FileRecord:
     ):
         for table in read_slices(path, name, source, _wanted(source)):
             rows, rejected, record = _parsed(source, table)
-            add_rows(rows)
-            add_rejected(rejected)
+            add_rows(forgotten.left_out_of(rows))
+            add_rejected(forgotten.unquoted_in(rejected))
             records.append(record)
     return FileRecord.total(records)
 

@@ -84,7 +84,7 @@ def _ingest_sources(
         names, read = files_named(source, job.study.folder), dict[File, Stage[FileRecord]]()
         partitions, own_window = Partitions(names), window if source.time else ""
         while some := partitions.next_to_read({file: each.record for file, each in read.items()}, own_window, before):
-            read |= ingest_stages(job.workspace, source).of({file: names[file] for file in some}, executor)
+            read |= ingest_stages(job, source).of({file: names[file] for file in some}, executor)
         stages += [read[file] for file in names if file in read]
         numbers += [number] * len(read)
     files = LogFiles(tuple(stages), tuple(sources[number].part for number in numbers), tuple(numbers))
