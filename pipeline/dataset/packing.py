@@ -26,9 +26,9 @@ _LIKENESS = "likeness"
 
 def served_data(study: Study, snapshot: Snapshot) -> str:
     """The digest of the data that a recommender of this snapshot holds, and of its list controls."""
-    return digest_of(
-        [snapshot.tables.digest(*PACKED_TABLES), snapshot.graph.stage.digest(), *study.lists.given.items()]
-    )
+    left_out = (each for each in snapshot.tables.record.left_out.items() if each[1])
+    tables, clicks = snapshot.tables.digest(*PACKED_TABLES), snapshot.graph.stage.digest()
+    return digest_of([tables, clicks, *study.lists.given.items(), *left_out])
 
 
 def likeness_stage(job: Job, snapshot: Snapshot) -> Stage[Record]:

@@ -36,7 +36,7 @@ def refit_winner(job: Job, dataset: Dataset, winner: TrainedModel) -> Stage[Mode
         return ModelRecord(data=data)
 
     inputs = [refitted.inputs(whole), [each.name for each in refitted.components], data, fallback, baskets]
-    inputs += [likeness.digest(), whole.tables.record.left_out]
+    inputs.append(likeness.digest())
     return job.workspace.stage("model", ModelRecord, build, version=5, inputs=inputs)
 
 

@@ -31,5 +31,5 @@ def refresh_model(job: Job, model: Recommender, digest: str, today: Snapshot) ->
         with_controls(packed, job.study, likeness).save(folder, FILE_NAME)
         return RefreshRecord(data=data, **stage.record.model_dump())
 
-    inputs = [digest, stage.digest(), data, likeness.digest(), today.tables.record.left_out]
+    inputs = [digest, stage.digest(), data, likeness.digest()]
     return job.workspace.stage("refreshed", RefreshRecord, build, version=4, inputs=inputs)

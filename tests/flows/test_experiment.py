@@ -134,6 +134,7 @@ def test_a_result_goes_everywhere_and_a_later_run_does_not_overturn_it(cli, aler
     assert tracked.data.metrics["likes/change"] == result["changes"]["likes"]["change"]
 
     assert cli("experiment", "stop", "shop", "--promote", "--json")["version"] == 1
+    Path(f"day-{result['id']}.csv").unlink()
     later = run()
     by_method = {
         row["method"]: row["value"]
@@ -153,10 +154,13 @@ def test_the_baseline_is_trained_when_it_is_asked_for_and_a_rollback_ends_the_te
     assert "no version 9" in refusal("start", "shop", "--challenger", 9)
     assert "needs `value`" in refusal("start", "shop", "--challenger", 1, "--measure", "value")
     assert "some users in each arm" in refusal("start", "shop", "--challenger", 1, "--share", 1)
-    assert run(methods=["ease-rescaled", "trending"])["champion"]["method"] == "ease"
+    figures = run(methods=["ease-rescaled", "trending"])["validation"]
+    best = max(
+        (row for row in figures if (row["view"], row["metric"]) == ("natural", "ndcg@10")), key=lambda row: row["value"]
+    )
     cli("promote", "shop", "--version", 1)
     started = cli("experiment", "start", "shop", "--challenger", 1, "--control", "baseline", "--json")
-    assert (started["control"]["method"], aliases().keys()) == ("ease", {"champion", "challenger", "control"})
+    assert (started["control"]["method"], aliases().keys()) == (best["method"], {"champion", "challenger", "control"})
     assert "already" in refusal("start", "shop", "--challenger", 2)
     assert "ended the A/B test" in cli("promote", "shop", "--version", 2)
     assert (running_design(), aliases()) == (None, {"champion": 2})
