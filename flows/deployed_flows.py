@@ -41,6 +41,7 @@ def run_study(
     overrides: list[str] | None = None,
     device: Device = "auto",
     dask: str | None = None,
+    minutes: float | None = None,
 ) -> State[Any]:
     """Compare recommenders on a log, and register the winner.
 
@@ -50,12 +51,13 @@ def run_study(
         overrides: Changes to the study, each as key=value.
         device: Where to train.
         dask: The address of a Dask scheduler, or "local".
+        minutes: Run the cheapest methods first, for about this long.
     """
     from flows import study_flow
     from pipeline.fitting.plan import MethodChoice
 
     with _job(study, overrides, device, "run") as job:
-        return _completed(study_flow.run_study(job, MethodChoice(methods or None), dask))
+        return _completed(study_flow.run_study(job, MethodChoice(methods or None, minutes=minutes), dask))
 
 
 @flow(name=REFRESH_FLOW, persist_result=False)

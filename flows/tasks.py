@@ -39,6 +39,7 @@ from pipeline.health.history import DataHistory
 from pipeline.ingest.tables import Tables, build_tables
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.page import ReportRecord, write_final_page, write_report
+from pipeline.report.verdict import LEFT_OUT
 from pipeline.selection import leaderboard
 from pipeline.selection.leaderboard import Leaderboard, MethodRun
 from pipeline.selection.outcome import Outcome, choose_champion
@@ -207,8 +208,9 @@ def register(
     findings = [*damage, *outcome.dataset.health.findings]
     standing = registration.standing_of(registry, candidate, champion, previous)
     record = page.record.held(champion["reason"]) if registered.is_unfit else page.record
+    on_top = [*findings, *(each for each in record.findings if each.kind == LEFT_OUT)]
     final = write_final_page(
-        replace(page, record=record), standing, job.workspace.run, findings, tested.sentences if tested else ()
+        replace(page, record=record), standing, job.workspace.run, on_top, tested.sentences if tested else ()
     )
     tracker.log_decision(record.decision["advice"], final)
     tracker.log_health(findings)
@@ -236,6 +238,8 @@ def _alert_if_severe(job: Job, findings: Sequence[Finding]) -> None:
 def _logged(dataset: Dataset, run: MethodRun) -> MethodRun:
     if run.failure:
         raise FailedAlone(f"{run.label} failed: {run.failure}", run)
+    if run.left_out:
+        log.info(f"There is no time to finish {run.label}.")
     for each in run.evaluations:
         model = each.model
         epochs = model.components[0].fits[0].record.chosen.get("epochs")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,7 @@ def run(
     methods: Sequence[str | Method[Any]] | None = None,
     device: str = "auto",
     dask: str | None = None,
+    minutes: float | None = None,
 ) -> RunSummary:
     """Compare the methods, write the report and register the winner.
 
@@ -63,6 +65,7 @@ def run(
         methods: The labels, built-in names and `Method` objects to run, in place of the study's own.
         device: Where to train: "auto", "cpu", "cuda" or "cuda:N".
         dask: The address of a Dask scheduler, or "local" for a cluster started for this run.
+        minutes: Run the cheapest methods first, and end after about this long.
 
     Returns:
         What `recause run --json` prints.
@@ -76,7 +79,7 @@ def run(
 
     opened = Workspace.open(workspace)
     with resolved(study, methods, opened) as (loaded, choice):
-        return jobs.run(loaded, opened, choice, device, dask)
+        return jobs.run(loaded, opened, replace(choice, minutes=minutes), device, dask)
 
 
 def refresh(

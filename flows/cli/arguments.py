@@ -123,6 +123,7 @@ def build_parser() -> argparse.ArgumentParser:
         options: dict[str, dict[str, Any]] = {
             "--methods": {"type": _names, "metavar": "A,B", "help": "exactly these labels or built-in names"},
             "--device": {"type": _device, "help": "where to train and encode: auto (default), cpu, cuda or cuda:N"},
+            "--minutes": {"type": float, "metavar": "N", "help": "run the cheapest methods first, for about this long"},
             "--dask": {"metavar": "ADDRESS", "help": "run the work on a Dask cluster, or on a `local` one"},
         }
         about = "change a key of the study"

@@ -61,7 +61,7 @@ def _run(study: Study, arguments: Namespace) -> None:
     from flows.cli import terminal
     from pipeline.fitting.plan import MethodChoice
 
-    workspace, choice = Workspace.open(arguments.workspace), MethodChoice(arguments.methods)
+    workspace, choice = Workspace.open(arguments.workspace), MethodChoice(arguments.methods, minutes=arguments.minutes)
     with redirect_stdout(sys.stderr):
         summary = jobs.run(study, workspace, choice, arguments.device or "auto", arguments.dask)
     print(json.dumps(summary)) if arguments.json else terminal.show_run(summary)
@@ -177,7 +177,11 @@ def trigger(arguments: Namespace) -> None:
 
 
 def _flow_parameters(arguments: Namespace) -> dict[str, Any]:
-    return {key: value for key in ("methods", "overrides", "device", "dask") if (value := getattr(arguments, key))}
+    return {
+        key: value
+        for key in ("methods", "overrides", "device", "dask", "minutes")
+        if (value := getattr(arguments, key))
+    }
 
 
 def ui(arguments: Namespace) -> None:

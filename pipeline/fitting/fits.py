@@ -1,5 +1,6 @@
 """The train stage: one method, one seed, and a frozen scorer for the method and each of its variants."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from pipeline.config.errors import FitError
 from pipeline.dataset import tensors
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.replay import replayed, usual_period, views_to_learn_from
+from pipeline.fitting.budget import OutOfTime
 from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.half_life import half_life_of_clicks
 from pipeline.fitting.spec import MethodSpec
@@ -31,11 +33,12 @@ Prune = Callable[[int, float], bool] | None
 
 
 class FitRecord(Record):
-    """A `Fit` without its scorers."""
+    """A `Fit` without its scorers, and the `seconds` that it took."""
 
     chosen: dict[str, Any]
     curves: dict[str, list[float]]
     diagnostics: dict[str, float]
+    seconds: float = 0.0
 
 
 def fit_inputs(job: Job, dataset: Dataset, spec: MethodSpec, seed: int) -> object:
@@ -71,9 +74,17 @@ def run_fit(
     validator = None if dataset.whole else criterion.validator(dataset, job.device)
     # A table with a row for each trained user can answer neither a stranger nor a fresh click.
     asked = rough_fold_in(data) if validator and criterion.objective.view in Views.WITH_HISTORIES else None
+
+    def validated(scorer: Scorer) -> float:
+        # Every method that takes long asks often, after each epoch or for each setting that it tries.
+        if time.time() > job.fit_until:
+            raise OutOfTime
+        assert validator is not None
+        return validator(served(asked(scorer) if asked else scorer))
+
     context = FitContext(
         seed=seed,
-        validator=(lambda scorer: validator(served(asked(scorer) if asked else scorer))) if validator else None,
+        validator=validated if validator else None,
         randomised=criterion.objective.view == Views.RANDOMISED,
         label=spec.label,
         checkpoints=folder / CHECKPOINTS,
@@ -100,11 +111,13 @@ def _replay(job: Job, dataset: Dataset) -> Replay:
 
 def train_stage(job: Job, dataset: Dataset, spec: MethodSpec, seed: int) -> Stage[FitRecord]:
     def build(folder: Path) -> FitRecord:
-        data = data_for(job, dataset, spec)
+        started, data = time.perf_counter(), data_for(job, dataset, spec)
         fit = run_fit(job, dataset, data, spec, seed, folder)
         scorers = with_fold_in(fit.readings, data)
         Variants(tuple(scorers), tuple(scorers.values())).save(folder, _FILE_NAME)
-        return FitRecord(chosen=fit.chosen, curves=fit.curves, diagnostics=fit.diagnostics)
+        return FitRecord(
+            chosen=fit.chosen, curves=fit.curves, diagnostics=fit.diagnostics, seconds=time.perf_counter() - started
+        )
 
     name = f"{'refit' if dataset.whole else 'train'}:{spec.label}"
     return job.workspace.stage(name, FitRecord, build, version=3, inputs=fit_inputs(job, dataset, spec, seed))

@@ -60,10 +60,14 @@ _NO_LABELS = "needs labelled validation rows: a randomised log, slates, or click
 
 @dataclass(frozen=True)
 class MethodChoice:
-    """`only` has the labels and names to run in place of the study's own, and `known` what a name may refer to."""
+    """`only` has the labels and names to run in place of the study's own, and `known` what a name may refer to.
+
+    With `minutes`, only those are run for which there is time.
+    """
 
     only: Sequence[str] | None = None
     known: Methods = field(default_factory=Methods)
+    minutes: float | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,10 @@ def plan_methods(
 
     `labelled` says whether validation has rows that a stack can learn from.
     """
+    if choice.minutes is not None and not choice.minutes > 0:
+        raise InputError(f"--minutes must be above 0, not {choice.minutes}.")
+    if choice.minutes and study.tuning.trials:
+        raise InputError("--minutes does not go with tuning, whose trials must all be run. Set tuning.trials=0.")
     listed = asked = {label: _spec(label, keys, choice.known) for label, keys in study.methods.items()}
     if choice.only is not None:
         labels = dict.fromkeys(_label_of(name, listed, choice.known) for name in choice.only)

@@ -19,6 +19,8 @@ from pipeline.storage.job import Job
 _FEATURES_NAMED = 4
 _VERBS = {"better": "is better than", "worse": "is worse than", "no clear difference": "shows no clear difference from"}
 
+LEFT_OUT = "left out"
+
 
 def verdict(job: Job, outcome: Outcome, cohorts: Sequence[CohortResult] = ()) -> list[str]:
     of_champion = *_champion(outcome), *sentences(model_findings(outcome)), *_standing(outcome)
@@ -28,7 +30,9 @@ def verdict(job: Job, outcome: Outcome, cohorts: Sequence[CohortResult] = ()) ->
 
 
 def model_findings(outcome: Outcome) -> Iterator[Finding]:
-    """Signs that a model has learnt little."""
+    """Signs that a model has learnt little, or that the run was cut short."""
+    if names := listed(outcome.leaderboard.left_out):
+        yield Finding.of(LEFT_OUT, f"there was no time for {names}. A later run carries on from here")
     if floors := unbeaten_floors(outcome):
         weak = f"The champion, {outcome.winner.name}, does not clearly beat {floors} on {outcome.dataset.objective}."
         yield Finding("weak champion", weak)

@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from data_contracts import Parts
 from pipeline.config.errors import FitError, InputError
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, measure
+from pipeline.fitting.budget import OutOfTime
 from pipeline.fitting.failures import Failure, isolate_failure
 from pipeline.fitting.plan import BlendSettings, Combiner, Plan, RankerSettings, StackSettings, Status
 from pipeline.fitting.recipe import Recipe
@@ -24,6 +26,7 @@ from pipeline.selection.stack import learn_again, learn_stacks
 from pipeline.storage.job import Job
 from pipeline.training import MAIN
 
+_NO_TIME = "was left out, since --minutes left no time for it"
 # A combiner is fitted from the eligible models and the validation periods. It gives its model, and any ablations.
 _COMBINERS: dict[type[Combiner], Callable[..., list[TrainedModel]]] = {
     BlendSettings: choose_blend,
@@ -37,7 +40,8 @@ class MethodRun:
     """What training one method gave: its models' metrics on validation, or the reason for its `failure`.
 
     The work on model n lasted from `times[n]` to `times[n + 1]`, in seconds since 1970. The first includes the fit.
-    With `needs_unmet`, the failure is that the study no longer gives what the champion's recipe needs.
+    With `needs_unmet`, the failure is that the study no longer gives what the champion's recipe needs. One that
+    is `left_out` for lack of time has no models and no failure.
     """
 
     label: str
@@ -45,6 +49,7 @@ class MethodRun:
     times: tuple[float, ...]
     failure: str | None = None
     needs_unmet: bool = False
+    left_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Leaderboard:
     """`validation` has every trained model, by name. `incumbent` names the one that follows the champion's recipe.
 
     `incumbent_failure` says why that recipe failed, unless the study no longer meets its needs. `biases` is the plan's.
+    `left_out` has the methods for which there was no time.
     """
 
     validation: dict[str, Evaluation]
@@ -59,6 +65,7 @@ class Leaderboard:
     biases: dict[str, str]
     incumbent: str | None = None
     incumbent_failure: str | None = None
+    left_out: tuple[str, ...] = ()
 
 
 def features_needed(dataset: Dataset, plan: Plan, incumbent: Recipe | None) -> set[str]:
@@ -139,16 +146,19 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
 
 def leaderboard_of(plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None) -> Leaderboard:
     failed = {run.label: Status(method=run.label, status="failed", reason=run.failure) for run in runs if run.failure}
+    failed |= {run.label: Status(method=run.label, status="skipped", reason=_NO_TIME) for run in runs if run.left_out}
     validation, statuses = _evaluations(runs), [failed.get(row["method"], row) for row in plan.statuses]
+    board = partial(Leaderboard, biases=plan.biases, left_out=tuple(run.label for run in runs if run.left_out))
     if incumbent is None:
-        return Leaderboard(validation, tuple(statuses), plan.biases)
+        return board(validation, tuple(statuses))
     if incumbent.failure:
         statuses.append(Status(method=incumbent.label, status="failed", reason=incumbent.failure))
-        failure = None if incumbent.needs_unmet else incumbent.failure
-        return Leaderboard(validation, tuple(statuses), plan.biases, incumbent_failure=failure)
+        return board(
+            validation, tuple(statuses), incumbent_failure=None if incumbent.needs_unmet else incumbent.failure
+        )
     if incumbent.evaluations:
         statuses.append(Status(method=incumbent.label, status="ok", reason="the incumbent champion's recipe"))
-    return Leaderboard(_evaluations([*runs, incumbent]), tuple(statuses), plan.biases, incumbent.label)
+    return board(_evaluations([*runs, incumbent]), tuple(statuses), incumbent=incumbent.label)
 
 
 def require_a_model(runs: Sequence[MethodRun]) -> None:
@@ -156,6 +166,10 @@ def require_a_model(runs: Sequence[MethodRun]) -> None:
     failed = [f"{run.label}: {run.failure}" for run in runs if run.failure]
     if failed and not any(each.model.eligible for each in _evaluations(runs).values()):
         raise FitError(f"Every method failed. {'; '.join(failed)}.")
+
+
+def left_out(label: str) -> MethodRun:
+    return MethodRun(label, (), (), left_out=True)
 
 
 def _evaluations(runs: Sequence[MethodRun]) -> dict[str, Evaluation]:
@@ -170,7 +184,11 @@ def _run(job: Job, dataset: Dataset, label: str, models: Callable[[], Iterable[T
             evaluations.append(measure(job, dataset, model, Parts.VALIDATION))
             times.append(time.time())
 
-    if failure := isolate_failure(label, work):
+    try:
+        failure = isolate_failure(label, work)
+    except OutOfTime:
+        return left_out(label)
+    if failure:
         return MethodRun(label, (), (times[0], time.time()), failure.reason)
     return MethodRun(label, tuple(evaluations), tuple(times))
 

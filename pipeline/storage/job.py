@@ -1,6 +1,7 @@
 """What every step of a run is given."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,11 +22,14 @@ log = logging.getLogger("recause")
 
 @dataclass(frozen=True)
 class Job:
+    """A fit that is still running at `fit_until`, in seconds since 1970, is given up."""
+
     study: Study
     workspace: Workspace
     device: str = "cpu"
     command: str = "run"
     started: datetime = field(default_factory=partial(datetime.now, UTC))
+    fit_until: float = math.inf
 
     @property
     def run_name(self) -> str:
