@@ -1,5 +1,5 @@
 PYTHON ?= python3
-EXTRAS := dask,delta,postgres,s3
+EXTRAS := dask,delta,mysql,postgres,s3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -33,6 +33,6 @@ test-all: test test-slow
 test-lowest:
 	uv venv --clear --python 3.11 .venv-lowest
 	uv pip compile --quiet --python-version 3.11 --resolution lowest-direct --only-binary :all: \
-		--extra dask --extra delta --extra postgres --extra s3 pyproject.toml --output-file .venv-lowest/lowest.txt
+		--extra dask --extra delta --extra mysql --extra postgres --extra s3 pyproject.toml --output-file .venv-lowest/lowest.txt
 	uv pip install --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[$(EXTRAS),dev]"
 	.venv-lowest/bin/pytest --numprocesses 2 --dist loadgroup -m "not slow"

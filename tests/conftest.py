@@ -12,6 +12,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 for variable in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "RECAUSE_MEMORY_GB"):
     os.environ.pop(variable, None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = ",".join(
+    filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])
+)
 os.environ["PREFECT_PROFILES_PATH"] = str(Path(__file__).with_name("no-profiles.toml"))
 
 
@@ -72,3 +75,17 @@ def postgres_server():
 def database(postgres_server, monkeypatch):
     """A new database, with its password in the environment."""
     return postgres_server.new_database(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def mariadb_server():
+    from tests.stores import mariadb_server
+
+    with mariadb_server() as server:
+        yield server
+
+
+@pytest.fixture
+def mariadb(mariadb_server):
+    """A new database on a server whose zone is not UTC."""
+    return mariadb_server.new_database()

@@ -1,11 +1,12 @@
-"""An S3 server and a PostgreSQL server, on loopback."""
+"""An S3 server, a PostgreSQL server and a MariaDB server, on loopback."""
 
+import getpass
 import os
 import re
 import shutil
 import subprocess
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +14,7 @@ from urllib.parse import unquote
 
 import boto3
 import psycopg
+import pymysql
 import pytest
 
 from tests.flows.processes import answers, free_port, running, until
@@ -129,3 +131,49 @@ def postgres_server():
             yield Database(f"postgresql://shop@127.0.0.1:{port}/postgres")
         finally:
             run("pg_ctl", "stop", "--mode", "immediate")
+
+
+@dataclass
+class MariaDb:
+    port: int
+    name: str = ""
+
+    @property
+    def url(self):
+        return f"mysql://shop@127.0.0.1:{self.port}/{self.name}"
+
+    def run(self, *statements):
+        with pymysql.connect(host="127.0.0.1", port=self.port, user="shop", database=self.name or None) as connection:
+            for statement in statements:
+                connection.cursor().execute(statement)
+            connection.commit()
+
+    def is_up(self):
+        with suppress(pymysql.OperationalError):
+            self.run()
+            return True
+        return False
+
+    def new_database(self):
+        self.run(f"CREATE DATABASE {(name := f'd{uuid.uuid4().hex}')}")
+        return MariaDb(self.port, name)
+
+
+@contextmanager
+def mariadb_server():
+    if not (program := shutil.which("mariadbd") or shutil.which("mariadbd", path="/usr/sbin")):
+        pytest.skip("MariaDB is not installed")
+    database = MariaDb(int(free_port()))
+    with TemporaryDirectory() as folder:
+        # With no accounts and no InnoDB, the server starts at once in an empty folder.
+        options = [
+            *("--no-defaults", f"--user={getpass.getuser()}", f"--datadir={folder}", f"--socket={folder}/socket"),
+            *("--bind-address=127.0.0.1", f"--port={database.port}", "--default-time-zone=+05:30"),
+            *("--skip-grant-tables", "--skip-innodb", "--default-storage-engine=MyISAM"),
+        ]
+        with subprocess.Popen([program, *options], stderr=subprocess.DEVNULL) as server:
+            try:
+                until(database.is_up, server, pause=0.05)
+                yield database
+            finally:
+                server.kill()

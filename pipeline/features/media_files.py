@@ -42,8 +42,9 @@ def files_by_cell(cells: Iterable[tuple[str, str, str]], folder: Path, *, beside
         else:
             places[item] = folder / home / cell
     prefixes = {posixpath.dirname(url) for url in places.values() if isinstance(url, str) and scheme_of(url) in BUCKETS}
-    store_of = cache(lambda scheme: Store(f"{scheme}://"))
-    listed = {url: each for prefix in prefixes for url, each in store_of(scheme_of(prefix)).below(prefix, 1).items()}
+    store_of = cache(Store)
+    stores = {prefix: store_of("/".join(prefix.split("/")[:3])) for prefix in prefixes}
+    listed = {url: each for prefix in prefixes for url, each in stores[prefix].below(prefix, deep=False).items()}
     return _found(places, listed)
 
 

@@ -3,6 +3,7 @@
 import glob
 import re
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,9 +18,11 @@ BUCKETS = {
     **dict.fromkeys(("gs", "gcs"), "gcs"),
     **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
 }
-_EXTRAS = BUCKETS | dict.fromkeys(("http", "https", "hf"), "")
+_WEB = ("http", "https")
+_EXTRAS = BUCKETS | dict.fromkeys((*_WEB, "hf"), "")
 # What each store calls the version of an object, the surest first.
 _VERSIONS = ("ETag", "etag", "blob_id", "Last-Modified")
+_PATIENCE_SECONDS = 300
 _FILE_TYPE = r"(?i)(?:\.(?:csv|tsv|txt|dat|jsonl?|ndjson|parquet|pq|xls[xmb]?|ods|zip|gz|bz2|xz|zst))*$"
 
 
@@ -34,7 +37,7 @@ class StoredObject(Remote):
 
     def state_now(self) -> str | None:
         with reading(self.url):
-            return _state(self.store.info(self.url), self.name, self.url)
+            return _state(_details(self.store, self.url), self.name, self.url)
 
 
 class Store:
@@ -49,16 +52,20 @@ class Store:
                 f"{public(url)} is in no store that recause reads ({', '.join(_EXTRAS)}). For a database, set `query`."
             )
         with reading(url, _EXTRAS[self._scheme]):
-            self._client = fsspec.filesystem(self._scheme, use_listings_cache=False, skip_instance_cache=True)
+            options = client_options(url) | {"use_listings_cache": False, "skip_instance_cache": True}
+            self._client = fsspec.filesystem(self._scheme, **options)
 
-    def holds(self, url: str) -> bool:
-        with reading(url):
-            return self._scheme in BUCKETS and not glob.has_magic(url) and self._client.exists(url)
+    def holds(self, folder: str, name: str) -> bool:
+        if self._scheme not in BUCKETS or glob.has_magic(folder):
+            return False
+        with reading(folder):
+            # Whoever may read only one object is refused any question about what lies below it.
+            return not self._client.isfile(folder) and self._client.exists(f"{folder}/{name}")
 
-    def below(self, url: str, depth: int | None = None) -> dict[str, StoredObject]:
-        """Every object that is not empty under a prefix, by its URL."""
+    def below(self, url: str, *, deep: bool = True) -> dict[str, StoredObject]:
+        """Every object that is not empty under a prefix, or only those right under it, by its URL."""
         with reading(url):
-            found = self._client.find(url, maxdepth=depth, detail=True).values()
+            found = self._client.find(url, detail=True).values() if deep else self._inside(url)
         objects = (self._object(url, each) for each in found if each["type"] == "file" and each["size"] != 0)
         return {each.url: each for each in objects}
 
@@ -66,8 +73,7 @@ class Store:
         """As for a path on this machine: a file, a glob, or a folder that stands for its part files."""
         with reading(pattern):
             try:
-                is_glob = glob.has_magic(pattern)
-                found = self._client.glob(pattern, detail=True).values() if is_glob else [self._client.info(pattern)]
+                found = self._matching(pattern)
             except FileNotFoundError:
                 found = []
         places = {self._object(pattern, each): each["type"] == "file" for each in found}
@@ -79,17 +85,60 @@ class Store:
             raise InputError(f"No file matches {public(pattern)}.")
         return sorted(files, key=lambda each: each.url.split("/"))
 
+    def _matching(self, pattern: str) -> list[dict[str, Any]]:
+        # On the web a ? starts the query.
+        if not glob.has_magic(pattern.partition("?")[0] if self._scheme in _WEB else pattern):
+            return [_details(self._client, pattern)]
+        if self._scheme not in BUCKETS or "**" in pattern:
+            return list(self._client.glob(pattern, detail=True).values())
+        # fsspec's glob passes over a folder that it fails to list, and the log would lack those files in silence.
+        parent, _, wanted = pattern.rpartition("/")
+        folders = [parent]
+        if glob.has_magic(parent):
+            folders = [self._object(pattern, each).url for each in self._matching(parent) if each["type"] != "file"]
+        listed = (each for folder in folders for each in self._inside(folder))
+        return [each for each in listed if fnmatchcase(PurePosixPath(each["name"]).name, wanted)]
+
+    def _inside(self, folder: str) -> list[dict[str, Any]]:
+        try:
+            listed = self._client.ls(folder, detail=True)
+        except FileNotFoundError:
+            return []
+        return [each for each in listed if self._object(folder, each).url != folder.rstrip("/")]
+
     def _object(self, asked: str, details: dict[str, Any]) -> StoredObject:
         """A listing drops the scheme, and Azure's also the account."""
         name = details["name"].rstrip("/")
         if self._scheme in BUCKETS:
             name = "/".join([*asked.split("/")[:3], *name.split("/")[1:]])
         url = name = name if scheme_of(name) else f"{self._scheme}://{name}"
-        if self._scheme in ("http", "https") and (shown := public(url, answered=True)) != url:
+        if self._scheme in _WEB and (shown := public(url, answered=True)) != url:
             # The end of a query may be all that tells the file's type, as in export?file=log.parquet.
             ending = re.findall(_FILE_TYPE, url)[0]
             name = shown.removesuffix("?***").removesuffix(ending) + ending
         return StoredObject(name, _state(details, name, url), url, self._client)
+
+
+def client_options(url: str) -> dict[str, Any]:
+    """What fsspec's client has to be told, beyond what it finds in the environment."""
+    if scheme_of(url) in _WEB:
+        from aiohttp import ClientTimeout
+
+        # By default aiohttp ignores HTTPS_PROXY, and ends even a download that is getting on after five minutes.
+        timeout = ClientTimeout(total=None, sock_connect=_PATIENCE_SECONDS, sock_read=_PATIENCE_SECONDS)
+        return {"client_kwargs": {"trust_env": True, "timeout": timeout}}
+    account = re.match(r"(?i)(?:az|abfss?)://[^/@]+@(\w+)\.(?:dfs|blob)\.([\w.-]+)", url)
+    return {"account_name": account[1], "account_host": f"{account[1]}.blob.{account[2]}"} if account else {}
+
+
+def _details(client: Any, url: str) -> dict[str, Any]:
+    try:
+        return client.info(url)
+    except FileNotFoundError as error:
+        # fsspec reports any failure of a web server as a missing file.
+        if scheme_of(url) in _WEB and error.__cause__ and getattr(error.__cause__, "status", None) not in (404, 410):
+            raise error.__cause__ from None
+        raise
 
 
 def _state(details: dict[str, Any], name: str, url: str) -> str | None:

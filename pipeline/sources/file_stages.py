@@ -1,7 +1,8 @@
 """A stage for each of the user's files, so that a new file costs only itself."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,13 +12,16 @@ from typing import Generic, TypeVar
 
 from pipeline.config.study import FileSpec
 from pipeline.sources.listing import files_named
-from pipeline.sources.remote import File, Remote, here
+from pipeline.sources.remote import File, Remote, here, reading
 from pipeline.storage.digests import digest_of_file
 from pipeline.storage.file_digests import FileChanged, file_digests, watch
 from pipeline.storage.job import Executor, Job, in_turn
 from pipeline.storage.workspace import Record, Stage, Workspace
 
 R = TypeVar("R", bound=Record)
+
+# A batch becomes a list in a query, and Oracle takes 1,000 values in one.
+_LARGEST_BATCH = 500
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class FileStages(Generic[R]):
     inputs: object
 
     def of(self, names: Mapping[File, str], executor: Executor = in_turn) -> dict[File, Stage[R]]:
-        """The stage of each file. Only those that no run has built go to the executor."""
+        """The stage of each file. Only those that no run has built go to the executor, unless they come in a batch."""
         confirm = {file: watch([file] if isinstance(file, Path) else []) for file in names}
         digests = file_digests(self.workspace, [file for file in names if isinstance(file, Path)])
         states = {file: digests[file] if isinstance(file, Path) else file.state for file in names}
@@ -42,11 +46,21 @@ class FileStages(Generic[R]):
             for file, name in names.items()
             if not self.workspace.has_stage(self.kind, version=self.version, inputs=[name, states[file], self.inputs])
         }
-        reused = {file: work[file]() for file in names if file not in new}
+        done = {file: work[file]() for file in names if file not in new}
+        for batch in _batches(list(new)):
+            done |= self._of_batch(batch, names)
+        new = {file: label for file, label in new.items() if file not in done}
         if len(set(new.values())) < len(new):
             new = {file: f"{label} ({number})" for number, (file, label) in enumerate(new.items(), 1)}
         built = executor({label: work[file] for file, label in new.items()})
-        return {file: built[new[file]] if file in new else reused[file] for file in names}
+        return {file: built[new[file]] if file in new else done[file] for file in names}
+
+    def _of_batch(self, batch: Sequence[Remote], names: Mapping[File, str]) -> dict[File, Stage[R]]:
+        """These are built here, since the executor's machines may not see this one's temporary folder."""
+        with TemporaryDirectory() as scratch:
+            with reading(batch[0].name):
+                copies = batch[0].copy_batch(batch, Path(scratch))
+            return {file: self._stage(copy, names[file], str(file.state), watch([])) for file, copy in copies.items()}
 
     def _of_file(self, file: File, name: str, state: str | None, confirm: Callable[[], None]) -> Stage[R]:
         if state is not None:
@@ -70,6 +84,15 @@ class FileStages(Generic[R]):
 
         inputs = [name, state, self.inputs]
         return self.workspace.stage(self.kind, self.record, confirmed, version=self.version, inputs=inputs)
+
+
+def _batches(files: Sequence[File]) -> Iterator[list[Remote]]:
+    groups: dict[object, list[Remote]] = defaultdict(list)
+    for file in files:
+        if isinstance(file, Remote) and file.batch is not None:
+            groups[file.batch].append(file)
+    for group in (group for group in groups.values() if len(group) > 1):
+        yield from (group[start : start + _LARGEST_BATCH] for start in range(0, len(group), _LARGEST_BATCH))
 
 
 class _Copy(Record):

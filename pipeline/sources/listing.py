@@ -25,12 +25,13 @@ def files_named(spec: FileSpec, folder: Path) -> dict[File, str]:
 def _files(pattern: str, spec: FileSpec, folder: Path) -> Iterable[File]:
     if spec.query:
         # SQLAlchemy is slow to import.
+        from pipeline.sources.databases import Database
         from pipeline.sources.sql import SqlQuery, query_partitions
 
-        return query_partitions(SqlQuery(pattern, folder, spec.query, spec.partition))
+        return query_partitions(SqlQuery(Database(pattern, folder), spec.query, spec.partition))
     if scheme_of(pattern):
         store, url = Store(pattern), pattern.rstrip("/")
-        return delta_partitions(url, public(url)) if store.holds(f"{url}/{DELTA_LOG}") else store.files(url)
+        return delta_partitions(url, public(url)) if store.holds(url, DELTA_LOG) else store.files(url)
     path = folder / Path(pattern).expanduser()
     if (path / DELTA_LOG).is_dir():
         return delta_partitions(str(path.absolute()), shown(path, folder))

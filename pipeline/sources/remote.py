@@ -2,11 +2,15 @@
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
+from typing import Self
+from urllib.parse import quote
+
+from polars.exceptions import PanicException
 
 from pipeline.config.addresses import public, without_secrets
 from pipeline.config.errors import InputError
@@ -38,8 +42,23 @@ class Remote(ABC):
                 raise FileChanged(f"{self.name} changed while it was being read. Try again when it has been written.")
         return path
 
+    @property
+    def batch(self) -> object:
+        """Files with the same one, other than None, cost much less through `copy_batch` than one at a time."""
+        return None
+
+    @classmethod
+    def copy_batch(cls, files: Sequence[Self], folder: Path) -> dict["Remote", Path]:
+        """The copies that are sure to be what their `state` stands for. The rest are left to `copy_into`."""
+        return {}
+
 
 File = Path | Remote
+
+
+def partition_folder(column: str, value: object) -> str:
+    """As Hive names it, so that a null is not taken for the text 'None'."""
+    return f"/{column}={'__HIVE_DEFAULT_PARTITION__' if value is None else quote(str(value), safe='')}"
 
 
 @contextmanager
@@ -62,7 +81,7 @@ def reading(address: str, extra: str = "") -> Iterator[None]:
     except ImportError as error:
         remedy = f"Install recause with its `{extra}` extra" if extra else "Install it"
         raise InputError(f"Reading {public(address)} needs a package that is missing ({error}). {remedy}.") from None
-    except Exception as error:
+    except (Exception, PanicException) as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise
         cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0] or type(error).__name__

@@ -1,111 +1,168 @@
-"""The rows of a SQL query, through SQLAlchemy: whole, or a partition for each value of one column."""
+"""The rows of a SQL query: whole, or a partition for each value of one column."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-from urllib.parse import quote
+from typing import Any, NamedTuple, Self
 
 import polars as pl
 import sqlalchemy as sa
+import sqlglot
+from sqlglot.tokens import TokenType
 
 from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
-from pipeline.sources.remote import Remote, reading
+from pipeline.sources.databases import MYSQL, Database, fetch, identity_of
+from pipeline.sources.remote import Remote, partition_folder
+from pipeline.sources.sql_cells import Spool
 from pipeline.storage.digests import digest_of
 
-_BATCH_ROWS = 100_000
-_POSTGRES = ("postgresql", "postgres")
+# Raise it when the same query comes to give other rows.
+_VERSION = 2
+# What a database needs after a subquery's ORDER BY in order to heed it. Of any other we know no such thing.
+_KEEPS_ORDER = {"postgresql": "", "sqlite": "LIMIT -1"} | dict.fromkeys(MYSQL, f"LIMIT {2**64 - 1}")
+_SQLGLOT_NAMES = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "tsql"}
+_NUMBER = "recause_partition"
+
+
+class _Summary(NamedTuple):
+    value: Any
+    rows: int | None
+    state: str | None
 
 
 @dataclass(frozen=True)
 class SqlQuery:
-    """`database` is a URL, or `$NAME` for the variable that holds one. That is read anew each time, and never kept."""
-
-    database: str
-    folder: Path
+    database: Database
     text: str
     partition: str
 
-    @contextmanager
-    def connection(self) -> Iterator[sa.Connection]:
-        given = os.environ.get(self.database[1:], "") if self.database.startswith("$") else self.database
-        if "://" not in given:
-            raise InputError(
-                f"With a `query`, `path` must be a database's URL, such as postgresql://host/shop, or $NAME for a "
-                f"variable that holds one. {self.database if self.database[:1] == '$' else 'This'} is neither."
-            )
-        is_postgres = given.partition("://")[0] in _POSTGRES
-        with reading(self.database, "postgres" * is_postgres):
-            url = sa.make_url(given)
-            if "@" in (url.host or "")[1:]:
-                raise ValueError("an @ in its password must be percent-encoded.")
-            if is_postgres:
-                url = url.set(drivername="postgresql+psycopg")
-            elif url.drivername == "sqlite":
-                url = url.set(database=str((self.folder / (url.database or "")).resolve(strict=True)))
-            with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
-                yield connection
+    def summaries(self, values: Sequence[Any] | None = None) -> list[_Summary] | None:
+        """Of each partition, or of these: its number of rows, and a state that in PostgreSQL has a checksum of them.
 
-    def select(self, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
-        # A colon would name a parameter, and a comment at the end would swallow the closing bracket.
-        text = sa.text(self.text.strip().rstrip(";").replace(":", r"\:") + "\n")
-        return sa.select(*columns).select_from(text.columns().subquery("recause_rows"))
-
-    def states(self, *only: sa.ColumnElement[bool]) -> dict[Any, str | None]:
-        """That of each partition, by its value: its number of rows, and in PostgreSQL a checksum of them."""
+        A query that gives None is not worth asking twice, or cannot be split, and is read whole on every run.
+        """
         keys: list[sa.ColumnElement[Any]] = [sa.column(self.partition)] if self.partition else []
-        with self.connection() as connection:
-            checksum: list[sa.ColumnElement[Any]] = []
-            if connection.dialect.name == "postgresql":
-                checksum = [sa.literal_column("sum(hashtextextended(recause_rows::text, 0))")]
-            if not keys and not checksum:
-                return {None: None}
-            summary = self.select(*keys, sa.func.count(), *checksum).where(*only).group_by(*keys).order_by(*keys)
-            rows = connection.execute(summary).all()
-        return {row[0] if keys else None: digest_of([self.database, self.text, str(row)]) for row in rows}
+        with self.database.connection() as connection:
+            dialect = connection.dialect.name
+            checksum = [sa.literal_column("sum(hashtextextended(recause_rows::text, 0))")] * (dialect == "postgresql")
+            if not (keys or checksum) or (rows := self._subquery(dialect)) is None:
+                return None
+            summary = sa.select(*keys, sa.func.count(), *checksum).select_from(rows).where(*self._among(values))
+            _, batches = fetch(connection, summary.group_by(*keys).order_by(*keys))
+            shared = [_VERSION, identity_of(connection), self.text]
+            return [
+                _Summary(row[0] if keys else None, row[len(keys)], digest_of([shared, str(row)]))
+                for batch in batches
+                for row in zip(*batch, strict=True)
+            ]
+
+    def spool(self, folder: Path, values: Sequence[Any] | None) -> tuple[pl.LazyFrame | None, Counter[int]]:
+        """All the rows, or those of these partitions with the number of each. Also how many rows each number has."""
+        numbers, counts = {repr(value): number for number, value in enumerate(values or ())}, Counter[int]()
+        with self.database.connection() as connection:
+            statement: sa.Executable = _statement(self.text)
+            if values is not None:
+                key, rows = sa.column(self.partition).label(_NUMBER), self._subquery(connection.dialect.name)
+                assert rows is not None
+                statement = sa.select(key, sa.literal_column("recause_rows.*")).select_from(rows)
+                statement = statement.where(*self._among(values))
+            names, batches = fetch(connection, statement)
+            spool = Spool(folder, names)
+            for batch in batches:
+                own = [numbers.get(repr(key), -1) for key in batch[0]] if len(numbers) > 1 else [0] * len(batch[0])
+                counts.update(own)
+                spool.add(batch if values is None else [own, *batch[1:]])
+        return spool.scan() if counts else None, counts
+
+    def _among(self, values: Sequence[Any] | None) -> list[sa.ColumnElement[bool]]:
+        if values is None:
+            return []
+        key, known = sa.column(self.partition), [sa.literal(value) for value in values if value is not None]
+        return [sa.or_(*[key.in_(known)] * bool(known), *[key.is_(None)] * (len(known) < len(values)))]
+
+    def _subquery(self, dialect: str) -> sa.Subquery | None:
+        """None if the database would refuse the query as a subquery, or might drop its order."""
+        words = _outer_words(self.text, dialect)
+        is_ordered = words is None or TokenType.ORDER_BY in words
+        if (is_ordered and dialect not in _KEEPS_ORDER) or (dialect == "mssql" and TokenType.WITH in (words or ())[:1]):
+            return None
+        is_cut = words is None or TokenType.LIMIT in words or TokenType.FETCH in words
+        ending = _KEEPS_ORDER[dialect] if is_ordered and not is_cut else ""
+        return _statement(self.text, ending).columns().subquery("recause_rows")
 
 
 @dataclass(frozen=True)
 class QueryPartition(Remote):
+    """`values` has the partition's one value, and is None for a query that is read whole."""
+
     query: SqlQuery
-    value: Any
+    values: tuple[Any] | None = field(default=None, compare=False)
+    rows: int | None = None
 
     def download(self, path: Path) -> None:
-        rows = self.query.select(sa.literal_column("*")).where(*self._own())
-        with self.query.connection() as connection, TemporaryDirectory() as scratch:
-            streamed, parts = connection.execution_options(yield_per=_BATCH_ROWS), list[Path]()
-            for batch in pl.read_database(
-                rows, streamed, iter_batches=True, batch_size=_BATCH_ROWS, infer_schema_length=None
-            ):
-                parts.append(Path(scratch) / f"{len(parts)}.parquet")
-                texts = (_as_text(cells) for cells in batch if cells.dtype == pl.Object)
-                batch.with_columns(texts).write_parquet(parts[-1])
-            if not parts:
-                raise InputError(f"The query on {public(self.query.database)} gives no rows.")
-            # A column that is empty throughout one batch has no type there.
-            pl.concat(map(pl.scan_parquet, parts), how="vertical_relaxed").sink_parquet(path)
+        with TemporaryDirectory() as scratch:
+            if (rows := self.query.spool(Path(scratch), self.values)[0]) is None:
+                raise _no_rows(self.query)
+            rows.drop(_NUMBER, strict=False).sink_parquet(path)
 
     def state_now(self) -> str | None:
-        return self.query.states(*self._own()).get(self.value)
+        return next((summary.state for summary in self.query.summaries(self.values) or ()), None)
 
-    def _own(self) -> list[sa.ColumnElement[bool]]:
-        return [sa.column(self.query.partition) == self.value] if self.query.partition else []
+    @property
+    def batch(self) -> object:
+        return self.values and self.query
+
+    @classmethod
+    def copy_batch(cls, files: Sequence[Self], folder: Path) -> dict[Remote, Path]:
+        """Each run of the query may scan a whole table, so one run brings many partitions, and one more checks them."""
+        query, values = files[0].query, [value for each in files for value in each.values or ()]
+        with TemporaryDirectory() as scratch:
+            rows, counts = query.spool(Path(scratch), values)
+            if rows is None:
+                return {}
+            split = pl.PartitionBy(folder, key=_NUMBER, include_key=False, approximate_bytes_per_file=None)
+            rows.sink_parquet(split, mkdir=True)
+        states = {summary.state for summary in query.summaries(values) or ()}
+        # A count falls short if the database takes two spellings for one value, as MySQL does 'de' and 'DE'.
+        return {
+            each: next((folder / f"{_NUMBER}={number}").iterdir())
+            for number, each in enumerate(files)
+            if each.state in states and counts[number] == each.rows
+        }
 
 
 def query_partitions(query: SqlQuery) -> list[Remote]:
-    def name(value: object) -> str:
-        folder = f"/{query.partition}={quote(str(value), safe='')}" if query.partition else ""
-        return f"{public(query.database).partition('?')[0]}{folder}/query.parquet"
+    home, summaries = public(query.database.address).partition("?")[0], query.summaries()
+    if summaries == []:
+        raise _no_rows(query)
+    if summaries is None or not query.partition:
+        return [QueryPartition(f"{home}/query.parquet", summaries[0].state if summaries else None, query)]
+    return [
+        QueryPartition(f"{home}{partition_folder(query.partition, value)}/query.parquet", state, query, (value,), rows)
+        for value, rows, state in summaries
+    ]
 
-    if not (states := query.states()):
-        raise InputError(f"The query on {public(query.database)} gives no rows.")
-    return [QueryPartition(name(value), state, query, value) for value, state in states.items()]
+
+def _statement(text: str, ending: str = "") -> sa.TextClause:
+    # A colon would name a parameter, and a comment at the end would swallow what follows it.
+    return sa.text(text.strip().rstrip(";").replace(":", r"\:") + f"\n{ending}")
 
 
-def _as_text(cells: pl.Series) -> pl.Series:
-    """For types that polars lacks, such as UUID."""
-    return pl.Series(cells.name, [None if cell is None else str(cell) for cell in cells], pl.String)
+def _outer_words(text: str, dialect: str) -> list[TokenType] | None:
+    """The tokens that are in no bracket, or None if the query cannot be told apart into tokens."""
+    try:
+        tokens = sqlglot.tokenize(text, sqlglot.Dialect.get(_SQLGLOT_NAMES.get(dialect, dialect)))
+    except sqlglot.TokenError:
+        return None
+    words, depth = [], 0
+    for token in tokens:
+        depth += {TokenType.L_PAREN: 1, TokenType.R_PAREN: -1}.get(token.token_type, 0)
+        words += [token.token_type] * (depth == 0)
+    return words
+
+
+def _no_rows(query: SqlQuery) -> InputError:
+    return InputError(f"The query on {public(query.database.address)} gives no rows.")

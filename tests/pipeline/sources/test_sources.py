@@ -23,7 +23,7 @@ from pipeline.fitting.plan import MethodChoice
 from pipeline.fitting.preflight import preflight
 from pipeline.ingest.guess import draft_study
 from pipeline.ingest.tables import build_tables
-from pipeline.sources import buckets, sql
+from pipeline.sources import buckets, databases
 from pipeline.storage.job import open_job
 from tests.stores import PASSWORD, SECRET_KEY
 from tests.studies import events_of, feed_items, feed_log, ingested, job_in, table_of
@@ -80,7 +80,7 @@ def test_a_bucket_gives_the_tables_of_local_files(path, bucket, local, tmp_path)
 
 @pytest.mark.parametrize("partition", ["", "day"])
 def test_a_query_gives_the_tables_of_local_files(partition, database, local, tmp_path, monkeypatch):
-    monkeypatch.setattr(sql, "_BATCH_ROWS", 100)
+    monkeypatch.setattr(databases, "_BATCH_ROWS", 100)
     database.load("events", COLUMNS, LOG)
     database.load("items", "id text, title text", ITEMS)
     query = """SELECT "user", item, time AT TIME ZONE 'UTC' AS time, page::text, click, rating, day FROM events
@@ -91,7 +91,7 @@ def test_a_query_gives_the_tables_of_local_files(partition, database, local, tmp
 
 
 def test_a_querys_types_and_a_column_that_starts_empty(database, tmp_path, monkeypatch):
-    monkeypatch.setattr(sql, "_BATCH_ROWS", 1)
+    monkeypatch.setattr(databases, "_BATCH_ROWS", 1)
     user = uuid.UUID(int=7)
     rows = f"('{user}'::uuid, 12::numeric(20, 2), NULL::float), ('{user}', 13, 4.5)"
     log = {
