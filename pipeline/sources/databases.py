@@ -65,8 +65,8 @@ def identity_of(connection: sa.Connection) -> str:
 def fetch(connection: sa.Connection, statement: sa.Executable) -> tuple[list[str], Iterator[Batch]]:
     """The names of a result's columns, and their cells a batch at a time."""
     result = connection.execution_options(yield_per=_BATCH_ROWS).execute(statement)
-    codes = [column[1] for column in result.cursor.description] if connection.dialect.name in MYSQL else []
-    batches = (list(zip(*rows, strict=True)) for rows in result.partitions(_BATCH_ROWS))
+    codes: list[Any] = [column[1] for column in result.cursor.description] if connection.dialect.name in MYSQL else []
+    batches: Iterator[Batch] = (list(zip(*rows, strict=True)) for rows in result.partitions(_BATCH_ROWS))
     return list(result.keys()), (list(map(_from_mysql, codes, batch)) if codes else batch for batch in batches)
 
 

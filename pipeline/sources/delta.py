@@ -12,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.config.errors import InputError
+from pipeline.config.paths import scheme_of
 from pipeline.sources.remote import Remote, partition_folder, reading
 from pipeline.storage.digests import digest_of
 
@@ -29,7 +30,7 @@ _ROW = "\0row"
 
 
 class _DataFile(NamedTuple):
-    uri: str
+    place: str
     deleted_rows: pl.Series | None
 
 
@@ -50,7 +51,7 @@ class DeltaPartition(Remote):
         return self.state
 
     def _rows_of(self, file: _DataFile) -> pl.LazyFrame:
-        rows = pl.scan_parquet(file.uri, glob=False, hive_partitioning=False)
+        rows = pl.scan_parquet(file.place, glob=False, hive_partitioning=False)
         stored = rows.collect_schema()
         if self.mapping == "id":
             known = set(map(self._stored_name, self.schema))
@@ -93,14 +94,12 @@ def delta_partitions(table: str, name: str) -> list[Remote]:
         features = {feature.removesuffix("-preview") for feature in delta.protocol().reader_features or ()}
         if unknown := sorted(features - _KNOWN_FEATURES):
             raise ValueError(f"recause does not know its reader features ({', '.join(unknown)}).")
-        if not (uris := delta.file_uris()):
+        if not delta.file_uris():
             raise InputError(f"The Delta table {name} is empty.")
         schema, columns = pa.schema(delta.schema().to_arrow()), delta.metadata().partition_columns
         # deltalake fails to flatten the whole of this table if only some files have a deletion vector.
         wanted = ["path", "modification_time", *(["partition"] if columns else [])]
-        files = pl.DataFrame(pa.table(delta.get_add_actions().select(wanted)).flatten()).with_columns(
-            uri=pl.Series(uris)
-        )
+        files = pl.DataFrame(pa.table(delta.get_add_actions().select(wanted)).flatten())
         deleted = _deleted_rows(delta, files["path"].to_list()) if "deletionVectors" in features else {}
     mapping = delta.metadata().configuration.get("delta.columnMapping.mode", "none").lower()
     shared, keys = [_VERSION, delta.schema().to_json()], [f"partition.{key}" for key in columns]
@@ -111,9 +110,14 @@ def delta_partitions(table: str, name: str) -> list[Remote]:
         pairs = dict(zip(columns, values, strict=True))
         folders = "".join(partition_folder(*pair) for pair in pairs.items())
         state = digest_of([shared, [(path, list(deleted.get(path, ()))) for path in own["path"]]])
-        data = [_DataFile(uri, deleted.get(path)) for path, uri in own.select("path", "uri").rows()]
+        data = [_DataFile(_place_of(path, table), deleted.get(path)) for path in own["path"]]
         partitions.append(DeltaPartition(f"{name}{folders}/rows.parquet", state, pairs, data, schema, mapping))
     return partitions
+
+
+def _place_of(path: str, table: str) -> str:
+    """The log has URL-encoded paths, which in a shallow clone are whole URLs."""
+    return unquote(path) if scheme_of(path) else f"{table}/{unquote(path)}"
 
 
 def _deleted_rows(delta: "DeltaTable", paths: list[str]) -> dict[str, pl.Series]:

@@ -24,6 +24,7 @@ _VERSION = 2
 # What a database needs after a subquery's ORDER BY in order to heed it. Of any other we know no such thing.
 _KEEPS_ORDER = {"postgresql": "", "sqlite": "LIMIT -1"} | dict.fromkeys(MYSQL, f"LIMIT {2**64 - 1}")
 _SQLGLOT_NAMES = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "tsql"}
+_CHECKSUM: sa.ColumnElement[Any] = sa.literal_column("sum(hashtextextended(recause_rows::text, 0))")
 _NUMBER = "recause_partition"
 
 
@@ -44,10 +45,10 @@ class SqlQuery:
 
         A query that gives None is not worth asking twice, or cannot be split, and is read whole on every run.
         """
-        keys: list[sa.ColumnElement[Any]] = [sa.column(self.partition)] if self.partition else []
+        keys = [self._key] if self.partition else []
         with self.database.connection() as connection:
             dialect = connection.dialect.name
-            checksum = [sa.literal_column("sum(hashtextextended(recause_rows::text, 0))")] * (dialect == "postgresql")
+            checksum = [_CHECKSUM] if dialect == "postgresql" else []
             if not (keys or checksum) or (rows := self._subquery(dialect)) is None:
                 return None
             summary = sa.select(*keys, sa.func.count(), *checksum).select_from(rows).where(*self._among(values))
@@ -65,7 +66,7 @@ class SqlQuery:
         with self.database.connection() as connection:
             statement: sa.Executable = _statement(self.text)
             if values is not None:
-                key, rows = sa.column(self.partition).label(_NUMBER), self._subquery(connection.dialect.name)
+                key, rows = self._key.label(_NUMBER), self._subquery(connection.dialect.name)
                 assert rows is not None
                 statement = sa.select(key, sa.literal_column("recause_rows.*")).select_from(rows)
                 statement = statement.where(*self._among(values))
@@ -77,10 +78,14 @@ class SqlQuery:
                 spool.add(batch if values is None else [own, *batch[1:]])
         return spool.scan() if counts else None, counts
 
+    @property
+    def _key(self) -> sa.ColumnElement[Any]:
+        return sa.column(self.partition)
+
     def _among(self, values: Sequence[Any] | None) -> list[sa.ColumnElement[bool]]:
         if values is None:
             return []
-        key, known = sa.column(self.partition), [sa.literal(value) for value in values if value is not None]
+        key, known = self._key, [sa.literal(value) for value in values if value is not None]
         return [sa.or_(*[key.in_(known)] * bool(known), *[key.is_(None)] * (len(known) < len(values)))]
 
     def _subquery(self, dialect: str) -> sa.Subquery | None:

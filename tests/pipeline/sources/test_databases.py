@@ -61,8 +61,10 @@ def read(folder, database, query="SELECT * FROM t", *columns, **keys):
     return events_of(ingested(folder, None, {"path": database.url, "query": query, "user": "who"} | keys), *columns)
 
 
-def items(*arguments, **keys):
-    return "".join(item for _, item in read(*arguments, **keys))
+def items(folder, database, query="SELECT * FROM t", **keys):
+    """In the order of their events."""
+    events = read(folder, database, query, "moment", **keys)
+    return "".join(item for _, item, _ in sorted(events, key=lambda event: event[2]))
 
 
 def test_a_null_partition_is_apart_from_any_that_is_named_like_it(any_database, tmp_path):

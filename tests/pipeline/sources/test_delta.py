@@ -26,7 +26,8 @@ def append(table, items, land=None, **options):
 
 
 def items(folder, path="t"):
-    return "".join(item for _, item in events_of(ingested(folder, None, {"path": path})))
+    events = events_of(ingested(folder, None, {"path": path}), "moment")
+    return "".join(item for _, item, _ in sorted(events, key=lambda event: event[2]))
 
 
 def field(name, kind, stored=None):
