@@ -82,6 +82,8 @@ def experiment_status(study: Study, workspace: Workspace) -> dict[str, Any]:
         design = notice_moves(registry).last_experiment
     if design is None:
         raise InputError(f"'{study.name}' has had no experiment. Start one with `recause experiment start`.")
+    if study.served is None:
+        raise InputError("An A/B test is read from the served log. Name the folder of `serve --log` under [served].")
     with workspace.recording(study.name, "status") as recorded:
         job = Job(study, recorded)
         result = experiments.read(job, registry, design, partial(_alert_outside_a_flow, job, "DECIDED"))

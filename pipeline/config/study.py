@@ -435,8 +435,6 @@ class Study(Settings):
         for key, used in by_time.items():
             if used and not any(source.time for source in sources):
                 raise ValueError(f"{key} needs `time` under [log]")
-        if self.promotion.mode == "test" and not self.served:
-            raise ValueError('mode = "test" under [promotion] needs [served], from which the test is read')
         if self.served and any(source.propensity for source in sources):
             raise ValueError("give [served] or `propensity` under [log], not both, or impressions would count twice")
         for key in ("randomised_log", "truth", "users"):

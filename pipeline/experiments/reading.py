@@ -36,8 +36,6 @@ def measures_of(study: Study) -> list[Measure]:
 def read_experiment(job: Job, design: Design) -> ExperimentResult:
     """It counts all that a user did from their first request on, and not only what they did with our lists."""
     study, start = job.study, _naive(design.started)
-    if study.served is None:
-        raise InputError("An A/B test is read from the served log. Name the folder of `serve --log` under [served].")
     if design.measure not in (measures := measures_of(study)):
         key = design.measure.removesuffix("s")
         raise InputError(f"This test is decided by {design.measure}, so the study needs `{key}` under [log].")
@@ -46,7 +44,7 @@ def read_experiment(job: Job, design: Design) -> ExperimentResult:
     rows = ingest_log(Job(study.but(log=study.log.but(window=window), served=None), job.workspace)).main.scan()
     newest = rows.select(LATEST.max()).collect(engine="streaming").item() or start
     end = min(newest, _naive(design.stopped or datetime.now(UTC)))
-    files = [stage.table("served") for stage in ingest_served(job, study.served)]
+    files = [stage.table("served") for stage in ingest_served(job, study.served)] if study.served else []
     assigned = _assigned(store.scan(*files), design, end) if files else pl.DataFrame(schema=_NOBODY)
     return result_of(
         design, _outcomes(assigned, rows, measures, start, end), max(0.0, (end - start) / timedelta(days=1))

@@ -92,7 +92,7 @@ class ExperimentResult(Record):
                     "They still count in it, so any true difference looks smaller."
                 )
         if not any(arm.users for arm in self.arms.values()):
-            yield "Nobody counts yet. That takes `recause serve --log`, a user_id, and a log that is up to date."
+            yield "Nobody counts yet. That takes `serve --log`, its folder under [served], and an up-to-date log."
         elif self.outcome == "undecided" and not self.stopped and self.days_left is not None:
             wait = f"about {self.days_left:,} more day{'s' * (self.days_left > 1)}"
             wait = wait if self.days_left <= _LONGEST_WAIT else "over a year"
