@@ -14,7 +14,7 @@ from pipeline.storage.atomic import read_json, write_json
 from pipeline.storage.workspace import Record, Workspace
 
 # A rejected row may not have split into cells, so its text is cut up in each way that could leave an id whole.
-_PIECES = (r"[^\s,;|'\":{}\[\]]+", r"[^\t,;'\"]+", r"[^\"]+")
+_PIECES = (r"[^\s,;|'\":{}\[\]]+", r'[^\s,;|"]+', r'[^\t,;"]+', r'[^"]+')
 
 
 class Forgotten(Record):

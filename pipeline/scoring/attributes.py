@@ -13,9 +13,9 @@ from itertools import accumulate, pairwise
 from typing import Any, Self
 
 from .frozen import Frozen
+from .request import MOST_COHORTS
 
 NO_COHORT = 0
-MOST_COHORTS = 200
 # A rarer value teaches nothing, and may name a person.
 _FEWEST = 5
 # Numbers with more values than this are amounts, such as ages, and are put in ranges.

@@ -19,6 +19,8 @@ from .errors import RequestError
 
 MOST_HISTORY = 10_000
 MOST_CONTEXT, _LONGEST_TEXT = 200, 1000
+# The values of one attribute that a model tells apart.
+MOST_COHORTS = 200
 # Sums of larger values would overflow.
 MOST_VALUE = 1e15
 # Between the values of a list, where a cell holds it as text.

@@ -106,3 +106,8 @@ def test_ids_stay_text_in_a_spreadsheet_and_whole_in_parquet(tmp_path):
     assert pl.read_parquet(tmp_path / "out.parquet")["item_id"].to_list() == ids
     with pytest.raises(InputError, match=r"\.parquet or \.csv"):
         write_recommendations(chunks, tmp_path / "out.txt", explained=False)
+
+
+def test_init_does_without_torch():
+    program = "import sys, flows.cli.commands, pipeline.ingest.guess; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
