@@ -14,7 +14,9 @@ from pipeline.storage.atomic import read_json, write_json
 from pipeline.storage.workspace import Record, Workspace
 
 # A rejected row may not have split into cells, so its text is cut up in each way that could leave an id whole.
-_PIECES = (r"[^\s,;|'\":{}\[\]]+", r'[^\s,;|"]+', r'[^\t,;"]+', r'[^"]+')
+_PIECES = (r"[^\s,;|'\":{}\[\]]+", r'[^\s,;|"]+', r'[^\t,;"]+', r'[^"]+', r"[^\t]+")
+# One that has split is quoted as name=cell, name=cell.
+_NAME = r"(^|, )[^=,]*="
 
 
 class Forgotten(Record):
@@ -41,7 +43,8 @@ class Forgotten(Record):
         """The table of rejected rows, without the text of any that names one of them."""
         if not (self.hashes and len(rejected)):
             return rejected
-        pieces = pl.concat_list(pl.col(Col.TEXT).str.extract_all(each) for each in _PIECES).alias("piece")
+        text = pl.concat_str(Col.TEXT, pl.col(Col.TEXT).str.replace_all(_NAME, "\t"), separator="\t")
+        pieces = pl.concat_list(text.str.extract_all(each) for each in _PIECES).alias("piece")
         rows = rejected.with_row_index("row").select("row", pieces).explode("piece")
         is_named = pl.int_range(pl.len()).is_in(rows.filter(self._among(rows["piece"]))["row"].cast(int).implode())
         return rejected.with_columns(pl.when(~is_named).then(Col.TEXT).otherwise(pl.lit("(forgotten)")).alias(Col.TEXT))
