@@ -1,9 +1,11 @@
 """Compiling loops for a CPU, and running them on torch's number of threads."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
@@ -11,7 +13,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, is_jitted
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -28,11 +30,24 @@ _SHARES_PER_THREAD = 4
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # numba's cache notices changes to the function's own file alone, and names its files after the function.
+    built_from = repr([*_sources(globals()), *_sources(function.__globals__)])
+    function.__qualname__ += f"_{hashlib.sha256(built_from.encode()).hexdigest()[:12]}"
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:
         # No folder can be written to, so each process compiles for itself.
         return numba.njit(**_OPTIONS)(function)
+
+
+def _sources(module: dict[str, Any]) -> Iterator[object]:
+    """All that numba builds into a module's loops: its code, its constants, and the same of the parts it imports."""
+    yield Path(module["__file__"]).read_bytes() if Path(module["__file__"]).is_file() else None
+    for name, value in module.items():
+        if is_jitted(value) and value.py_func.__globals__ is not module:
+            yield from _sources(value.py_func.__globals__)
+        elif all(isinstance(each, int | float | np.number) for each in (value if type(value) is tuple else [value])):
+            yield name, value
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
