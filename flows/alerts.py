@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from prefect.blocks.abstract import NotificationBlock
+from prefect.blocks.abstract import NotificationBlock, NotificationError
 from prefect.blocks.core import Block
 from prefect.events import emit_event
 
@@ -45,7 +45,10 @@ class Alerter:
         emit_event(event, resource, payload={"study": self.study, "message": message})
         for name in self.blocks:
             with _warning_on_error(name):
-                _load(name).notify(message, f"recause, {self.study}: {_SUBJECTS[event]}")
+                block = _load(name)
+                # Most blocks would otherwise say nothing of a message that was refused.
+                with block.raise_on_failure():
+                    block.notify(message, f"recause, {self.study}: {_SUBJECTS[event]}")
 
     @contextmanager
     def on_failure(self) -> Iterator[None]:
@@ -69,6 +72,12 @@ def _warning_on_error(block: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # An HTTP error quotes the webhook's address, of which even the path is a secret.
-        reason = re.split(r" for url|\S+://", str(error))[0] or type(error).__name__
-        log.warning(f"Cannot notify through the Prefect block '{block}': {reason}")
+        log.warning(f"Cannot notify through the Prefect block '{block}': {_reason(error)}")
+
+
+def _reason(error: Exception) -> str:
+    """An error may quote the webhook's address, of which even the path is a secret, or an answer that repeats it."""
+    if isinstance(error, NotificationError):
+        status = re.search(r"\berror=(\d{3})\b", error.log)
+        return f"its service answered {status[1]}" if status else "its service did not take the message"
+    return re.split(r" for url|\S+://", str(error))[0] or type(error).__name__

@@ -15,6 +15,7 @@ _ON_RUNS = "?workflowType=machine_learning"
 
 
 def store_uri(workspace: Workspace) -> str:
+    refuse_unity_catalog()
     if uri := os.environ.get("MLFLOW_TRACKING_URI"):
         return uri
     if odd := set("?#%") & set(str(workspace.root)):
@@ -22,6 +23,15 @@ def store_uri(workspace: Workspace) -> str:
             f"MLflow cannot keep its store in {workspace.root}, which has a '{odd.pop()}'. Choose another --workspace."
         )
     return f"sqlite:///{(workspace.root / DATABASE).as_posix()}"
+
+
+def refuse_unity_catalog() -> None:
+    for variable in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        if os.environ.get(variable, "").partition(":")[0].lower() in ("databricks-uc", "uc"):
+            raise InputError(
+                f"{variable} names Unity Catalog, whose registry lacks the searches and tags that recause needs. "
+                "Name an MLflow server or a database, or unset it."
+            )
 
 
 def server_address(store: str) -> str | None:

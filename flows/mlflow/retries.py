@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from functools import wraps
+from http import HTTPStatus
 from typing import ParamSpec, TypeVar
 
 import requests
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 RETRY_SECONDS = [2.0, 10.0, 30.0, 60.0]
 PATIENCE_SECONDS = 180
+_BUSY = HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS
 
 log = logging.getLogger("recause")
 
@@ -52,11 +54,14 @@ def retried(call: Callable[P, T]) -> Callable[P, T]:
 
 def may_pass(error: BaseException) -> bool:
     if isinstance(error, MlflowException):
-        is_full = "disk is full" in str(error)
-        return is_full or error.get_http_status_code() >= 500 or error.error_code == "REQUEST_LIMIT_EXCEEDED"
+        return "disk is full" in str(error) or _is_passing(error.get_http_status_code())
     if isinstance(error, requests.HTTPError):
-        return error.response is None or error.response.status_code >= 500
+        return error.response is None or _is_passing(error.response.status_code)
     return isinstance(error, requests.RequestException | OperationalError)
+
+
+def _is_passing(status: int) -> bool:
+    return status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _BUSY
 
 
 def _say_what_is_awaited(state: RetryCallState) -> None:
@@ -73,4 +78,5 @@ def gist(error: BaseException | None) -> str:
     """A failed request's message names its whole chain of causes, of which the last says what happened."""
     while error and (cause := error.__cause__ or error.__context__):
         error = cause
-    return re.sub(r"\.?$", ".", without_secrets(str(error).strip().partition("\n")[0])[:300], count=1)
+    said = str(error).strip().partition("\n")[0] or type(error).__name__
+    return re.sub(r"\.?$", ".", without_secrets(said)[:300], count=1)

@@ -12,7 +12,7 @@ import sqlalchemy
 from mlflow import MlflowClient
 
 from flows.mlflow import database
-from flows.mlflow.location import ARTIFACTS, DATABASE, is_database, store_uri
+from flows.mlflow.location import ARTIFACTS, DATABASE, is_database, refuse_unity_catalog, store_uri
 from flows.mlflow.retries import retried
 from flows.proxies import bypass_for_loopback
 from pipeline.storage.workspace import Workspace
@@ -52,6 +52,7 @@ def open_store_to_read(workspace: Workspace) -> MlflowClient:
 
 @retried
 def client_of(uri: str) -> MlflowClient:
+    refuse_unity_catalog()
     bypass_for_loopback()
     if is_database(uri) and not uri.startswith("sqlite"):
         # MLflow would try a dead database ten times, and say nothing.

@@ -16,7 +16,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from safetensors import SafetensorError
 
 from flows.mlflow.model_files import load_recommender, save_model
-from flows.mlflow.retries import retried
+from flows.mlflow.retries import gist, retried
+from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
 from pipeline.storage.digests import changed_file, digest_of_file
 from pipeline.storage.workspace import Record, Workspace, damaged_file
@@ -94,10 +95,18 @@ def mend(client: MlflowClient, version: ModelVersion, workspace: Workspace, stag
     return None
 
 
-def delete_files(client: MlflowClient, run: str, folder: str | None = None) -> None:
+def delete_files(client: MlflowClient, run: str, folder: str | None = None) -> bool:
+    """Returns whether the files are gone. Those that the store will not delete are named in a warning."""
     files = files_of(client, run)
-    if files.list_artifacts(folder):
-        files.delete_artifacts(folder)
+    try:
+        if files.list_artifacts(folder):
+            files.delete_artifacts(folder)
+    except Exception as error:
+        # Some stores have no way to delete, and a bucket that forbids it raises an error of its own library.
+        place = f"{public(files.artifact_uri)}/{folder or ''}"
+        log.warning(f"The files at {place} cannot be deleted, so they stay: {gist(error)}")
+        return False
+    return True
 
 
 def files_of(client: MlflowClient, run: str) -> ArtifactRepository:
