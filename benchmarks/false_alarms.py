@@ -40,6 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clicks", type=Path, help="Globo's folder of clicks_hour_NNN.csv")
     parser.add_argument("ratings", type=Path, help="ml-latest-small's ratings.csv")
+    parser.add_argument("videos", type=Path, nargs="?", help="a standard log of KuaiRand")
     arguments = parser.parse_args()
     globo = pl.read_csv(arguments.clicks / "clicks_hour_*.csv", infer_schema=False).select(
         user="user_id", item="click_article_id", time=pl.col("click_timestamp").cast(pl.Int64) // 1000
@@ -54,6 +55,14 @@ def main() -> None:
         'Globo, `window = "3d"`, `max_age = "1d"`': replay(globo, hours, {"window": "3d"}, items={"max_age": "1d"}),
         "ml-latest-small": replay(movies, sorted(nights), {"like": "rating >= 4"}),
     }
+    if arguments.videos:
+        shown = pl.read_csv(arguments.videos).select(
+            "is_click", "is_like", user="user_id", item="video_id", time=pl.col("time_ms") // 1000
+        )
+        hours = list(range(shown["time"].min() + 86_400, shown["time"].max(), 11 * 3600))
+        signals = {"click": "is_click = 1", "like": "is_like = 1"}
+        results["KuaiRand"] = replay(shown, hours, signals)
+        results['KuaiRand, `window = "3d"`'] = replay(shown, hours, signals | {"window": "3d"})
     print_table(["Log", "Checks", "With a warning", "Held"], ((name, *counts) for name, counts in results.items()))
 
 

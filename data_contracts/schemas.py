@@ -147,10 +147,13 @@ REQUESTS = _table(
     {Col.REQUEST_ID: _ID, Col.USER_ID: _ID, Col.KNOWN_UNTIL: pa.Column(Time), **_ASKED, Col.K: _ANY_POSITION},
     _unique(Col.REQUEST_ID),
 )
-_DAY_COUNTS = ("rows", "rows_by_then", "users", "clicks", "engaged", "likes", "of_known_users", "of_known_items")
-_ODD_ROWS = ("of_busiest_user", "unlisted", "rounded")
-_COUNTS = {name: pa.Column(pl.Int64, pa.Check.ge(0)) for name in (*_DAY_COUNTS, *_ODD_ROWS)}
-DAYS = _table("days", {Col.DAY: pa.Column(pl.Date), "first": _TIME, "last": _TIME, **_COUNTS}, _unique(Col.DAY))
+_COUNT = pa.Column(pl.Int64, pa.Check.ge(0))
+_DAILY = dict.fromkeys(("rows", "rows_by_then", "users", "clicks", "engaged", "likes"), _COUNT)
+_DAILY |= dict.fromkeys(("of_busiest_user", "unlisted", "rounded"), _COUNT)
+DAYS = _table("days", {Col.DAY: pa.Column(pl.Date), "first": _TIME, "last": _TIME, **_DAILY}, _unique(Col.DAY))
+_HOURLY = dict.fromkeys(("rows", "rows_by_then", "of_known_users", "of_known_items"), _COUNT)
+_HOURLY |= dict.fromkeys(("done_for_the_day", "last_of_user", "last_of_pair"), _COUNT)
+HOURS = _table("hours", {Col.TIME: pa.Column(Time), **_HOURLY}, _unique(Col.TIME))
 RANDOMISED = _table(
     "randomised",
     {**_PAIR, Col.RELEVANT: _FLAG, Col.TIME: _ANY_TIME, Col.TIME_OF[Col.RELEVANT]: _ANY_TIME},
@@ -194,9 +197,7 @@ _WHERE_SHOWN = {
     Col.POSITION: _ANY_POSITION,
 }
 LATER_CLICKS = _table("later_clicks", {**CLICKS.columns, **_WHERE_SHOWN, Col.HELD_OUT: _FLAG})
-SHOWN = _table(
-    "shown", {Col.ITEM: _NUMBER, Col.POSITION: _ANY_POSITION, **{name: _COUNTS[name] for name in ("rows", "clicks")}}
-)
+SHOWN = _table("shown", {Col.ITEM: _NUMBER, Col.POSITION: _ANY_POSITION, "rows": _COUNT, "clicks": _COUNT})
 VECTORS = _table(
     "vectors",
     {Col.ITEM: _NUMBER, Col.PRESENT: _FLAG, Col.FIRST_TAG: _TEXT, Col.VECTOR: pa.Column()},

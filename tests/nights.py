@@ -40,14 +40,14 @@ def write_day(folder, number, change=lambda rows: rows, **options):
     change(day_of(number, **options)).write_csv(folder / f"day{number:02}.csv")
 
 
-def write_items(folder, count=ITEMS, stocked=ITEMS):
-    rows = "".join(f"{item_id(item)},{int(item < stocked)},shelf {item % 10}\n" for item in range(count))
-    (folder / "items.csv").write_text(f"id,stock,shelf\n{rows}")
+def write_items(folder, count=ITEMS, stocked=ITEMS, price=lambda item: 5 + item % 40):
+    rows = "".join(f"{item_id(item)},{int(item < stocked)},shelf {item % 10},{price(item)}\n" for item in range(count))
+    (folder / "items.csv").write_text(f"id,stock,shelf,price\n{rows}")
 
 
 def nightly_shop(folder, days=10, log=None, **tables):
     keys = {
-        "items": {"path": "items.csv", "id": "id", "available": "stock > 0"},
+        "items": {"path": "items.csv", "id": "id", "available": "stock > 0", "keep": "price"},
         "evaluation": {"objective": "natural/ndcg@10"},
         "methods": {"popularity": {}, "ease": {}},
     }
@@ -70,6 +70,23 @@ def renamed_likes(rows):
 
 def one_user(rows):
     return rows.with_columns(user=pl.when(pl.int_range(pl.len()) % 2 == 0).then(pl.lit("guest")).otherwise("user"))
+
+
+def respelled(column, hour=0):
+    """The ids have a new spelling from this hour of the day on."""
+    is_late, new = pl.col("time") % DAY >= hour * 3600, pl.format("new-{}", column)
+    return lambda rows: rows.with_columns(pl.when(is_late).then(new).otherwise(column).alias(column))
+
+
+def sale(rows, times=5):
+    """The usual users come, and a crowd that has never come before and never will again."""
+    crowd = (rows.with_columns(user=pl.format("sale{}-{}", number, "user")) for number in range(1, times))
+    return pl.concat([rows, *crowd])
+
+
+def stray(days):
+    """One more row, this many days after the day's last."""
+    return lambda rows: pl.concat([rows, rows.top_k(1, by="time").with_columns(pl.col("time") + round(days * DAY))])
 
 
 @contextmanager

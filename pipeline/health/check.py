@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import polars as pl
+
 from data_contracts import Col, schemas
 from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits, Study
@@ -10,9 +12,13 @@ from pipeline.features.stage import Features
 from pipeline.health import whole
 from pipeline.health.attributes import check_attributes
 from pipeline.health.counts import Day, RowCounts, count_rows, days_of
-from pipeline.health.daily import daily_findings, split_off_future
+from pipeline.health.daily import daily_findings
+from pipeline.health.future import split_off_future
 from pipeline.health.history import DataHistory, Vitals, hashes_of, sample_of
+from pipeline.health.kept import kept_findings, unusable_cells
+from pipeline.health.known import known_findings
 from pipeline.health.overview import Overview
+from pipeline.health.rolling import ages_of
 from pipeline.ingest.tables import Tables, ids_of, read_table, servable_ids
 from pipeline.storage.digests import digest_of
 from pipeline.storage.job import Job
@@ -35,15 +41,17 @@ class Health:
 def check_health(job: Job, tables: Tables, features: Features, past: DataHistory | None) -> Health:
     """`past` is the champion's history. Without a champion there is nothing to fall back on, so nothing is severe."""
     study, limits, counts = job.study, job.study.health, count_rows(job, tables)
-    days, findings = split_off_future(days_of(counts), job.started.date())
+    hours = read_table(counts, schemas.HOURS)
+    days, findings = split_off_future(job, tables.record, days_of(counts), hours)
     now, described = _vitals(job, tables, features, counts.record.whole, days), check_attributes(job, tables)
-    now = now.model_copy(update={"users_lacking": described.users, "clicks_lacking": described.clicks})
+    lacking = {"users_lacking": described.users, "clicks_lacking": described.clicks}
+    now = now.model_copy(update=lacking | {"ages": ages_of(hours, now.span)})
     hashes = dict(zip(("users", "items"), map(hashes_of, ids_of(tables)), strict=True))
     definitions = _definitions(study)
     thresholds = digest_of([limits, study.promotion.model_dump(include={"max_shrink", "max_drop"})])
     # A change of limits is often how a fall was accepted, so the champions before it no longer count.
     same_rules = past is not None and (past.definitions, past.limits) == (definitions, thresholds)
-    findings += _of_days(days, past, limits)
+    findings += _of_days(days, hours, past, limits)
     recent: tuple[Vitals, ...] = ()
     if past:
         recent = past.recent if same_rules else past.recent[-1:]
@@ -51,6 +59,7 @@ def check_health(job: Job, tables: Tables, features: Features, past: DataHistory
         findings += whole.id_findings(hashes, past, now, limits)
         if past.definitions == definitions:
             findings += whole.row_findings(now, recent, limits)
+    findings += kept_findings(now, recent, limits)
 
     accepted = tuple(each.key for each in findings if each.severe and each.key)
     findings = [each if past and each.key not in past.accepted else each._replace(severe=False) for each in findings]
@@ -67,26 +76,30 @@ def _definitions(study: Study) -> str:
     return digest_of(sorted({(each.where, each.click, each.engaged, each.like) for each in study.log.all_sources}))
 
 
-def _of_days(days: list[Day], past: DataHistory | None, limits: HealthLimits) -> list[Finding]:
+def _of_days(days: list[Day], hours: pl.DataFrame, past: DataHistory | None, limits: HealthLimits) -> list[Finding]:
     """The days that the champion has not seen whole, and at least the last two. Those that it has seen only warn."""
     if not days:
         return []
     span = past.recent[-1].span if past else None
     unseen = span[1].date() if span else days[-2:][0].day
-    found = daily_findings(days, min(unseen, days[-2:][0].day), limits)
-    return [finding if day >= unseen else finding._replace(severe=False) for day, finding in found]
+    since = min(unseen, days[-2:][0].day)
+    found = *daily_findings(days, since, limits), *known_findings(days, hours, since, limits)
+    return [each._replace(severe=each.severe and day >= unseen, key=f"{each.kind} {day}") for day, each in found]
 
 
 def _vitals(job: Job, tables: Tables, features: Features, counts: RowCounts, days: list[Day]) -> Vitals:
     available = read_table(tables, schemas.ITEMS)[Col.AVAILABLE]
+    servable = servable_ids(tables)
     return Vitals(
         clicks=tables.record.data.clicks,
         counts=counts,
         span=(days[0].first, days[-1].last) if days else None,
         available=int(available.sum()),
-        servable=len(servable_ids(tables)),
+        servable=len(servable),
         has_item_file=bool(job.study.item_file),
         missing={name: stage.record.missing / len(available) for name, stage in features.stages.items()},
+        users=tables.record.sizes.user,
+        kept=unusable_cells(tables, servable),
         checked=job.started,
         is_refresh=job.command == "refresh",
     )

@@ -1,4 +1,4 @@
-"""The stage that counts a log's rows of each kind: in `days` for each day in UTC, and in its record for the whole."""
+"""The stage that counts a log's rows of each kind: in `days` and `hours`, in UTC, and in its record for the whole."""
 
 from collections.abc import Iterator
 from datetime import date, datetime
@@ -30,18 +30,13 @@ class RowCounts(Record):
 
 
 class Day(RowCounts):
-    """A user or an item is known if an earlier day has it, and an item also if the item file has it.
-
-    `rows_by_then` counts up to the time of day of the log's newest event, since the newest day is seldom over.
-    """
+    """`rows_by_then` counts up to the time of day of the log's newest event, since the newest day is seldom over."""
 
     day: date
     first: datetime
     last: datetime
     rows_by_then: int
     users: int
-    of_known_users: int
-    of_known_items: int
 
 
 class Tally(Record):
@@ -54,11 +49,13 @@ class Tally(Record):
 
 def count_rows(job: Job, tables: Tables) -> Stage[Tally]:
     def build(folder: Path) -> Tally:
-        days, totals = zip(*map(_counts, _marked_pieces(tables)), strict=True)
+        hours, days, totals = zip(*map(_counts, _marked_pieces(tables)), strict=True)
         # No user is in two pieces, so all but these add up.
         busiest, sums = pl.max("of_busiest_user"), cs.integer().exclude("of_busiest_user").cast(pl.Int64).sum()
         daily = pl.concat(days).group_by(Col.DAY).agg(busiest.cast(pl.Int64), sums, pl.min("first"), pl.max("last"))
         store.write(schemas.DAYS, daily := schemas.only(schemas.DAYS, daily.sort(Col.DAY)), folder / "days.parquet")
+        hourly = pl.concat(hours).group_by(Col.TIME).agg(sums).sort(Col.TIME)
+        store.write(schemas.HOURS, schemas.only(schemas.HOURS, hourly), folder / "hours.parquet")
         clicks, kinds = store.scan(tables.table("events")).filter(Col.CLICK), tables.record.kinds
         user, item = ((ids, rows_by(clicks, key, len(ids))) for key, ids in zip(Col.PAIR, ids_of(tables), strict=True))
         return Tally(
@@ -68,7 +65,7 @@ def count_rows(job: Job, tables: Tables) -> Stage[Tally]:
         )
 
     inputs = [tables.digest("events", "users", "items", "unlisted_items"), tables.record.kinds]
-    return job.workspace.stage("counts", Tally, build, version=2, inputs=inputs)
+    return job.workspace.stage("counts", Tally, build, version=3, inputs=inputs)
 
 
 def days_of(counts: Stage[Tally]) -> list[Day]:
@@ -76,17 +73,33 @@ def days_of(counts: Stage[Tally]) -> list[Day]:
     return [Day(**row) for row in read_table(counts, schemas.DAYS).iter_rows(named=True)]
 
 
-def _counts(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Those of each day, and those of all the rows."""
+def _counts(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
+    """Those of each hour, of each day, and of all the rows."""
     whole = {"rows": pl.len(), "clicks": pl.sum(Col.CLICK), "likes": pl.sum(Col.LIKE)}
     whole |= {name: pl.sum(name) for name in (Col.ENGAGED, "unlisted", "rounded")}
     whole["of_busiest_user"] = pl.col(Col.USER).unique_counts().max()
-    daily = pl.sum("rows_by_then", "of_known_users", "of_known_items"), pl.n_unique(Col.USER).alias("users")
-    days = rows.drop_nulls(Col.DAY).group_by(Col.DAY)
-    return days.agg(*daily, **whole, first=pl.min(Col.TIME), last=pl.max(Col.TIME)), rows.select(**whole)
+    daily = pl.sum("rows_by_then"), pl.n_unique(Col.USER).alias("users")
+    timed = rows.drop_nulls(Col.DAY)
+    days = timed.group_by(Col.DAY).agg(*daily, **whole, first=pl.min(Col.TIME), last=pl.max(Col.TIME))
+    return _by_hour(timed), days, rows.select(**whole)
+
+
+def _by_hour(rows: pl.DataFrame) -> pl.DataFrame:
+    rows, time = rows.with_columns(pl.col(Col.TIME).dt.truncate("1h")), pl.max(Col.TIME)
+    visits = rows.group_by(Col.USER, Col.DAY).agg(time)
+    lasts = {
+        "done_for_the_day": visits,
+        "last_of_user": visits.group_by(Col.USER).agg(time),
+        "last_of_pair": rows.filter(Col.CLICK).group_by(Col.PAIR).agg(time),
+    }
+    hours = rows.group_by(Col.TIME).agg(pl.sum("rows_by_then", "of_known_users", "of_known_items"), rows=pl.len())
+    for name, last in lasts.items():
+        hours = hours.join(last.group_by(Col.TIME).len(name), Col.TIME, "left")
+    return hours
 
 
 def _marked_pieces(tables: Tables) -> Iterator[pl.DataFrame]:
+    """A user or an item is known if an earlier day has it, and an item also if the item file has it."""
     items = read_table(tables, schemas.ITEMS)
     absent, time = read_optional(tables, schemas.UNLISTED_ITEMS), pl.col(Col.TIME)
     unlisted = pl.lit(False) if absent is None else pl.col(Col.ITEM).is_in(absent[Col.ITEM].implode())

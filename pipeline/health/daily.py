@@ -14,52 +14,34 @@ _FEWEST_DAYS = 2
 _SATURDAY = 5
 
 
-def split_off_future(days: Sequence[Day], today: date) -> tuple[list[Day], list[Finding]]:
-    """The days that are believed, and what to say of those in the future. Tomorrow may be today in the log's zone.
-
-    A stray time is severe, since windows, ages and trends count back from the newest event. A log that runs on into
-    the future without a break has only a wrong clock.
-    """
-    future = [day for day in days if day.day > today + _DAY]
-    if not future:
-        return list(days), []
-    clause = f"{sum(day.rows for day in future):,} of the rows are dated in the future, up to {future[-1].day}"
-    dates = {day.day for day in days}
-    stray = next((day.day for day in future if day.day - _DAY not in dates and day is not days[0]), None)
-    if stray is None:
-        return list(days), [Finding.of("future", clause)]
-    findings = [Finding.of("future", clause, True, f"future {day.day}") for day in future if day.day >= stray]
-    return [day for day in days if day.day < stray], findings
+def measurable_days(
+    days: Sequence[Day], since: date, limits: HealthLimits
+) -> Iterator[tuple[Day, list[Day], list[Day]]]:
+    """Each day from `since` on that can be judged, the days before it, and those of them with enough users."""
+    for number, day in enumerate(days):
+        earlier = list(days[max(0, number - limits.days) : number])
+        busy = [each for each in earlier if each.users >= limits.min_users]
+        if day.day >= since and len(busy) >= max(_FEWEST_DAYS, len(earlier) / 2):
+            yield day, earlier, busy
 
 
 def daily_findings(days: Sequence[Day], since: date, limits: HealthLimits) -> Iterator[tuple[date, Finding]]:
-    """What is odd about each day from `since` on. A day with few users is no measure for the others."""
-    for number, day in enumerate(days):
-        earlier = days[max(0, number - limits.days) : number]
-        busy = [each for each in earlier if each.users >= limits.min_users]
-        if day.day < since or len(busy) < max(_FEWEST_DAYS, len(earlier) / 2):
-            continue
+    """What is odd about each day from `since` on."""
+    for day, earlier, busy in measurable_days(days, since, limits):
         where = f"on {day.day}", "on the days before"
         found = [*_volume(day, earlier, day is days[-1], limits), *_missing_before(day, earlier)]
         found += fault_rises(day, median(each.rows for each in busy), busy, where, limits)
         if day.users >= limits.min_users:
-            found += _rates(day, busy, days[0], where, limits)
-        yield from ((day.day, each._replace(key=f"{each.kind} {day.day}")) for each in found)
+            found += _rates(day, busy, where, limits)
+        yield from ((day.day, each) for each in found)
 
 
-def _rates(day: Day, earlier: list[Day], first: Day, where: tuple[str, str], limits: HealthLimits) -> Iterator[Finding]:
-    rows_per_user = day.rows / day.users
+def _rates(day: Day, earlier: list[Day], where: tuple[str, str], limits: HealthLimits) -> Iterator[Finding]:
     for name, rate in rates_of(day).items():
         before = [rates_of(each)[name] for each in earlier]
         yield from rate_change(
             name, rate, before, where, limits, max(1, min(_dispersion(before), rate.whole / day.users))
         )
-    for kind in ("users", "items"):
-        # Nobody is known on a log's first day, and a rise in those known is no fault.
-        later = (each for each in (day, *earlier) if each is not first)
-        now, *before = (Share(getattr(each, f"of_known_{kind}"), each.rows) for each in later)
-        if before and now.value < min(each.value for each in before):
-            yield from rate_change(f"the share of rows with known {kind}", now, before, where, limits, rows_per_user)
 
 
 def _dispersion(shares: Sequence[Share]) -> float:

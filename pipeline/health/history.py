@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 from zlib import crc32
 
 from pipeline.health.counts import RowCounts
@@ -12,12 +12,21 @@ from pipeline.storage.workspace import Record
 _SAMPLE = 64
 
 
+class Unusable(NamedTuple):
+    """The shares of the servable items whose cell of a kept column is empty, is no number or time, and is 0."""
+
+    empty: float
+    unreadable: float
+    zero: float
+
+
 class Vitals(Record):
     """A whole log and its catalogue, as one run or refresh saw them.
 
     `clicks` counts distinct pairs, and is all that a version of an earlier release knows. `span` is the first and the
     last time. `missing` is the share of the items that lack each feature. `users_lacking` and
-    `clicks_lacking` are the same for the attributes and for the context.
+    `clicks_lacking` are the same for the attributes and for the context. `ages` says how the users and the clicks
+    lie within the span, as `rolling.ages_of` gives it.
     """
 
     clicks: int
@@ -29,6 +38,9 @@ class Vitals(Record):
     missing: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
     users_lacking: dict[str, float] = {}  # noqa: RUF012
     clicks_lacking: dict[str, float] = {}  # noqa: RUF012
+    users: int = 0
+    kept: dict[str, Unusable] = {}  # noqa: RUF012
+    ages: dict[str, list[float]] = {}  # noqa: RUF012
     checked: datetime | None = None
     is_refresh: bool = False
 

@@ -9,6 +9,7 @@ from pipeline.config.study import HealthLimits, Study
 from pipeline.config.wording import per_cent
 from pipeline.health.history import DataHistory, Vitals
 from pipeline.health.rates import Share, fault_rises, graded, log_ratio, rate_change, rates_of
+from pipeline.health.rolling import still_covered
 
 _WHERE = "in the log", "for recent champions"
 _STALE = timedelta(days=3)
@@ -24,15 +25,16 @@ _MAY_BE_MISSING = {
 def size_findings(study: Study, now: Vitals, recent: Sequence[Vitals]) -> Iterator[Finding]:
     """Clicks count against the most that any recent champion had, so that small losses cannot add up unseen."""
     limits, shrink = study.health, study.promotion.max_shrink
-    most = max(recent, key=lambda then: then.clicks * _still_covered(then, now))
-    loss = 1 - now.clicks / max(most.clicks * _still_covered(most, now), 1)
+    most = max(recent, key=lambda then: then.clicks * still_covered(then, now, "clicks"))
+    loss = 1 - now.clicks / max(most.clicks * still_covered(most, now, "clicks"), 1)
     clause = f"the data shrank from {most.clicks:,} clicks to {now.clicks:,}"
     yield from graded("clicks", clause + f", by more than max_shrink = {shrink}" * (loss > shrink), loss, shrink)
-    if _still_covered(recent[-1], now) < 1:
+    if still_covered(recent[-1], now) < 1:
         clause = f"the data shrank from {recent[-1].clicks:,} clicks to {now.clicks:,}"
-        yield from _fall("clicks", clause, recent[-1].clicks, now.clicks, limits)
+        # The last champions may have had a surge that has now left the window.
+        yield from _fall("clicks", clause, min(then.clicks for then in recent), now.clicks, limits)
 
-    available = median(then.available * (1 if then.has_item_file else _still_covered(then, now)) for then in recent)
+    available = median(then.available * (1 if then.has_item_file else still_covered(then, now)) for then in recent)
     clause = f"{now.available:,} items are available, and recent champions had about {available:,.0f}"
     yield from graded("items", clause, log_ratio(available, now.available), log_ratio(1, 1 - limits.max_item_loss))
     servable = min(then.servable for then in recent)
@@ -43,7 +45,16 @@ def size_findings(study: Study, now: Vitals, recent: Sequence[Vitals]) -> Iterat
         for name, share in getattr(now, field).items():
             before = min(getattr(then, field).get(name, share) for then in recent)
             clause = f"the {what} '{name}' is missing for {per_cent(share)} of the {whose}, up from {per_cent(before)}"
-            yield from graded(f"{what} {name}", clause, share - before, limits.max_share_rise)
+            found = graded(f"{what} {name}", clause, share - before, limits.max_share_rise)
+            is_crowd = whose == "users" and _rise_without_newcomers(name, now, recent) <= limits.max_share_rise
+            yield from (each._replace(severe=each.severe and not is_crowd) for each in found)
+
+
+def _rise_without_newcomers(attribute: str, now: Vitals, recent: Sequence[Vitals]) -> float:
+    """Of the share of users who lack an attribute. More users who lack it take nothing from those who have it."""
+    share = now.users_lacking[attribute]
+    having = ((1 - share) * now.users / min(now.users, then.users or now.users) for then in recent)
+    return max(1 - has - then.users_lacking.get(attribute, share) for has, then in zip(having, recent, strict=True))
 
 
 def row_findings(now: Vitals, recent: Sequence[Vitals], limits: HealthLimits) -> Iterator[Finding]:
@@ -83,7 +94,7 @@ def id_findings(
     for kind, sample in past.samples.items():
         kept = len(hashes[kind].intersection(sample)) / len(sample)
         clause = f"about {per_cent(1 - kept)} of the champion's {kind} are no longer in the data"
-        expected = _still_covered(past.recent[-1], now)
+        expected = still_covered(past.recent[-1], now, kind)
         if expected * len(sample) >= limits.min_users:
             yield from _fall(f"ids of {kind}", clause, expected, kept, limits)
 
@@ -92,11 +103,3 @@ def _fall(kind: str, clause: str, before: float, now: float, limits: HealthLimit
     """For what swings widely in a sound log: nothing up to `max_change`, and severe beyond it."""
     if before > limits.max_change * now:
         yield Finding.of(kind, clause, severe=True)
-
-
-def _still_covered(then: Vitals, now: Vitals) -> float:
-    """The share of an earlier log's days that a rolling log should still hold. It drops no more days than it gains."""
-    if not (then.span and now.span):
-        return 1.0
-    moved = min(time - before for time, before in zip(now.span, then.span, strict=True))
-    return min(1.0, max(0.0, 1 - moved / max(then.span[1] - then.span[0], timedelta(seconds=1))))

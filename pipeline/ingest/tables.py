@@ -63,7 +63,8 @@ class TablesRecord(Record):
     """`catalogue` is the digest of the items' ids, and `rejections` counts the commonest reasons.
 
     `repeats` has the counts of the clicks, and of the likes. `attributes` and `context` name those columns.
-    `left_out` counts the users whom the window, and the minimum counts, removed.
+    `left_out` counts the users whom the window, and the minimum counts, removed. `window` and `max_age` count back
+    from `newest`.
     """
 
     data: Counts
@@ -77,6 +78,7 @@ class TablesRecord(Record):
     context: list[str]
     rejections: dict[str, int]
     left_out: dict[str, int]
+    newest: datetime | None = None
     findings: list[Finding]
 
 
@@ -126,10 +128,10 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
     study, log, randomised = job.study, files.main, files.randomised
     rows = not_explored(files.scan()).filter((pl.col(Col.TIME) < before).fill_null(True)) if before else files.scan()
     firsts = first_rows(rows) if study.max_age else None
-    everyone = 0
+    everyone, newest = 0, newest_time(rows) if study.log.window or study.max_age else None
     if study.log.window:
         everyone = rows.select(pl.n_unique(Col.USER_ID)).collect(engine="streaming").item()
-        rows = rows.filter(in_window(study.log.window, newest_time(rows)))
+        rows = rows.filter(in_window(study.log.window, newest))
     census = census_of(rows)
     in_time = len(census.users)
     if not census.clicks:
@@ -204,6 +206,7 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
         context=study.context,
         rejections=dict(rejected[Col.REASON].value_counts().sort("count", Col.REASON, descending=True).head(10).rows()),
         left_out={"window": max(0, everyone - in_time), "minimums": in_time - sizes.user},
+        newest=newest,
         findings=[*_of_files(study, files), *findings],
     )
 

@@ -13,7 +13,21 @@ from pipeline.features.stage import build_features
 from pipeline.health.check import check_health
 from pipeline.health.history import DataHistory, Vitals
 from pipeline.ingest.tables import build_tables
-from tests.nights import nightly_shop, one_user, renamed_likes, rounded_ids, write_day, write_items
+from tests.nights import (
+    ITEMS,
+    USERS,
+    item_id,
+    nightly_shop,
+    one_user,
+    renamed_likes,
+    respelled,
+    rounded_ids,
+    sale,
+    stray,
+    user_id,
+    write_day,
+    write_items,
+)
 from tests.studies import DAY, FEED_START, feed_log, job_of, write_study
 
 
@@ -41,18 +55,15 @@ def started(folder, **keys):
     return nights
 
 
-def renamed(column):
-    return lambda rows: rows.with_columns(pl.format("new-{}", column).alias(column))
-
-
 BAD_DAYS = {
     "rounded ids": (rounded_ids, "spelled as a rounded number"),
     "a few rounded ids": (lambda rows: pl.concat([rounded_ids(rows[:40]), rows[40:]]), "spelled as a rounded number"),
     "likes renamed": (renamed_likes, "the like rate is 0.0% on 2023-12-19"),
     "impressions lost": (lambda rows: rows.filter(pl.col("event") != "shown"), "the click rate is 100%"),
     "clicks lost": (lambda rows: rows.with_columns(event=pl.lit("shown")), "the click rate is 0.0%"),
-    "users hashed anew": (renamed("user"), "rows with known users is 0.0%"),
-    "items spelled anew": (renamed("item"), "not in the item file"),
+    "users hashed anew": (respelled("user"), "rows with known users is 0.0%"),
+    "users hashed anew by day": (respelled("user", 10), "known users is 0.0% on 2023-12-19 from 10:00"),
+    "items spelled anew": (respelled("item"), "not in the item file"),
     "one user for guests": (one_user, "belong to one user"),
     "one user for all": (lambda rows: rows.with_columns(user=pl.lit("guest")), "belong to one user"),
     "a time in 2099": (
@@ -81,8 +92,143 @@ def test_a_broken_day_holds_until_it_is_mended_or_accepted(fault, tmp_path):
 
 def test_new_items_are_noticed_without_an_item_file(tmp_path):
     nights = started(tmp_path, items=None)
-    write_day(tmp_path, 10, renamed("item"))
+    write_day(tmp_path, 10, respelled("item"))
     assert "rows with known items is 0.0%" in nights().hold
+
+
+@pytest.mark.parametrize(("column", "hour"), [("user", 3), ("user", 17.5), ("user", 23), ("item", 10)])
+def test_ids_respelled_from_any_hour_hold_that_night_and_not_once_accepted(column, hour, tmp_path):
+    nights = started(tmp_path, items=None)
+    write_day(tmp_path, 10, respelled(column, hour))
+    assert f"known {column}s is 0.0% on 2023-12-19 from" in nights().hold
+    nights.accept()
+    write_day(tmp_path, 11, lambda rows: respelled(column)(rows).sort("time").head(100))
+    assert not nights().hold
+
+
+def test_ids_respelled_in_the_last_minutes_of_a_day_hold_the_next_night(tmp_path):
+    nights = started(tmp_path)
+    write_day(tmp_path, 10, respelled("user", 23.8))
+    assert not nights().hold
+    write_day(tmp_path, 11, respelled("user"))
+    assert "rows with known users" in nights().hold
+
+
+def kinds(health):
+    return {each.kind: each.severe for each in health.findings}
+
+
+def test_a_sale_holds_nothing_and_hides_no_respelling(tmp_path):
+    nights = started(tmp_path)
+    write_day(tmp_path, 10, lambda rows: sale(rows, 10).filter(pl.col("time") % DAY < 9.1 * 3600))
+    assert not nights().hold
+    write_day(tmp_path, 10, lambda rows: respelled("user", 10)(sale(rows)))
+    assert "rows with known users" in nights().hold
+    write_day(tmp_path, 10, sale)
+    assert kinds(nights()) == {"rows": False}
+    write_day(tmp_path, 11, respelled("user", 22))
+    assert "rows with known users" in nights().hold
+
+
+@pytest.mark.parametrize(("window", "times"), [("1d", 5), ("3d", 5), ("3d", 40)])
+def test_a_sale_leaves_the_window_without_a_hold(window, times, tmp_path):
+    nights = started(tmp_path, log={"window": window})
+    write_day(tmp_path, 10, lambda rows: sale(rows, times))
+    for number in range(11, 13 + int(window[0])):
+        assert not nights().hold
+        write_day(tmp_path, number)
+    assert not nights().findings
+
+
+def test_a_crowd_that_the_user_file_lacks_only_warns(tmp_path):
+    (tmp_path / "users.csv").write_text("id,plan\n" + "".join(f"{user_id(user)},{user % 3}\n" for user in range(USERS)))
+    nights = started(tmp_path, users={"path": "users.csv", "id": "id", "columns": "plan"})
+    write_day(tmp_path, 10, sale)
+    assert kinds(nights()) == {"rows": False, "attribute plan": False}
+
+
+def by_a_stranger(rows):
+    return pl.concat([rows, stray(1)(rows).tail(1).with_columns(user=pl.lit("stranger"))])
+
+
+STRAYS = {
+    "tomorrow": (stray(1), {"log": {"window": "3d"}}),
+    "past the whole window": (stray(5), {"log": {"window": "3d"}}),
+    "on two days": (lambda rows: stray(0.6)(stray(0.6)(rows)), {"log": {"window": "3d"}}),
+    "removed by a minimum": (by_a_stranger, {"log": {"window": "3d", "min_user_clicks": 2}}),
+    "under max_age": (stray(1), {"items": {"max_age": "4d", "path": "new.csv", "id": "id", "published": "time"}}),
+}
+
+
+@pytest.mark.parametrize("case", STRAYS)
+def test_a_stray_row_that_moves_the_window_holds_until_the_log_reaches_it(case, tmp_path):
+    change, keys = STRAYS[case]
+    pl.DataFrame({"id": map(item_id, range(ITEMS)), "time": FEED_START + 10 * DAY}).write_csv(tmp_path / "new.csv")
+    nights = started(tmp_path, **keys)
+    write_day(
+        tmp_path, 10, lambda rows: change(rows.filter(pl.col("event") != "shown").top_k(1, by="time")).vstack(rows)
+    )
+    assert kinds(nights())["future"]
+    assert kinds(nights(now=datetime.fromtimestamp(FEED_START + 11 * DAY, UTC)))["future"]
+    if case == "tomorrow":
+        write_day(tmp_path, 11)
+        assert not nights().findings
+
+
+def test_a_stray_row_that_costs_a_long_window_little_raises_nothing(tmp_path):
+    nights = started(tmp_path, log={"window": "30d"})
+    write_day(tmp_path, 10, stray(1))
+    assert "future" not in kinds(nights())
+
+
+def test_the_first_row_after_a_closed_night_or_a_pause_that_has_just_ended_is_no_stray(tmp_path):
+    nights = Nights(nightly_shop(tmp_path, days=0, log={"window": "3d"}))
+    for number in range(5):
+        write_day(tmp_path, number, lambda rows: rows.filter((pl.col("time") % DAY // 3600).is_between(9, 16)))
+    write_day(tmp_path, 5, lambda rows: rows[:1].with_columns(time=FEED_START + 5 * DAY + 9 * 3600))
+    assert "future" not in kinds(nights())
+    write_day(tmp_path, 5, lambda rows: rows[:1].with_columns(time=FEED_START + 6 * DAY + 9 * 3600))
+    assert "future" in kinds(nights())
+    assert "future" not in kinds(nights(now=datetime.fromtimestamp(FEED_START + 6.4 * DAY, UTC)))
+
+
+@pytest.mark.parametrize(
+    ("price", "message"),
+    [("", "is empty for 100%"), ("N/A", "is empty for 100%"), ("on request", "is no number or time"), (0, "is 0 for")],
+)
+def test_a_kept_column_that_requests_can_no_longer_filter_by_holds(price, message, tmp_path):
+    nights = started(tmp_path)
+    write_items(tmp_path, price=lambda item: price if item % 20 == 0 else 7)
+    assert not nights().findings
+    write_items(tmp_path, price=lambda _: price)
+    assert (kinds(nights()), message in nights.last.hold) == ({"kept column price": True}, True)
+    nights.accept()
+    assert not nights().hold
+
+
+def test_a_kept_column_counts_only_for_the_items_that_can_be_served(tmp_path):
+    nights = Nights(nightly_shop(tmp_path))
+    write_items(tmp_path, stocked=20)
+    nights()
+    write_items(tmp_path, stocked=20, price=lambda item: "" if item >= 20 else 7)
+    assert not nights().findings
+    write_items(tmp_path, stocked=20, price=lambda item: "" if item < 20 else 7)
+    assert kinds(nights()) == {"kept column price": True}
+
+
+def test_a_kept_column_that_is_filled_only_during_a_sale_holds_nothing(tmp_path):
+    nights = Nights(nightly_shop(tmp_path))
+    for price in ("", 3, ""):
+        write_items(tmp_path, price=lambda _, price=price: price)
+        assert kinds(nights()) == ({} if price else {"kept column price": False})
+
+
+def test_a_history_that_lacks_the_later_fields_still_serves(tmp_path):
+    nights = started(tmp_path, log={"window": "3d"})
+    stored = nights.past.model_dump(exclude={"recent": {"__all__": {"users", "kept", "ages"}}})
+    nights.past = DataHistory.model_validate(stored)
+    write_day(tmp_path, 10)
+    assert not nights().findings
 
 
 def test_without_a_champion_a_broken_day_only_warns(tmp_path):
@@ -153,7 +299,7 @@ def test_a_fall_that_was_let_through_once_is_the_new_normal(tmp_path):
 def test_a_whole_log_with_other_ids_holds(tmp_path):
     nights = started(tmp_path)
     for number in range(10):
-        write_day(tmp_path, number, renamed("user"))
+        write_day(tmp_path, number, respelled("user"))
     assert nights().hold == "about 100% of the champion's users are no longer in the data"
 
 
