@@ -18,7 +18,18 @@ import recause
 from flows.mlflow.registry import open_registry
 from pipeline.methods import registry as methods
 from tests.flows.processes import until
-from tests.nights import nightly_shop, renamed_likes, rewritten_while_read, rounded_ids, user_id, write_day, write_items
+from tests.nights import (
+    nightly_shop,
+    renamed_likes,
+    respelled,
+    rewritten_while_read,
+    rounded_ids,
+    sale,
+    stray,
+    user_id,
+    write_day,
+    write_items,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("safety"), pytest.mark.usefixtures("with_prefect")]
 
@@ -281,18 +292,25 @@ def precision(model):
     return sum(row["user_id"][-1] == str(-int(row["item_id"][-1]) % 10) for row in rows) / len(rows)
 
 
-def test_twenty_nights_with_faults_mixed_in(cli):
+def test_twenty_nights_with_faults_and_a_sale_mixed_in(cli):
     def lose_days():
         for path in sorted(Path().glob("day*.csv"))[:-5]:
             path.unlink()
 
+    def in_a_window(night):
+        write_day(Path(), night, stray(1))
+        options.extend(["--set", "log.window=3d"])
+
     held = {
-        11: lambda night: write_items(Path(), 3),
-        13: lambda night: write_day(Path(), night, lambda rows: rounded_ids(renamed_likes(rows))),
-        16: lambda night: stack.enter_context(out_of_memory()),
-        20: lambda night: lose_days(),
-        23: lambda night: write_day(Path(), night, renamed_likes),
-        27: lambda night: (write_items(Path(), stocked=20), shutil.rmtree("workspace/mlartifacts")),
+        11: (lambda night: write_items(Path(), 3), "not in the item file"),
+        12: (lambda night: write_items(Path(), price=lambda _: ""), "the kept column 'price' is empty"),
+        13: (lambda night: write_day(Path(), night, lambda rows: rounded_ids(renamed_likes(rows))), "rounded number"),
+        15: (in_a_window, "dated in the future"),
+        16: (lambda night: stack.enter_context(out_of_memory()), "MemoryError"),
+        17: (lambda night: write_day(Path(), night, respelled("user", 10)), "rows with known users"),
+        20: (lambda night: lose_days(), "the data shrank"),
+        23: (lambda night: write_day(Path(), night, renamed_likes), "the like rate"),
+        27: (lambda night: (write_items(Path(), stocked=20), shutil.rmtree("workspace/mlartifacts")), "are available"),
     }
     harmless = {
         14: lambda night: [zero_weights(path) for path in stored("stages/*/*/*.safetensors")],
@@ -303,11 +321,13 @@ def test_twenty_nights_with_faults_mixed_in(cli):
     best, mended = precision(recause.load_model("shop")), []
     for night in range(10, 30):
         for day in {night, *mended}:
-            write_day(Path(), day)
+            write_day(Path(), day, sale if day == 24 else lambda rows: rows)
         write_items(Path())
+        (fault, reason), options = held.get(night, (harmless.get(night, lambda night: None), "")), []
         with ExitStack() as stack:
-            (held | harmless).get(night, lambda night: None)(night)
-            summary = cli("refresh" if night % 4 == 3 else "run", "study.toml", "--json")
+            fault(night)
+            summary = cli("refresh" if night % 4 == 3 else "run", "study.toml", "--json", *options)
+        assert reason in summary["champion"]["reason"], night
         assert summary["champion"]["promoted"] == (night not in held), (night, summary["champion"])
         quality = precision(recause.load_model("shop"))
         assert quality > best - 0.05, night

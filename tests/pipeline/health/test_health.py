@@ -96,6 +96,7 @@ def test_new_items_are_noticed_without_an_item_file(tmp_path):
     assert "rows with known items is 0.0%" in nights().hold
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("column", "hour"), [("user", 3), ("user", 17.5), ("user", 23), ("item", 10)])
 def test_ids_respelled_from_any_hour_hold_that_night_and_not_once_accepted(column, hour, tmp_path):
     nights = started(tmp_path, items=None)
@@ -106,12 +107,17 @@ def test_ids_respelled_from_any_hour_hold_that_night_and_not_once_accepted(colum
     assert not nights().hold
 
 
+@pytest.mark.slow
 def test_ids_respelled_in_the_last_minutes_of_a_day_hold_the_next_night(tmp_path):
     nights = started(tmp_path)
     write_day(tmp_path, 10, respelled("user", 23.8))
     assert not nights().hold
     write_day(tmp_path, 11, respelled("user"))
     assert "rows with known users" in nights().hold
+
+
+def all_slow_but_the_first(cases):
+    return [pytest.param(case, marks=[pytest.mark.slow] * bool(number)) for number, case in enumerate(cases)]
 
 
 def kinds(health):
@@ -130,6 +136,7 @@ def test_a_sale_holds_nothing_and_hides_no_respelling(tmp_path):
     assert "rows with known users" in nights().hold
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "times"), [("1d", 5), ("3d", 5), ("3d", 40)])
 def test_a_sale_leaves_the_window_without_a_hold(window, times, tmp_path):
     nights = started(tmp_path, log={"window": window})
@@ -140,6 +147,7 @@ def test_a_sale_leaves_the_window_without_a_hold(window, times, tmp_path):
     assert not nights().findings
 
 
+@pytest.mark.slow
 def test_a_crowd_that_the_user_file_lacks_only_warns(tmp_path):
     (tmp_path / "users.csv").write_text("id,plan\n" + "".join(f"{user_id(user)},{user % 3}\n" for user in range(USERS)))
     nights = started(tmp_path, users={"path": "users.csv", "id": "id", "columns": "plan"})
@@ -160,7 +168,7 @@ STRAYS = {
 }
 
 
-@pytest.mark.parametrize("case", STRAYS)
+@pytest.mark.parametrize("case", all_slow_but_the_first(STRAYS))
 def test_a_stray_row_that_moves_the_window_holds_until_the_log_reaches_it(case, tmp_path):
     change, keys = STRAYS[case]
     pl.DataFrame({"id": map(item_id, range(ITEMS)), "time": FEED_START + 10 * DAY}).write_csv(tmp_path / "new.csv")
@@ -175,12 +183,14 @@ def test_a_stray_row_that_moves_the_window_holds_until_the_log_reaches_it(case, 
         assert not nights().findings
 
 
+@pytest.mark.slow
 def test_a_stray_row_that_costs_a_long_window_little_raises_nothing(tmp_path):
     nights = started(tmp_path, log={"window": "30d"})
     write_day(tmp_path, 10, stray(1))
     assert "future" not in kinds(nights())
 
 
+@pytest.mark.slow
 def test_the_first_row_after_a_closed_night_or_a_pause_that_has_just_ended_is_no_stray(tmp_path):
     nights = Nights(nightly_shop(tmp_path, days=0, log={"window": "3d"}))
     for number in range(5):
@@ -192,20 +202,21 @@ def test_the_first_row_after_a_closed_night_or_a_pause_that_has_just_ended_is_no
     assert "future" not in kinds(nights(now=datetime.fromtimestamp(FEED_START + 6.4 * DAY, UTC)))
 
 
-@pytest.mark.parametrize(
-    ("price", "message"),
-    [("", "is empty for 100%"), ("N/A", "is empty for 100%"), ("on request", "is no number or time"), (0, "is 0 for")],
-)
-def test_a_kept_column_that_requests_can_no_longer_filter_by_holds(price, message, tmp_path):
+UNUSABLE = {"": "is empty for 100%", "N/A": "is empty for 100%", "on request": "is no number or time", "0": "is 0 for"}
+
+
+@pytest.mark.parametrize("price", all_slow_but_the_first(UNUSABLE))
+def test_a_kept_column_that_requests_can_no_longer_filter_by_holds(price, tmp_path):
     nights = started(tmp_path)
     write_items(tmp_path, price=lambda item: price if item % 20 == 0 else 7)
     assert not nights().findings
     write_items(tmp_path, price=lambda _: price)
-    assert (kinds(nights()), message in nights.last.hold) == ({"kept column price": True}, True)
+    assert (kinds(nights()), UNUSABLE[price] in nights.last.hold) == ({"kept column price": True}, True)
     nights.accept()
     assert not nights().hold
 
 
+@pytest.mark.slow
 def test_a_kept_column_counts_only_for_the_items_that_can_be_served(tmp_path):
     nights = Nights(nightly_shop(tmp_path))
     write_items(tmp_path, stocked=20)
@@ -216,6 +227,7 @@ def test_a_kept_column_counts_only_for_the_items_that_can_be_served(tmp_path):
     assert kinds(nights()) == {"kept column price": True}
 
 
+@pytest.mark.slow
 def test_a_kept_column_that_is_filled_only_during_a_sale_holds_nothing(tmp_path):
     nights = Nights(nightly_shop(tmp_path))
     for price in ("", 3, ""):
