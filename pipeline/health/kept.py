@@ -1,5 +1,6 @@
 """Whether requests can still filter by the columns of `[items] keep`."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import polars as pl
@@ -9,7 +10,7 @@ from pipeline.config.findings import Finding
 from pipeline.config.study import HealthLimits
 from pipeline.config.wording import per_cent
 from pipeline.health.history import Unusable, Vitals
-from pipeline.health.rates import graded
+from pipeline.health.rates import STANDARD_ERRORS, graded
 from pipeline.ingest.numbers import MISSING
 from pipeline.ingest.tables import Tables, read_optional, read_table
 
@@ -39,6 +40,9 @@ def kept_findings(now: Vitals, recent: Sequence[Vitals], limits: HealthLimits) -
         kind, earlier = f"kept column {name}", [then.kept[name] for then in recent if name in then.kept]
         for (words, limit), share, *before in zip(tests, shares, *earlier, strict=True):
             usual = max(before, default=share)
+            # A few items that keep changing, as the news do, may lack a value together by chance.
+            if share < 1 and share - usual <= STANDARD_ERRORS * math.sqrt(usual * (1 - usual) / now.servable):
+                continue
             clause = f"the kept column '{name}' is {words} for {per_cent(share)} of the items that can be served"
             yield from graded(kind, f"{clause}, up from {per_cent(usual)}", share - usual, limit)
         if shares.empty == 1:

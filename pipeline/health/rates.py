@@ -10,7 +10,7 @@ from pipeline.config.wording import per_cent
 from pipeline.health.counts import RowCounts
 
 # A change must be this many standard errors, so that a few rows raise nothing.
-_STANDARD_ERRORS = 4
+STANDARD_ERRORS = 4
 _NEARLY_NONE = 0.1
 
 
@@ -54,7 +54,7 @@ def rate_change(
     nearest = min(max(now.value, min(values)), max(values))
     # A rate that has always been near 1 may still miss a few rows by chance.
     error = math.sqrt(dispersion * nearest * max(1 - nearest, _NEARLY_NONE) / now.whole)
-    if error and abs(now.value - nearest) > _STANDARD_ERRORS * error:
+    if error and abs(now.value - nearest) > STANDARD_ERRORS * error:
         low, high = sorted((now.value, nearest))
         change = max(log_ratio(high, low), log_ratio(1 - nearest, 1 - now.value) if 1 - nearest > _NEARLY_NONE else 0)
         bound = "at least" if now.value < nearest else "at most"

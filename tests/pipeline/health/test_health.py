@@ -228,6 +228,14 @@ def test_a_kept_column_counts_only_for_the_items_that_can_be_served(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_few_items_may_lack_a_kept_value_by_chance_but_not_all_of_them(tmp_path):
+    nights = Nights(nightly_shop(tmp_path))
+    for lacking in (3, 6, 10):
+        write_items(tmp_path, stocked=10, price=lambda item, lacking=lacking: "" if item < lacking else 7)
+        assert kinds(nights()) == ({"kept column price": True} if lacking == 10 else {})
+
+
+@pytest.mark.slow
 def test_a_kept_column_that_is_filled_only_during_a_sale_holds_nothing(tmp_path):
     nights = Nights(nightly_shop(tmp_path))
     for price in ("", 3, ""):
