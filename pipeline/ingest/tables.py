@@ -121,7 +121,7 @@ def tables_of(job: Job, log: IngestedLog, before: datetime | None = None) -> Tab
         "users": [content(study.users, users), study.context, Forgotten.of(job.workspace, study.name)],
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(name, TablesRecord, build, version=13, inputs=inputs)
+    return job.workspace.stage(name, TablesRecord, build, version=14, inputs=inputs)
 
 
 def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) -> TablesRecord:
