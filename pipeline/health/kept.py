@@ -11,7 +11,7 @@ from pipeline.config.study import HealthLimits
 from pipeline.config.wording import per_cent
 from pipeline.health.history import Unusable, Vitals
 from pipeline.health.rates import STANDARD_ERRORS, graded
-from pipeline.ingest.numbers import MISSING
+from pipeline.ingest.raw import MISSING
 from pipeline.ingest.tables import Tables, read_optional, read_table
 
 
