@@ -15,9 +15,13 @@ from pipeline.config.addresses import without_secrets
 from pipeline.config.study import Study
 
 HELD, SEVERE, FAILED = "recause.promotion.held", "recause.health.severe", "recause.run.failed"
-_SUBJECTS = {HELD: "the new version is not live", SEVERE: "the data or the champion is broken", FAILED: "a run failed"}
 DECIDED = "recause.experiment.decided"
-_SUBJECTS[DECIDED] = "the A/B test has a result"
+_SUBJECTS = {
+    HELD: "the new version is not live",
+    SEVERE: "the data or the champion is broken",
+    FAILED: "a run failed",
+    DECIDED: "the A/B test has a result",
+}
 
 log = logging.getLogger("recause")
 

@@ -64,7 +64,8 @@ def forget(name: str, workspace: Workspace, user_ids: Sequence[str], study_file:
         study = load_study(study_file) if study_file else last.study_in(workspace) if last and last.study else None
         forgotten = Forgotten.add(workspace, name, user_ids)
         served_rows, remains = _from_the_served_log(study, forgotten)
-        delete_strays(registry)
+        for run in (run for run, is_gone in delete_strays(registry).items() if not is_gone):
+            remains.append(Remains(where=f"the model of MLflow's run {run}", why="Its store refuses to delete it."))
         versions, damaged = erasing.from_versions(registry, user_ids)
         erasing.from_runs(registry, mentions)
         for path in (workspace.root / "runs" / name).glob("*/*"):

@@ -220,7 +220,7 @@ def clean(arguments: Namespace) -> None:
     for name in workspace.studies():
         registry = Registry(open_store(workspace), name)
         with registry_turn(workspace, name):
-            if strays := delete_strays(registry, UNFINISHED):
+            if strays := sum(delete_strays(registry, UNFINISHED).values()):
                 print(f"Deleted {strays} models of '{name}' that never became a version.")
         if arguments.models:
             with turn_of(workspace, name), turn_of(workspace, name, "refresh"), registry_turn(workspace, name):

@@ -33,14 +33,15 @@ def delete_old_versions(registry: Registry, keep: int) -> list[int]:
 
 
 @retried
-def delete_strays(registry: Registry, condition: str = "") -> int:
-    """Delete the models that are no version's, as a killed run or refresh leaves them. Hold `registry_turn` for it."""
+def delete_strays(registry: Registry, condition: str = "") -> dict[str, bool]:
+    """Delete the models that are no version's, as a killed run or refresh leaves them. Hold `registry_turn` for it.
+
+    Gives each one's MLflow run, and whether the store let it go.
+    """
     client, owners = registry.client, {each.run_id for each in registry.versions()}
     runs = (each.info.run_id for each in parent_runs(client, registry.name, condition))
     strays = [run for run in runs if run not in owners and files_of(client, run).list_artifacts(MODEL)]
-    for run in strays:
-        delete_files(client, run, MODEL)
-    return len(strays)
+    return {run: delete_files(client, run, MODEL) for run in strays}
 
 
 def _in_use(registry: Registry) -> set[str]:

@@ -52,10 +52,12 @@ def _factors(clicked: Ragged, items: int) -> Tensor:
     readers = Ragged.from_pairs(clicked.values, clicked.rows, items)
     by_user, by_item = ((each.sizes + each.sizes.float().mean()).clamp(min=1)[:, None] for each in (clicked, readers))
     basis = _noise(items, min(items, _FACTORS), clicked.values.device)
+    # The first factor is known, and is only popularity. Left in, it would make all popular items alike.
+    first = normalize(readers.sizes[:, None] * by_item.rsqrt(), dim=0)
     for _ in range(_ROUNDS):
-        basis = torch.linalg.qr(basis).Q * by_item.rsqrt()
+        basis = torch.linalg.qr(basis - first * (first.T @ basis)).Q * by_item.rsqrt()
         basis = readers.sum_of(clicked.sum_of(basis).div_(by_user)) * by_item.rsqrt()
-    return basis
+    return basis - first * (first.T @ basis)
 
 
 def _noise(rows: int, columns: int, device: torch.device) -> Tensor:

@@ -97,8 +97,9 @@ def test_diversity_rises_with_the_dial_and_keeps_the_best_item_first():
 
 
 def test_without_features_items_are_alike_by_who_clicks_them():
-    users, items = (torch.rand(200, 80, generator=torch.Generator().manual_seed(0)) < 0.5).nonzero().T
-    clicks = Ragged.from_pairs(users[kept := users % 4 == items % 4], items[kept], 200)
+    """Everyone also clicks a little of everything, which makes no two items alike."""
+    chance = 0.2 + 0.6 * (torch.arange(600)[:, None] % 4 == torch.arange(80) % 4)
+    clicks = Ragged.from_pairs(*chance.bernoulli(generator=torch.Generator().manual_seed(0)).nonzero().T, 600)
     same, mixed = Likeness.of(Known.of_pairs(clicks, clicks, 80)).diversity(torch.tensor([[0, 4, 8], [0, 1, 2]]))
     assert same < 0.3 < 0.9 < mixed
 
