@@ -124,7 +124,8 @@ class View:
         if self.brought:
             # Each query has its own copy of a history, and a click weighs about as much as eight scores.
             width = max(width, 8 * self.mean_history)
-        for queries in tqdm(self.queries.split(queries_per_chunk(width)), doing, leave=False, disable=None, delay=2):
+        step = queries_per_chunk(width, self.queries.device)
+        for queries in tqdm(self.queries.split(step), doing, leave=False, disable=None, delay=2):
             users, candidates = self.owner[queries], self.candidates.take(queries).padded() if self.candidates else None
             query, excluded = self.known.query(users), self.seen and self.seen.take(users)
             if self.cohorts is not None and query.cohorts is not None:

@@ -16,6 +16,9 @@ CHUNK_CELLS = 2**22
 FEWEST_QUERIES = 64
 # glibc maps a block of 32 MiB afresh each time, and touching new memory costs more than scoring.
 _REUSED_CELLS = 8_000_000
+# A card needs large chunks to keep busy. Its memory must hold the scores of each member of a blend, and their copies.
+_CARD_BYTES_PER_CELL = 512
+_MOST_CARD_CELLS = 2**26
 _GROUP = 16
 _USUAL_TIE = 256
 # Hashing takes many passes, so its rows should stay in the cache.
@@ -39,9 +42,14 @@ class Offer(NamedTuple):
     @property
     def to_score(self) -> Tensor | None:
         """The candidates, with `PADDING` for those that no scorer knows."""
-        if self.candidates is None or not (is_later := self.candidates >= self.items).any():
+        if self.candidates is None:
+            return None
+        # Rows that share their candidates must go on sharing them, since scorers then look each up only once.
+        rows = self.candidates if self.candidates.stride(0) else self.candidates[:1]
+        is_later = rows >= self.items
+        if rows.is_cpu and not is_later.any():
             return self.candidates
-        return self.candidates.masked_fill(is_later, PADDING)
+        return rows.masked_fill(is_later, PADDING).expand_as(self.candidates)
 
     def under(self, repeats: str | None, query: Query) -> "Offer":
         """With a request's rule for repeats in place of the study's. What a user disliked stays out under any."""
@@ -88,10 +96,12 @@ class Ranking(NamedTuple):
         return Ranking(*(each.gather(1, order) for each in both))
 
 
-def queries_per_chunk(width: int) -> int:
-    """How many queries of this many candidates to score at once."""
-    width = max(1, width)
-    return max(CHUNK_CELLS // width, min(FEWEST_QUERIES, max(FEWEST_QUERIES // 4, _REUSED_CELLS // width)))
+def queries_per_chunk(width: int, device: torch.device | None = None) -> int:
+    """How many queries of this many candidates to score at once on a device, by default the CPU."""
+    width, cells = max(1, width), CHUNK_CELLS
+    if device is not None and device.type == "cuda":
+        cells = min(_MOST_CARD_CELLS, torch.cuda.get_device_properties(device).total_memory // _CARD_BYTES_PER_CELL)
+    return max(cells // width, min(FEWEST_QUERIES, max(FEWEST_QUERIES // 4, _REUSED_CELLS // width)))
 
 
 def rank(scorer: Scorer, query: Query, k: int, offer: Offer | None = None) -> Ranking:
@@ -128,12 +138,15 @@ def _best_columns(scores: Tensor, users: Tensor, candidates: Tensor | None, k: i
 
     width = scores.shape[1]
     values, columns = largest(scores, min(depth, width))
-    if not bool((values < torch.inf).all()):
-        raise FloatingPointError("the scores are not finite")
-    best = _break_ties(values, columns, users, candidates, k)
-    cut = ((values[:, k - 1] == values[:, -1]) & (values[:, -1] > -torch.inf)).nonzero()[:, 0]
-    if depth >= width or not len(cut):
+    best, is_finite = _break_ties(values, columns, users, candidates, k), (values < torch.inf).all(1)
+    is_unsettled = ~is_finite
+    if depth < width:
+        is_unsettled |= (values[:, k - 1] == values[:, -1]) & (values[:, -1] > -torch.inf)
+    # One question covers both rare cases, so a chunk that has neither waits for the device only here.
+    if not len(cut := is_unsettled.nonzero()[:, 0]):
         return best
+    if not is_finite.all():
+        raise FloatingPointError("the scores are not finite")
     if depth == k + 1 and width > _GROUP * (k + _USUAL_TIE):
         best[cut] = _best_columns(scores if len(cut) == len(scores) else scores[cut], *of(cut), k, k + _USUAL_TIE)
         return best

@@ -50,7 +50,7 @@ class Ragged(Frozen):
     @property
     def rows(self) -> Tensor:
         """The row of every value."""
-        return torch.repeat_interleave(self.sizes)
+        return torch.repeat_interleave(self.sizes, output_size=len(self.values))
 
     def lengths(self, rows: Tensor) -> Tensor:
         return (self.offsets[rows + 1] - self.offsets[rows]).clamp(min=0)
