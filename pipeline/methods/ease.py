@@ -6,7 +6,10 @@
 half-life, a click in the X of the first formula counts 2^(−age / half-life).
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, partial
+from importlib.util import find_spec
 from itertools import chain
 from typing import Any, Literal
 
@@ -26,6 +29,11 @@ from pipeline.training.sparse import csr
 RIDGES = (100.0, 10.0, 30.0, 300.0, 1000.0, 3000.0)
 EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75)
 _CELLS_AT_ONCE = 10**7
+_CELLS_AT_ONCE_ON_A_CARD = 10**8
+_SHARE_OF_MEMORY_TO_LEAVE = 1 / 8
+
+# The matrices that the last fit in this process left for the next, by their clicks and their ridge.
+_left: dict[Hashable, Tensor] = {}
 
 
 class EaseSettings(MethodSettings):
@@ -42,13 +50,48 @@ class EaseSettings(MethodSettings):
 Options = Callable[[Sequence[float], str], Iterator[tuple[dict[str, Any], Scorer]]]
 
 
+class _Handover:
+    """`ease` leaves its matrices for `ease-rescaled`, which needs the same ones, as far as there is room for them.
+
+    Each fit takes over all that was left, so nothing outlives the next fit, and a matrix is let go once it is taken.
+    """
+
+    def __init__(self, room: int) -> None:
+        self._room, self._inherited = room, _left.copy()
+        _left.clear()
+        if room:
+            # What this fit leaves takes up the same room.
+            self._inherited.clear()
+
+    def __call__(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        matrix = self._inherited.pop(key) if key in self._inherited else compute()
+        if matrix.nbytes <= self._room:
+            self._room -= matrix.nbytes
+            _left[key] = matrix
+        return matrix
+
+
 def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
+    # No fit follows a refit. A card inverts quickly, and its memory is not estimated.
+    leaves = settings.rescale == 0 and context.validator is not None and data.device.type == "cpu"
+    shared = _Handover(_spare_bytes(data.items) if leaves else 0)
+
     def options(ridges: Sequence[float], half_life: str) -> Iterator[tuple[dict[str, Any], Scorer]]:
         x = weighted_clicks(data, half_life)
-        inverse = _inverse_by_users(x) if 2 * data.users < data.items else _inverse_by_items(x)
+        clicks = _digest(x)
+
+        @cache
+        def inverse() -> Callable[[float], Tensor]:
+            if 2 * data.users < data.items:
+                return _inverse_by_users(x)
+            return partial(_inverse_by_items, shared(clicks, partial(_gram, x)))
+
+        def weights(ridge: float) -> Tensor:
+            p = inverse()(ridge)
+            return p.div_(-p.diagonal().clone()).fill_diagonal_(0)
+
         for ridge in tqdm(ridges, context.label, unit="ridge", leave=False, disable=None, delay=1):
-            p = inverse(ridge)
-            b = p.div_(-p.diagonal().clone()).fill_diagonal_(0)
+            b = shared((clicks, ridge), partial(weights, ridge))
             for a in EXPONENTS if settings.rescale is None else [settings.rescale]:
                 scorer = ItemToItem(None, b, (data.popularity + 1.0) ** -a)
                 yield {"ridge": ridge, "rescale": a, "half_life": half_life}, scorer
@@ -82,6 +125,29 @@ def weighted_clicks(data: TrainingData, half_life: str) -> Tensor:
     return csr(data.clicked.offsets, data.item, weights, data.items)
 
 
+def _bytes(items: int) -> int:
+    """The Gram matrix, its factor and inverse, and the best and the latest weights."""
+    return 5 * 4 * items**2
+
+
+def _spare_bytes(items: int) -> int:
+    """The room for what a fit leaves. A bare GPU host may lack psutil, and then has none."""
+    if not find_spec("psutil"):
+        return 0
+    from pipeline.storage.limits import memory_limit
+
+    limit = memory_limit()
+    return max(0, min(int(limit * _SHARE_OF_MEMORY_TO_LEAVE), limit - 2 * _bytes(items)))
+
+
+def _digest(x: Tensor) -> Hashable:
+    """Equal for equal matrices on one device."""
+    found = hashlib.sha256()
+    for part in (x.crow_indices(), x.col_indices(), x.values()):
+        found.update(part.cpu().contiguous().numpy().data)
+    return x.device, x.shape, found.digest()
+
+
 def _ridged(gram: Tensor, ridge: float) -> Tensor:
     ridged = gram.clone()
     ridged.diagonal().add_(ridge)
@@ -89,20 +155,26 @@ def _ridged(gram: Tensor, ridge: float) -> Tensor:
 
 
 def _gram(x: Tensor) -> Tensor:
-    """XᵀX, a block of rows at a time. A product of coordinate lists needs no MKL, as one of compressed rows does."""
+    """XᵀX, a block of rows at a time. A product of coordinate lists needs no MKL, as one of compressed rows does.
+
+    On a card, a product of two sparse matrices takes memory for every pair of one user's clicks before it adds them
+    up. There each block is made dense, so that the memory does not depend on the clicks.
+    """
     pairs = x.to_sparse_coo()
     by_item, gram = pairs.t().coalesce(), x.values().new_empty(x.shape[1], x.shape[1])
-    rows = max(1, _CELLS_AT_ONCE // len(gram))
+    rows = max(1, _CELLS_AT_ONCE // len(gram) if x.is_cpu else _CELLS_AT_ONCE_ON_A_CARD // max(x.shape))
     for start in range(0, len(gram), rows):
         block = by_item.narrow_copy(0, start, min(rows, len(gram) - start))
-        gram[start : start + rows] = torch.sparse.mm(block, pairs).to_dense()
+        if x.is_cpu:
+            gram[start : start + rows] = torch.sparse.mm(block, pairs).to_dense()
+        else:
+            gram[start : start + rows] = torch.sparse.mm(by_item, block.t().to_dense()).T
     return gram
 
 
-def _inverse_by_items(x: Tensor) -> Callable[[float], Tensor]:
-    gram = _gram(x)
+def _inverse_by_items(gram: Tensor, ridge: float) -> Tensor:
     # The inverse is symmetric and comes back by columns, so its transpose is the same matrix laid out by rows.
-    return lambda ridge: torch.cholesky_inverse(_ridged(gram, ridge)).mT.contiguous()
+    return torch.cholesky_inverse(_ridged(gram, ridge)).mT.contiguous()
 
 
 def _inverse_by_users(clicks: Tensor) -> Callable[[float], Tensor]:
@@ -133,8 +205,7 @@ METHODS = [
         role="baseline",
         needs=[TIMES_FOR_A_HALF_LIFE],
         seeded=False,
-        # The Gram matrix, its factor and inverse, and the best and the latest weights.
-        memory=lambda profile, _: 5 * 4 * profile.items**2,
+        memory=lambda profile, _: _bytes(profile.items),
         # Its time grows with the cube of the items.
         substitute=Substitute(name.replace("ease", "ease-sparse"), above_items=20_000),
     )
