@@ -3,7 +3,7 @@ EXTRAS := dask,delta,mysql,postgres,s3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test test-slow test-all test-lowest
+.PHONY: install demo lint test test-slow test-all test-gpu test-lowest
 
 install: $(INSTALLED)
 
@@ -28,6 +28,9 @@ test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 test-all: test test-slow
+
+test-gpu: install
+	$(BIN)/python -m benchmarks.gpu
 
 # Only the product's dependencies are at their lowest, and the test tools are current.
 test-lowest:

@@ -22,6 +22,7 @@ from pipeline.training.settings import TrainingSettings
 FEATURES = {"image": FeatureType("image", "exposure"), "body": FeatureType("text", "content")}
 # The width of the default encoders' vectors.
 FEATURE_WIDTH = 384
+BY_GRADIENT = [name for name, method in BUILT_IN.items() if issubclass(method.settings, TrainingSettings)]
 
 
 def with_random_media(user: Tensor, item: Tensor, users: int, items: int) -> TrainingData:
@@ -59,22 +60,28 @@ def epoch_seconds(name: str, data: TrainingData) -> float:
     return ends[1] - ends[0]
 
 
-def main() -> None:
-    by_gradient = [name for name, method in BUILT_IN.items() if issubclass(method.settings, TrainingSettings)]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--methods", nargs="+", choices=by_gradient, default=by_gradient)
-    parser.add_argument("--clicks", type=int, default=1_000_000)
-    arguments = parser.parse_args()
-    device, clicks = choose_device(arguments.device), arguments.clicks
+def random_log(clicks: int, device: str) -> TrainingData:
     users, items = clicks // 25, clicks // 200
     torch.manual_seed(0)
     # Squaring makes some items far more popular than others.
     item = (torch.rand(clicks, device=device).square() * items).long().clamp(max=items - 1)
-    data = with_random_media(torch.randint(users, (clicks,), device=device), item, users, items)
-    print(torch.cuda.get_device_name(device) if device != "cpu" else f"CPU, {torch.get_num_threads()} threads")
-    rows = ((f"`{name}`", epoch_seconds(name, data)) for name in arguments.methods)
+    return with_random_media(torch.randint(users, (clicks,), device=device), item, users, items)
+
+
+def print_epochs(names: list[str], data: TrainingData) -> None:
+    rows = ((f"`{name}`", epoch_seconds(name, data)) for name in names)
     print_table(["Method", f"Seconds per epoch of {data.profile.clicks:,} clicks"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--methods", nargs="+", choices=BY_GRADIENT, default=BY_GRADIENT)
+    parser.add_argument("--clicks", type=int, default=1_000_000)
+    arguments = parser.parse_args()
+    device = choose_device(arguments.device)
+    print(torch.cuda.get_device_name(device) if device != "cpu" else f"CPU, {torch.get_num_threads()} threads")
+    print_epochs(arguments.methods, random_log(arguments.clicks, device))
 
 
 if __name__ == "__main__":

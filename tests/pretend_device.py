@@ -27,6 +27,8 @@ _WAITING |= {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_sele
 _ACROSS = {"copy_", "expand_as", "view_as", "reshape_as", "data", "_has_compatible_shallow_copy_type"}
 # Other calls take a CPU tensor without dimensions as a plain number.
 _NO_NUMBERS = {"stack", "cat", "index_add_", "scatter_", "scatter_add_", "index_select", "gather"}
+# CUDA has these for floats alone.
+_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "mv", "dot"}
 
 
 def _storage(tensor):
@@ -118,6 +120,8 @@ class PretendDevice(TorchFunctionMode):
                 self._note(self.faults, f"{name} of a tensor on the card")
             if here and _is_mixed(name, args, operands, here):
                 self._note(self.faults, f"{name} of tensors on two devices")
+            if name in _PRODUCTS and not operands[0].is_floating_point():
+                self._note(self.faults, f"{name} of whole numbers")
             if _waits(name, args, kwargs, here):
                 self._note(self.waits, name)
         if func in _device._device_constructors() and kwargs.get("device") is None:

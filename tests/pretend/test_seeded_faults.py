@@ -45,6 +45,7 @@ FAULTS = {
     "a generator of the CPU": lambda x: torch.rand(3, device=x.device, generator=torch.Generator()),
     "a generator of the card": lambda x: torch.rand(3, generator=torch.Generator(x.device)),
     "a layer that was not moved": lambda x: torch.nn.Linear(3, 1)(x),
+    "a product of whole numbers": lambda x: x.long() @ x.long(),
     "a sparse matrix": lambda x: torch.sparse.mm(x.diag().to_sparse(), torch.ones(3, 1)),
     "a custom backward": lambda x: _ForgetsTheDeviceInBackward.apply(x.requires_grad_()).sum().backward(),
 }
