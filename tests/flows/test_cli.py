@@ -100,12 +100,12 @@ def test_ids_stay_text_in_a_spreadsheet_and_whole_in_parquet(tmp_path):
     ids = ["=1+1", "@SUM(A1)", "+1", "-x", "-5", "007"]
     chunks = [[{"user_id": each, "item_id": each, "rank": 1, "score": -0.5, "source": "model"}] for each in ids]
     for name in ("out.csv", "out.parquet"):
-        assert write_recommendations(chunks, tmp_path / name, explained=False) == 6
+        assert write_recommendations(chunks, tmp_path / name) == 6
     inert = ["'=1+1", "'@SUM(A1)", "'+1", "'-x", "-5", "007"]
     assert pl.read_csv(tmp_path / "out.csv").select("user_id", "item_id").rows() == list(zip(inert, inert, strict=True))
     assert pl.read_parquet(tmp_path / "out.parquet")["item_id"].to_list() == ids
     with pytest.raises(InputError, match=r"\.parquet or \.csv"):
-        write_recommendations(chunks, tmp_path / "out.txt", explained=False)
+        write_recommendations(chunks, tmp_path / "out.txt")
 
 
 def test_init_does_without_torch():

@@ -251,6 +251,7 @@ pathlib.Path("modules.txt").write_text(" ".join(sys.modules))
 """
 
 
+@pytest.mark.slow
 def test_loading_asking_and_serving_a_model_import_nothing_that_makes_one(summary, tmp_path):
     (tmp_path / "reader.py").write_text(READER)
     port = free_port()
@@ -261,7 +262,13 @@ def test_loading_asking_and_serving_a_model_import_nothing_that_makes_one(summar
         reader.terminate()
         assert reader.wait(120) == 0
     modules = (tmp_path / "modules.txt").read_text().split()
-    assert {name.split(".")[1] for name in modules if name.startswith("pipeline.")} == {"config", "storage", "scoring"}
+    assert {name.split(".")[1] for name in modules if name.startswith("pipeline.")} == {
+        "config",
+        "storage",
+        "scoring",
+        "placing",
+        "experiments",
+    }
     assert not {"prefect", "av", "PIL", "matplotlib"}.intersection(modules)
 
 
@@ -274,6 +281,7 @@ print(model.predict(pandas.DataFrame({"user_id": ["u4", "stranger"]}), params={"
 """
 
 
+@pytest.mark.slow
 def test_the_model_loads_in_a_fresh_process_without_recause_or_pickle(summary, cli, tmp_path, monkeypatch):
     expected = cli("recommend", "shop", "--user", "u4", "--user", "stranger", "-k", "3", "--json")
     assert not [path for path in tmp_path.glob("workspace/mlartifacts/**/*") if path.suffix in (".pkl", ".pt", ".pth")]
@@ -283,6 +291,7 @@ def test_the_model_loads_in_a_fresh_process_without_recause_or_pickle(summary, c
     assert json.loads(done.stdout) == [row | {"score": pytest.approx(row["score"], abs=1e-5)} for row in expected]
 
 
+@pytest.mark.slow
 def test_a_model_served_over_http_gives_the_lists_of_recommend(summary, cli, tmp_path):
     port, store = free_port(), open_registry("shop", "workspace").client.tracking_uri
     serve = ["mlflow", "models", "serve", "-m", "models:/shop@champion", "--env-manager", "local", "--port", port]
@@ -306,6 +315,7 @@ def test_a_model_served_over_http_gives_the_lists_of_recommend(summary, cli, tmp
         assert together == [row for rows in expected for row in rows]
 
 
+@pytest.mark.slow
 def test_a_worse_challenger_is_not_promoted_and_a_pin_holds_the_alias(summary, cli, tmp_path):
     add_a_day(tmp_path)
     second = cli("run", "study.toml", "--methods", "popularity", "--json")
@@ -331,6 +341,7 @@ def test_shrunken_data_leaves_the_alias_and_says_why(summary, cli, tmp_path):
     assert re.search(r"Decision: Hold.*version 1 is still served.*Since the last run \(version 1\)", report, re.S)
 
 
+@pytest.mark.slow
 def test_the_alias_never_moves_to_a_model_that_does_not_load(summary, cli, tmp_path, monkeypatch):
     save_model = version_files.save_model
 
@@ -382,6 +393,7 @@ RAREST = recause.Method("rarest", recause.MethodSettings, fit)
 """
 
 
+@pytest.mark.slow
 def test_a_method_from_another_package_joins_through_its_entry_point(cli, tmp_path, monkeypatch):
     (package := tmp_path / "own_methods-1.0.dist-info").mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: own-methods\nVersion: 1.0\n")

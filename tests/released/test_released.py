@@ -143,7 +143,7 @@ def test_its_models_say_that_a_history_or_a_refresh_needs_a_new_run(expected):
 
 
 @pytest.mark.usefixtures("with_prefect")
-@pytest.mark.parametrize(("release", "rule"), cases(SECOND, quick={"Blend", "Interests", "Penalised"}))
+@pytest.mark.parametrize(("release", "rule"), cases(SECOND, quick={"Blend"}))
 def test_a_refresh_of_its_champion_gives_the_lists_of_its_own_refresh(rule, expected, registry):
     # Without these three lines, the release's own refresh would be found and reused.
     registry.set_registered_model_alias(rule, "champion", "1")
@@ -180,7 +180,8 @@ def test_its_tables_of_views_open():
 @pytest.mark.parametrize(
     ("release", "rule"),
     [
-        *((FIRST, rule) for rule in ("Blend", "ItemToItem", "Reranked", "Interests")),
+        (FIRST, "Blend"),
+        *(pytest.param(FIRST, rule, marks=pytest.mark.slow) for rule in ("ItemToItem", "Reranked", "Interests")),
         (SECOND, "Blend"),
         *(pytest.param(SECOND, rule, marks=pytest.mark.slow) for rule in ("Penalised", "Reranked", "Interests")),
     ],
@@ -215,6 +216,7 @@ def test_its_stage_folders_open_and_its_own_study_still_holds_its_recipe(release
 
 @pytest.mark.usefixtures("with_prefect", "registry")
 @pytest.mark.parametrize("release", [SECOND])
+@pytest.mark.slow
 def test_its_served_log_gives_the_same_off_policy_figures():
     archive.start_next_day()
     forget_registered_model("Served")
@@ -228,6 +230,7 @@ def test_its_served_log_gives_the_same_off_policy_figures():
 
 @pytest.mark.usefixtures("with_prefect", "registry")
 @pytest.mark.parametrize("release", [SECOND])
+@pytest.mark.slow
 def test_its_plug_ins_give_the_same_figures():
     archive.start_next_day()
     forget_registered_model("PlugIns")

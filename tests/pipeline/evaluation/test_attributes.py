@@ -50,6 +50,7 @@ def test_strangers_gain_from_an_attribute_that_taste_follows_and_lose_nothing_by
     assert gains(study_with(world, ["colour"]), METHODS)[2:] == [plain, plain]
 
 
+@pytest.mark.slow
 def test_a_request_brings_attributes_and_a_refresh_brings_new_users(world, tmp_path):
     outcome, model = served(study := study_with(world, ["colour", "region"]))
     assert model.fallback.names == ("region",)

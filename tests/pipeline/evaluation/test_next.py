@@ -74,6 +74,7 @@ def test_the_server_gives_the_list_that_next_made(holdout, exclude, tmp_path):
 
 
 @pytest.mark.parametrize("holdout", ["time", "backtest"])
+@pytest.mark.slow
 def test_changing_a_click_and_all_after_it_changes_no_list_up_to_it(holdout, tmp_path):
     rows = returning_visitors()
     moment = rows.filter(pl.col("time") > CUT + DAY // 2, pl.col("time").shift() == pl.col("time") - 60)["time"][0]

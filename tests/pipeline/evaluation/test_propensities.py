@@ -31,6 +31,7 @@ def job_on(folder, rows=ROWS, log=None, objective="natural/ndcg@5", **tables):
     [({}, {}), ({"time": None}, {}), ({}, {"holdout": "backtest", "period": "2d", "periods": 4})],
     ids=["by time", "without times", "backtest"],
 )
+@pytest.mark.slow
 def test_the_forecast_holds_the_true_change(log, split, tmp_path):
     job = job_on(tmp_path, log=log, split=split)
     outcome = outcome_of(job, ["popularity", "ease"])

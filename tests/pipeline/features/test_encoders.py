@@ -90,6 +90,7 @@ def test_the_hub_is_never_asked_to_convert_a_model(tmp_path, monkeypatch):
     assert asked == []
 
 
+@pytest.mark.slow
 def test_vectors_are_cached_by_the_models_revision(tmp_path, monkeypatch):
     def encoded_now():
         return extract(tmp_path, TITLES, kind="text", column="title")[0].record.encoded

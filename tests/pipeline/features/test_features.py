@@ -87,6 +87,7 @@ def test_each_id_joins_its_own_image_and_gaps_are_named(tmp_path):
     assert np.array_equal(again["7"], vectors["7"])
 
 
+@pytest.mark.slow
 def test_a_video_gives_its_frames_and_its_sound(tmp_path):
     for item, colour, pitch in [("007", "red", 220), ("7", "red", 3000), ("NA", "blue", 220), ("e", "blue", None)]:
         write_video(tmp_path / f"{item}.mp4", colour, pitch)

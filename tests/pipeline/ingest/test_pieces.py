@@ -43,6 +43,7 @@ STUDIES = {
 
 
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.slow
 def test_every_table_is_the_same_in_pieces(name, tmp_path, monkeypatch):
     def everything(folder):
         job = job_in(folder, STUDIES[name][0], **STUDIES[name][1])

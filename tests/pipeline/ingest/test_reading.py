@@ -111,6 +111,7 @@ TIMES = st.integers(10**9, 2 * 10**9).map(lambda seconds: datetime.fromtimestamp
     times=st.sampled_from(list(TIME_SPELLINGS)),
     above=st.sampled_from([[], [["Export of clicks"], []]]),
 )
+@pytest.mark.slow
 def test_a_log_in_any_spelling_reads_back_the_same(
     tmp_path_factory, rows, separator, decimal, encoding, newline, quoting, case, flags, times, above
 ):

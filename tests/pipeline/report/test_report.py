@@ -115,7 +115,7 @@ def test_the_first_screen_says_what_happened_and_the_page_reads_well(methods, pr
     page.goto(page_of(job, tmp_path, methods, previous).as_uri())
     top = " ".join(page.locator("main").inner_text().partition("Contents")[0].split())
     assert [phrase for phrase in phrases if phrase not in top] == []
-    assert page.locator("#decision p").count() == 5
+    assert page.locator("#decision > p").count() == 5
     for width, scheme in ((1280, "light"), (720, "dark"), (390, "light"), (390, "dark")):
         page.set_viewport_size({"width": width, "height": 844})
         page.emulate_media(color_scheme=scheme)

@@ -65,6 +65,7 @@ def ask_under_a_cap_on_memory():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+@pytest.mark.slow
 def test_costly_conditions_are_refused_and_random_ones_raise_nothing_else():
     """In a child process, since a fault here is a crash or a hang."""
     program = f"import {__name__} as tests; tests.ask_under_a_cap_on_memory()"

@@ -109,7 +109,13 @@ def test_the_refit_trains_on_every_row_with_its_epochs_frozen(compared):
         model = Recommender.load(
             refit_winner(Job(load_study(study), workspace), outcome.dataset, dice).folder, FILE_NAME
         )
-    assert [stage["name"] for stage in workspace.stages_run()] == ["graph:all", "half_life", "refit:dice", "model"]
+    assert [stage["name"] for stage in workspace.stages_run()] == [
+        "graph:all",
+        "half_life",
+        "likeness",
+        "refit:dice",
+        "model",
+    ]
     clicked = set(shop_log().filter(user="u5")["item"])
     assert {row["item_id"] for row in model.recommend(["u5"], 100)} == set(shop_log()["item"]) - clicked
 

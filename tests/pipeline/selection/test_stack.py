@@ -146,6 +146,7 @@ def test_under_post_click_it_takes_on_enough_of_a_click_model_to_keep_the_guard(
     assert share(tmp_path / "plain") < 0.95
 
 
+@pytest.mark.slow
 def test_under_a_backtest_each_later_period_has_the_weights_of_earlier_ones(world, tmp_path):
     log, methods = LOG | {"path": str(world / "log.csv"), "time": "time"}, {"ease": {}, "ctr-deep": {}, "stack": {}}
     outcome, _ = compare(write_study(tmp_path, log, methods=methods, split={"period": "2d"}))

@@ -121,6 +121,7 @@ def test_a_web_server(local, tmp_path):
     assert digest(tables) == digest(local)
 
 
+@pytest.mark.slow
 def test_only_new_or_changed_objects_are_fetched_and_none_outside_the_window(bucket, tmp_path):
     keys = {day: f"log/day={day}/part.parquet" for day in DAYS}
     for day in DAYS[:-1]:
@@ -185,6 +186,7 @@ def test_vectors_in_a_bucket_are_fetched_once(bucket, tmp_path):
         assert (vectors["vector"].to_list(), len(bucket.downloads())) == (np.eye(4).tolist(), fetched)
 
 
+@pytest.mark.slow
 def test_pictures_named_in_an_item_file_in_a_bucket_are_encoded_once_and_no_web_address_is_fetched(bucket, tmp_path):
     LOG.write_csv(tmp_path / "log.csv")
     cells = [
