@@ -89,7 +89,7 @@ def _trained_in_time(
     """The incumbent's methods are trained whatever they cost, and so is the first that could be champion."""
     required, has_model = {each.method for each in recipe.ingredients} if recipe else set(), recipe is not None
     for spec in cheapest_first(plan.specs, required):
-        allowed = budget.longest_fit if has_model and spec.method.name not in required else math.inf
+        allowed = budget.longest_fit(spec) if has_model and spec.method.name not in required else math.inf
         if allowed <= 0:
             yield left_out(spec.label)
             continue
@@ -98,7 +98,7 @@ def _trained_in_time(
         )
         if run.evaluations:
             fitting = sum(fit.record.seconds for fit in run.evaluations[0].model.components[0].fits)
-            budget.note(fitting, max(0.0, run.times[-1] - run.times[0] - fitting))
+            budget.note(spec, fitting, max(0.0, run.times[-1] - run.times[0] - fitting))
             has_model |= run.evaluations[0].model.eligible
         yield run
 
