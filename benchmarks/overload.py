@@ -1,13 +1,14 @@
 """`recause serve` under ten times the load that it can carry, from clients that give up after half a second."""
 
 import argparse
-import asyncio
 import json
 import random
+import selectors
+import socket
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import cycle, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -30,41 +31,40 @@ class Flood:
     health: list[int] = field(default_factory=list)
 
 
-async def flood(port: int, bodies: list[dict], per_second: float, seconds: float, patience: float) -> Flood:
-    """Requests leave at a fixed rate, however the earlier ones fare."""
-    outcome, idle = Flood(), []
+def flood(port: int, bodies: list[dict], per_second: float, seconds: float, patience: float) -> Flood:
+    """Requests leave at a fixed rate, however earlier ones fare. Bare sockets keep the client from falling behind."""
 
-    async def exchange(line: str, body: str, patience: float) -> tuple[int, bytes]:
-        reader, writer = idle.pop() if idle else await asyncio.open_connection("127.0.0.1", port)
-        writer.write(f"{line} HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        try:
-            head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), patience)
-        except TimeoutError:
-            writer.close()
-            return GAVE_UP, b""
-        answer = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-        idle.append((reader, writer))
-        return int(head.split()[1]), answer
+    def message(line: str, body: str = "") -> bytes:
+        return f"{line} HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
-    async def ask(body: dict) -> None:
-        status, answer = await exchange("POST /recommend", json.dumps(body), patience)
-        outcome.statuses[status] += 1
-        if status == 200:
-            outcome.received.add(json.loads(answer)["request_id"])
+    def finish(connection: socket.socket, status: int, body: bytes = b"") -> None:
+        _, is_a_look, _ = waiting.pop(connection)
+        selector.unregister(connection)
+        connection.close() if status == GAVE_UP else idle.append(connection)
+        outcome.health.append(status) if is_a_look else outcome.statuses.update([status])
+        if status == 200 and not is_a_look:
+            outcome.received.add(json.loads(body)["request_id"])
 
-    async def look() -> None:
-        outcome.health.append((await exchange("GET /health", "", max(patience, 5)))[0])
-
-    started = time.monotonic()
-    async with asyncio.TaskGroup() as group:
-        for number, body in zip(range(int(per_second * seconds)), cycle(bodies)):
-            if (early := started + number / per_second - time.monotonic()) > 0 or number % 16 == 0:
-                await asyncio.sleep(early)
-            group.create_task(ask(body))
-            if number % int(per_second / 2) == 0:
-                group.create_task(look())
-    for _, writer in idle:
-        writer.close()
+    outcome, idle, waiting, selector = Flood(), [], {}, selectors.DefaultSelector()
+    asked = cycle([message("POST /recommend", json.dumps(body)) for body in bodies])
+    started, sent, total = time.monotonic(), 0, int(per_second * seconds)
+    while sent < total or waiting:
+        if sent < min(total, (time.monotonic() - started) * per_second):
+            is_a_look, sent = sent % int(per_second / 2) == 0, sent + 1
+            connection = idle.pop() if idle else socket.create_connection(("127.0.0.1", port))
+            connection.sendall(message("GET /health") if is_a_look else next(asked))
+            waiting[connection] = time.monotonic() + patience, is_a_look, bytearray()
+            selector.register(connection, selectors.EVENT_READ)
+        now = time.monotonic()
+        for key, _ in selector.select(0 if sent < min(total, (now - started) * per_second) else 0.001):
+            (received := waiting[key.fileobj][2]).extend(key.fileobj.recv(2**16))
+            head, has_head, body = received.partition(b"\r\n\r\n")
+            if has_head and len(body) == int(head.partition(b"content-length:")[2].split()[0]):
+                finish(key.fileobj, int(head.split()[1]), body)
+        for connection in list(takewhile(lambda each: waiting[each][0] < now, waiting)):  # noqa: B023
+            finish(connection, GAVE_UP)
+    for connection in idle:
+        connection.close()
     return outcome
 
 
@@ -80,7 +80,7 @@ def main() -> None:
         with running(Path(folder), "recause", "serve", arguments.name, *options) as server:
             until(lambda: answers(f"http://127.0.0.1:{port}/health"), server)
             carried = 8000 / milliseconds(port, "/recommend", bodies, 8).mean()
-            outcome = asyncio.run(flood(int(port), bodies, 10 * carried, seconds=10, patience=0.5))
+            outcome = flood(int(port), bodies, 10 * carried, seconds=10, patience=0.5)
             memory = server.memory_info().rss
             server.terminate()
             server.wait()

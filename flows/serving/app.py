@@ -14,8 +14,8 @@ from starlette.requests import Request as HttpRequest
 
 from flows.serving import page
 from flows.serving.follower import Follower
-from flows.serving.messages import Answer, Question, Refusal, ServerHealth
-from flows.serving.metrics import ROUTE, Counted, Metrics
+from flows.serving.messages import ROUTE, Answer, Question, Refusal, ServerHealth
+from flows.serving.metrics import Counted, Metrics
 from flows.serving.served_log import ServedLog
 from flows.serving.visits import Desk
 from pipeline.scoring.exploration import Exploration
@@ -47,8 +47,19 @@ def build_app(follower: Follower, options: ServerOptions) -> FastAPI:
             advice = "Send the server's token in the header `Authorization: Bearer TOKEN`."
             raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
 
-    desk, metrics, guarded = Desk(), Metrics(follower, problems), [Depends(authorised)] if options.token else []
-    app.add_middleware(Counted, metrics, options.access_log)
+    desk, metrics, guarded = (
+        Desk(),
+        Metrics(follower, problems, options.access_log),
+        [Depends(authorised)] if options.token else [],
+    )
+    app.add_middleware(Counted, metrics)
+
+    def refuses(client: str) -> bool:
+        if is_full := desk.workers.is_full:
+            metrics.note(client, "POST", ROUTE, 503, 0.0)
+        return is_full
+
+    app.state.refuses = refuses
 
     @app.post(
         ROUTE, response_model=Answer, responses=_REFUSALS, dependencies=guarded, openapi_extra={"requestBody": _BODY}

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from pipeline.scoring import request
 
+ROUTE = "/recommend"
+BUSY = "The server has more requests than it can answer."
 MOST_ITEMS = 1000
 MOST_BYTES = 2 * 2**20
 

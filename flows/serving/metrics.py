@@ -10,24 +10,33 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from flows.serving.follower import Follower
+from flows.serving.messages import ROUTE
 from pipeline.scoring.recommender import Row
 
-ROUTE = "/recommend"
 _BUCKETS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 log = logging.getLogger("recause")
 
 
 class Metrics(Collector):
-    def __init__(self, follower: Follower, problems: Callable[[], list[str]]) -> None:
+    def __init__(self, follower: Follower, problems: Callable[[], list[str]], access_log: bool) -> None:
+        self._access_log = access_log
         self.registry, self._follower, self._problems = CollectorRegistry(), follower, problems
-        self.requests = Counter("recause_requests", f"Requests to {ROUTE}", ["status"], registry=self.registry)
-        self.seconds = Histogram("recause_request_seconds", "Time to a list", buckets=_BUCKETS, registry=self.registry)
+        self._requests = Counter("recause_requests", f"Requests to {ROUTE}", ["status"], registry=self.registry)
+        self._seconds = Histogram("recause_request_seconds", "Time to a list", buckets=_BUCKETS, registry=self.registry)
         self._lists = Counter("recause_lists", "Lists that were sent", registry=self.registry)
         self._fallbacks = Counter("recause_fallback_lists", "Lists that came from the fallback", registry=self.registry)
         self._short = Counter("recause_short_lists", "Lists of fewer than k items", registry=self.registry)
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
+
+    def note(self, client: str, method: str, path: str, status: int, seconds: float) -> None:
+        if path == ROUTE:
+            self._requests.labels(status).inc()
+            if status == 200:
+                self._seconds.observe(seconds)
+        if self._access_log:
+            log.info(f"{client} {method} {ascii(path[:200])[1:-1]} {status} {1000 * seconds:.1f} ms")
 
     def count(self, items: list[Row], k: int) -> None:
         self._lists.inc()
@@ -46,10 +55,10 @@ class Metrics(Collector):
 
 
 class Counted:
-    """Middleware that counts and times each request, and may log it."""
+    """Middleware that notes each request."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics, access_log: bool) -> None:
-        self._app, self._metrics, self._access_log = app, metrics, access_log
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.perf_counter(), 500
@@ -62,11 +71,5 @@ class Counted:
         try:
             await self._app(scope, receive, noting)
         finally:
-            seconds = time.perf_counter() - started
-            if scope["path"] == ROUTE:
-                self._metrics.requests.labels(status).inc()
-                if status == 200:
-                    self._metrics.seconds.observe(seconds)
-            if self._access_log:
-                client, path = (scope["client"] or "-")[0], ascii(scope["path"][:200])[1:-1]
-                log.info(f"{client} {scope['method']} {path} {status} {1000 * seconds:.1f} ms")
+            client = (scope["client"] or "-")[0]
+            self._metrics.note(client, scope["method"], scope["path"], status, time.perf_counter() - started)

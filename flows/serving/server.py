@@ -6,12 +6,13 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import uvicorn
-from starlette.types import ASGIApp
+from fastapi import FastAPI
 
 from flows.mlflow.registry import current_registry
 from flows.serving.app import ServerOptions, build_app
@@ -60,9 +61,10 @@ def serve(
                 served.flush()
 
 
-def settings_for(app: ASGIApp) -> uvicorn.Config:
+def settings_for(app: FastAPI) -> uvicorn.Config:
     timeouts: dict[str, Any] = {"timeout_keep_alive": IDLE_SECONDS, "timeout_graceful_shutdown": 3}
-    return uvicorn.Config(app, http=TimedConnection, ws="none", lifespan="off", log_level="warning", **timeouts)
+    connection: Any = partial(TimedConnection, refuses=app.state.refuses)
+    return uvicorn.Config(app, http=connection, ws="none", lifespan="off", log_level="warning", **timeouts)
 
 
 def _bound(host: str, port: int, *, has_token: bool) -> socket.socket:

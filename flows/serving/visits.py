@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
-from flows.serving.messages import MOST_BYTES, Question
+from flows.serving.messages import BUSY, MOST_BYTES, Question
 from flows.serving.workers import Overloaded, Task, Workers
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.exploration import Exploration
@@ -40,7 +40,7 @@ class Desk:
         except RequestError as error:
             raise HTTPException(422, str(error)) from None
         except Overloaded:
-            raise HTTPException(503, "The server has more requests than it can answer.", {"Retry-After": "1"}) from None
+            raise HTTPException(503, BUSY, {"Retry-After": "1"}) from None
         except ClientDisconnect:
             raise HTTPException(ABANDONED, "The client has left.") from None
         finally:
@@ -74,10 +74,7 @@ class Visit:
         both: list[asyncio.Future[Any]] = [listed, left]
         try:
             await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-            # A socket's end takes the loop a few turns to report.
-            for _ in range(3):
-                await asyncio.sleep(0)
-            if left.done():
+            if left.done() or self._http.state.has_left():
                 raise ClientDisconnect
             return listed.result()
         finally:

@@ -10,7 +10,7 @@ from pipeline.scoring.lists import queries_per_chunk
 from pipeline.scoring.recommender import Recommender, Row
 from pipeline.scoring.request import Request
 
-MOST_WAIT_SECONDS = 0.4
+MOST_WAIT_SECONDS = 0.3
 # So few are always let in, or a slow model could not serve a handful of patient clients.
 ALWAYS_ROOM_FOR = 8
 _LARGEST_BATCH = 32
@@ -48,6 +48,11 @@ class Workers:
         """Cancel the future, and a task that is still waiting is never scored."""
         return self._lanes[task.may_be_slow].submit(task)
 
+    @property
+    def is_full(self) -> bool:
+        """Whether even a quick request would be refused."""
+        return self._lanes[0].is_full
+
 
 class _Lane:
     def __init__(self) -> None:
@@ -56,16 +61,22 @@ class _Lane:
         threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, task: Task) -> "Future[list[Row]]":
-        future, now = Future[list[Row]](), time.monotonic()
+        future = Future[list[Row]]()
         with self._changed:
-            if len(self._waiting) >= ALWAYS_ROOM_FOR:
-                _, since = next(iter(self._waiting.values()))
-                if max(now - since, len(self._waiting) * self._seconds_each) > MOST_WAIT_SECONDS:
-                    raise Overloaded
-            self._waiting[future] = task, now
+            if self.is_full:
+                raise Overloaded
+            self._waiting[future] = task, time.monotonic()
             self._changed.notify()
         future.add_done_callback(self._forget)
         return future
+
+    @property
+    def is_full(self) -> bool:
+        with self._changed:
+            if len(self._waiting) < ALWAYS_ROOM_FOR:
+                return False
+            _, since = next(iter(self._waiting.values()))
+            return max(time.monotonic() - since, len(self._waiting) * self._seconds_each) > MOST_WAIT_SECONDS
 
     def _forget(self, future: "Future[list[Row]]") -> None:
         with self._changed:

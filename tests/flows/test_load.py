@@ -1,6 +1,5 @@
 """The server under too many, too slow and vanishing clients."""
 
-import asyncio
 import json
 import logging
 import socket
@@ -10,6 +9,7 @@ import tracemalloc
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import polars as pl
@@ -29,6 +29,7 @@ from flows.serving.app import ServerOptions, build_app
 from flows.serving.follower import Live, Loaded
 from flows.serving.served_log import ServedLog
 from flows.serving.server import settings_for
+from flows.serving.workers import Workers
 from pipeline.scoring.recommender import Recommender
 from pipeline.scoring.request import Request
 from tests.flows.processes import until
@@ -109,12 +110,24 @@ def test_a_client_that_has_left_is_neither_logged_nor_kept_in_the_queue(monkeypa
 @pytest.mark.usefixtures("scored")
 def test_under_ten_times_its_load_it_refuses_at_once_and_logs_only_what_it_sent(tmp_path):
     with serving(served=(log := ServedLog(tmp_path))) as client:
-        outcome = asyncio.run(flood(client.base_url.port, [{"user_id": "u1"}], per_second=200, seconds=4, patience=30))
+        outcome = flood(client.base_url.port, [{"user_id": "u1"}], per_second=200, seconds=4, patience=30)
         assert client.post("/recommend", json={}).status_code == 200
     log.flush()
     assert (outcome.statuses.keys(), set(outcome.health)) == ({200, 503}, {200})
     assert outcome.statuses[503] > 5 * outcome.statuses[200] > 100
     assert set(pl.read_parquet(tmp_path).drop_nulls("user_id")["request_id"]) == outcome.received
+
+
+def test_a_refusal_skips_exactly_its_own_body_and_the_connection_goes_on(monkeypatch):
+    monkeypatch.setattr(Workers, "is_full", True)
+    body = b"GET /metrics HTTP/1.1\r\nHost: here\r\n\r\n"
+    with serving() as client, connect(client, HEAD % len(body) + b"\r\n" + body[:9]) as connection:
+        assert connection.recv(1000).startswith(b"HTTP/1.1 503")
+        connection.sendall(body[9:] + b"GET /health HTTP/1.1\r\nHost: here\r\nConnection: close\r\n\r\n")
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 ") == 1
+        refused = client.post("/recommend", json={})
+        assert (refused.status_code, refused.headers["Retry-After"], list(refused.json())) == (503, "1", ["error"])
+        assert metrics(client)["recause_requests_total 503"] == 2
 
 
 def test_stalled_connections_are_closed_without_a_traceback_and_idle_ones_are_kept(monkeypatch, caplog):
@@ -135,7 +148,7 @@ def test_stalled_connections_are_closed_without_a_traceback_and_idle_ones_are_ke
         idle.sendall(b"GET /health HTTP/1.1\r\nHost: here\r\nConnection: close\r\n\r\n")
         assert idle.makefile("rb").read().count(b"200 OK") == 2
     assert not [record for record in caplog.records if record.exc_info]
-    assert settings_for(None).timeout_keep_alive > 60
+    assert settings_for(Mock()).timeout_keep_alive > 60
 
 
 def test_large_bodies_that_stall_cannot_fill_the_memory_or_keep_small_requests_out():
