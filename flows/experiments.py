@@ -22,6 +22,7 @@ from pipeline.config.wording import per_cent
 from pipeline.experiments.design import CHALLENGER, CONTROL, Design, Measure
 from pipeline.experiments.reading import measures_of, read_experiment
 from pipeline.experiments.result import ExperimentResult
+from pipeline.fitting.recipe import Incumbent
 from pipeline.selection.baseline import baseline_recipe, dataset_for
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job, open_job, registry_turn
@@ -57,9 +58,8 @@ def start(name: str, workspace: str | Path, arms: Arms, study_file: str | None =
         if last is None:
             raise InputError(f"No run of '{name}' has noted its baseline yet. Run the study, or name a version.")
         opened = Workspace.open(workspace)
-        with open_job(
-            study if study and study_file else last.study_in(opened), opened, choose_device("auto"), "baseline"
-        ) as job:
+        located = study if study and study_file else last.study_in(opened)
+        with open_job(located, opened, choose_device("auto"), "baseline") as job:
             dataset = dataset_for(job, last.baseline, last.objective, records.history(registry))
             return baselines.register_baseline(job, registry, dataset, last.baseline)
 
@@ -130,12 +130,8 @@ def register_or_test(
     """
     incumbent, steering, baseline = records.incumbent(registry), Steering.of(registry), baseline_recipe(outcome)
     is_new = incumbent is not None and outcome.choice.winner != outcome.leaderboard.incumbent
-    rival, own = candidate.record.recipe.kind if is_new else baseline.kind, candidate.record.recipe.kind
-    is_due = (advice == "test" or (is_new and incumbent and incumbent.beat)) and (is_new or rival != own)
-    is_barred = (
-        candidate.hold or steering.experiment or steering.is_pinned or (incumbent and rival in incumbent.tested_against)
-    )
-    is_tested = job.study.promotion.mode == "test" and is_due and not is_barred
+    is_free = job.study.promotion.mode == "test" and not (candidate.hold or steering.experiment or steering.is_pinned)
+    is_tested = is_free and _needs_a_test(advice, candidate.record.recipe.kind, baseline.kind, incumbent, is_new)
     reason, aliases = "it is the challenger of an A/B test", (ALIAS,) if incumbent and not is_new else ()
     registered = register(
         job, registry, tracker, replace(candidate, reason=reason, aliases=aliases) if is_tested else candidate
@@ -154,6 +150,14 @@ def register_or_test(
     log.getChild("results").info(_started(design))
     experiments.note_result(registry, read_experiment(job, design))
     return registered._replace(champion={**registered.champion, "reason": reason})
+
+
+def _needs_a_test(advice: str, winner: str, baseline: str, incumbent: Incumbent | None, is_new: bool) -> bool:
+    """`winner` and `baseline` are kinds of recipe. A champion that won a test is replaced only by another."""
+    tested = incumbent.tested_against if incumbent else ()
+    if incumbent and is_new:
+        return (advice == "test" or bool(incumbent.beat)) and winner not in tested
+    return advice == "test" and baseline not in (winner, *tested)
 
 
 def _usual_measure(study: Study | None) -> Measure:

@@ -27,8 +27,8 @@ from pipeline.config.study_file import load_study
 from pipeline.ingest.forgotten import Forgotten
 from pipeline.ingest.served import served_files
 from pipeline.scoring.ids import tidy
-from pipeline.storage.atomic import replacing
-from pipeline.storage.cleaning import free_study
+from pipeline.storage.atomic import read_json, replacing, write_json
+from pipeline.storage.cleaning import SUMMARY, free_study
 from pipeline.storage.job import registry_turn, turn_of
 from pipeline.storage.workspace import Workspace
 
@@ -68,8 +68,7 @@ def forget(name: str, workspace: Workspace, user_ids: Sequence[str], study_file:
             remains.append(Remains(where=f"the model of MLflow's run {run}", why="Its store refuses to delete it."))
         versions, damaged = erasing.from_versions(registry, user_ids)
         erasing.from_runs(registry, mentions)
-        for path in (workspace.root / "runs" / name).glob("*/*"):
-            erasing.from_text(path, mentions)
+        _from_the_runs(workspace.root / "runs" / name, mentions)
         removed = {"stages": free_study(workspace, name).folders, "versions": versions, "served_rows": served_rows}
     if (workspace.root / DATABASE).exists():
         # SQLite keeps deleted text in its free pages.
@@ -90,10 +89,20 @@ def forget(name: str, workspace: Workspace, user_ids: Sequence[str], study_file:
 
 
 def _mentions(ids: Sequence[str]) -> re.Pattern[str]:
-    """Where recause's own texts name a user: in quotes, or in an earlier release's heading."""
+    """Where recause's own texts name a user: in single quotes, or in an earlier release's heading."""
     in_html = (html.escape(each).replace("&#x27;", "&#39;").replace("&quot;", "&#34;") for each in ids)
     spelled = "|".join(map(re.escape, {*ids, *in_html, *(json.dumps(each)[1:-1] for each in ids)}))
-    return re.compile(f"""(?:(?<=['"])|(?<=&#39;)|(?<=>User ))(?:{spelled})(?=['"<]|&#39;)""")
+    return re.compile(f"(?:(?<=')|(?<=&#39;)|(?<=>User ))(?:{spelled})(?='|&#39;|</h3>)")
+
+
+def _from_the_runs(runs: Path, mentions: re.Pattern[str]) -> None:
+    for path in runs.glob(f"*/{SUMMARY}"):
+        # An earlier release kept a few users' ids here as examples.
+        if (users := (summary := read_json(path)).get("overview", {}).get("user", {})).get("busiest"):
+            users |= {"examples": [], "busiest": ""}
+            write_json(path, summary)
+    for path in runs.glob("*/*"):
+        erasing.from_text(path, mentions)
 
 
 def _from_the_served_log(study: Study | None, forgotten: Forgotten) -> tuple[int, list[Remains]]:
@@ -108,11 +117,12 @@ def _from_the_served_log(study: Study | None, forgotten: Forgotten) -> tuple[int
             with replacing(path) as draft:
                 store.write(schemas.SERVED, kept, draft)
             removed += len(rows) - len(kept)
-    remains = [Remains(where="the served log in a bucket", why="recause only reads it. Runs skip the rows.")] * bool(
-        remote
-    )
+    in_a_bucket = Remains(where="the served log in a bucket", why="recause only reads it. Runs skip the rows.")
     why = "A server logs whatever it is asked. Runs skip those rows, and forgetting the user again removes them."
-    return removed, [*remains, Remains(where="their requests of the last seconds, and any later ones", why=why)]
+    return removed, [
+        *[in_a_bucket] * bool(remote),
+        Remains(where="their requests of the last seconds, and any later ones", why=why),
+    ]
 
 
 def _still_in(workspace: Workspace, ids: Sequence[str]) -> Iterator[Remains]:

@@ -17,6 +17,7 @@ from mlflow import MlflowClient
 
 import recause
 from data_contracts import schemas, store
+from flows.cli import main
 from pipeline.fitting.recipe import Recipe
 from pipeline.methods.registry import Methods
 from tests.released import store as archive
@@ -298,3 +299,20 @@ def test_a_plug_in_keeps_a_name_that_has_since_been_built_in(tmp_path):
     (tmp_path / "mine.py").write_text("import recause\nMINE = recause.Method('content', recause.MethodSettings, print)")
     program = "from pipeline.methods.registry import Methods; assert Methods().find('content').fit is print"
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("registry")
+@pytest.mark.parametrize("release", RULES)
+def test_a_user_can_be_forgotten_in_each_of_its_models_and_nobody_elses_list_changes(expected):
+    for rule in expected:
+        before = recause.load_model(rule).recommend(["u5"], 5)
+        assert main(["forget", rule, "--user", "u4", "--user", "clicks"]) == 0
+        model = recause.load_model(rule)
+        assert "u4" not in model.user_ids
+        assert_same(model.recommend(["u5"], 5), before, rule)
+        assert (
+            mlflow.pyfunc.load_model(f"models:/{rule}@champion").predict(pd.DataFrame({"user_id": ["u4"]}))["source"][0]
+            == "fallback"
+        )
+    assert all("clicks" in read_json(path)["data"] for path in Path("workspace/runs").glob("*/*/summary.json"))
