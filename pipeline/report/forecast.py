@@ -92,7 +92,7 @@ def forecast(dataset: Dataset, champion: Measurement) -> Forecast:
     sentences.append(
         f"An A/B test as long as {'the test part' if is_replayed else 'this log'} would need about "
         f"{experiment['users_per_arm']:,} users in each arm to show a change of {per_cent(change)} in clicks, "
-        f"or {experiment['sequential_users_per_arm']:,} if it may be read at any time."
+        f"or {experiment['sequential_users_per_arm']:,} if it is read daily."
     )
     return Forecast(clicks=clicks, likes=likes, experiment=experiment, exploration=remedy, sentences=sentences)
 

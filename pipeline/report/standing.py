@@ -31,7 +31,7 @@ class Standing:
         if self.live != self.new.number:
             stays = f"version {self.live} is still served" if self.live else "nothing is served"
             return f"It is not live: it is stored as version {self.new.number}, but {stays}, because {self.reason}."
-        remark = "" if advice == "ship" else ", since this is only advice and does not change what is served"
+        remark = "" if advice == "ship" else ", since advice does not change what is served"
         return f"It is live now as version {self.live}{remark}."
 
     def change_sentence(self) -> str:
