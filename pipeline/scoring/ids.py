@@ -17,7 +17,7 @@ def tidy(sent: str) -> str:
 
 
 class IdRows(Mapping[Any, int]):
-    """Each id's row. An id that the study rewrote, such as 17733.0, is also found as its file spells it."""
+    """Each id's row. An id that the study rewrote, such as 42.0, is also found as its file spells it."""
 
     def __init__(self, ids: Sequence[str]) -> None:
         self._rows = {each: row for row, each in enumerate(ids)}
