@@ -5,7 +5,7 @@ from mlflow.entities.model_registry import ModelVersion
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.steering import CLICKS_TAG, STOCK_TAG, Steering
-from flows.mlflow.tags import RECIPE_TAG, REFRESH_TAG
+from flows.mlflow.tags import RECIPE_TAG, REFRESH_TAG, origin_of
 from flows.mlflow.tracking import parent_runs
 from flows.mlflow.version_files import MODEL, delete_files, files_of
 
@@ -26,9 +26,9 @@ def delete_old_versions(registry: Registry, keep: int) -> list[int]:
     So does the version that an aliased refresh was made from, since the next refresh starts from it.
     """
     ours, in_use = [each for each in registry.versions() if RECIPE_TAG in each.tags], _in_use(registry)
-    recent = [str(each.version) for each in ours if REFRESH_TAG not in each.tags][:keep]
+    recent = [int(each.version) for each in ours if REFRESH_TAG not in each.tags][:keep]
     origins = {each.tags.get(REFRESH_TAG, "") for each in ours if str(each.version) in in_use}
-    old = [each for each in ours if each.tags.get(REFRESH_TAG, str(each.version)) not in recent]
+    old = [each for each in ours if origin_of(each) not in recent]
     return _delete(registry, old, in_use | origins)
 
 

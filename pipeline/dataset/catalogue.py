@@ -1,4 +1,4 @@
-"""What requests may ask of a snapshot's items: their kept columns, their likeness, and the study's list controls."""
+"""What requests may ask of a snapshot's items: their kept columns, and the study's list controls."""
 
 import polars as pl
 import torch

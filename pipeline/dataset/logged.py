@@ -74,7 +74,8 @@ def replay(period: Period, model: Recommender) -> pl.DataFrame:
 
 def _lists(model: Recommender, users: list[str], requests: list[Request], past: Ragged, k: int) -> Tensor:
     """The first k items of each request, without the `past` ones. A `where` that the model cannot test lists none."""
-    requests = [request.with_defaults(json.loads(model.controls)) for request in requests]
+    controls = json.loads(model.controls)
+    requests = [request.with_defaults(controls) for request in requests]
 
     def kind(number: int) -> tuple[str, bool]:
         return requests[number].batch, model.scorer_for(requests[number]) is model.scorer

@@ -38,10 +38,14 @@ class Likeness(Frozen):
             torch.cat([each for each in (self.by_clicks, self.by_features) if each is not None], 1).float()
         )
 
+    @cached_property
+    def _squared_lengths(self) -> Tensor:
+        return self.vectors.square().sum(1, keepdim=True)
+
     def diversity(self, lists: Tensor) -> Tensor:
         """1 less the mean likeness of each list's pairs. NaN for a list that has no pair."""
         listed = Ragged.from_sorted((lists != PADDING).nonzero()[:, 0], lists[lists != PADDING], len(lists))
-        own = listed.sum_of(self.vectors.square().sum(1, keepdim=True))[:, 0]
+        own = listed.sum_of(self._squared_lengths)[:, 0]
         pairs = listed.sizes * (listed.sizes - 1)
         mean = (listed.sum_of(self.vectors).square().sum(1) - own).double() / pairs
         return (1 - mean.clamp(0, 1)).masked_fill(pairs == 0, torch.nan)
