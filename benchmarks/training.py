@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from benchmarks.measuring import print_table
+from pipeline.config.method_settings import TrainingSettings
 from pipeline.config.profile import FeatureType, Profile
 from pipeline.methods.registry import BUILT_IN
 from pipeline.scoring.ragged import Ragged
 from pipeline.training.context import FitContext
 from pipeline.training.data import NO_SLATE, Feature, Timeline, TrainingData
 from pipeline.training.device import choose_device
-from pipeline.training.settings import TrainingSettings
 
 FEATURES = {"image": FeatureType("image", "exposure"), "body": FeatureType("text", "content")}
 # The width of the default encoders' vectors.

@@ -1,6 +1,7 @@
 """Checking, running, refreshing and reading a study now: what the command line and the Python API both call."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,7 +19,6 @@ from pipeline.storage.atomic import read_json
 from pipeline.storage.cleaning import SUMMARY
 from pipeline.storage.job import Job, open_job, registry_turn
 from pipeline.storage.workspace import Workspace
-from pipeline.training.device import choose_device
 
 
 def check(study: Study, workspace: Workspace, choice: MethodChoice) -> CheckSummary:
@@ -26,7 +26,9 @@ def check(study: Study, workspace: Workspace, choice: MethodChoice) -> CheckSumm
         job = Job(study, recorded)
         dataset = prepare_data(job, _champions_objective(study, workspace))
         dataset = dataset.with_health(check_health(job, dataset.log, dataset.features, None))
-    return check_summary(study, dataset, plan_for(study, dataset, choice, choose_device("auto")).statuses)
+    # Asking torch would double the time of a check. The device only decides whether a slow method is a default.
+    device = "cuda" if shutil.which("nvidia-smi") else "cpu"
+    return check_summary(study, dataset, plan_for(study, dataset, choice, device).statuses)
 
 
 def run(study: Study, workspace: Workspace, choice: MethodChoice, device: str, dask: str | None) -> RunSummary:
@@ -107,6 +109,7 @@ def _ready(
 ) -> Iterator[tuple[Job, bool]]:
     """A job that has passed `check_first`, with a Prefect server; and whether that server stops with it."""
     from flows.servers import prefect_api
+    from pipeline.training.device import choose_device
 
     store_uri(workspace)
     with open_job(study, workspace, choose_device(device), command) as job:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import normalize, one_hot
 
+from pipeline.config.method_settings import TrainingSettings
 from pipeline.config.profile import FeatureType, Profile
 from pipeline.methods import causalrec, cr, cwmi, dice, funnel, hcr, mf, mmgcn, sasrec, two_tower, visual
 from pipeline.methods.registry import BUILT_IN
@@ -15,7 +16,6 @@ from pipeline.scoring.ragged import Ragged
 from pipeline.training.context import FitContext
 from pipeline.training.data import Feature, Timeline, TrainingData
 from pipeline.training.loop import build
-from pipeline.training.settings import TrainingSettings
 
 USERS, ITEMS, BLOCKS = 60, 48, 4
 FEATURES = {"image": FeatureType("image", "exposure"), "body": FeatureType("text", "content")}

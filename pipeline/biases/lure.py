@@ -14,8 +14,9 @@ from torch import Tensor
 from pipeline.biases.bias import Bias, Figure, Floats, Status, ratio, unknown
 from pipeline.config.wording import per_cent
 from pipeline.methods.backbones.components import principal_components
-from pipeline.methods.backbones.visual_projection import ImageSettings, image_feature
-from pipeline.methods.funnel import A_SECOND_STEP, FunnelModel, FunnelSettings, trial_fit
+from pipeline.methods.declarations.funnel import A_SECOND_STEP, FunnelSettings
+from pipeline.methods.declarations.visual import ImageSettings, image_feature
+from pipeline.methods.funnel import FunnelModel, trial_fit
 from pipeline.training import FitContext, TrainingData
 
 # Ratios of click rates: one that matters, and one that is still small.

@@ -8,8 +8,8 @@ from data_contracts import Col, Views, store
 from pipeline.config.findings import Finding
 from pipeline.config.profile import VERY_LARGE_LOG, Profile
 from pipeline.config.study import Study
-from pipeline.dataset.catalogue import check_controls
 from pipeline.dataset.data_findings import data_findings
+from pipeline.dataset.list_controls import check_controls
 from pipeline.dataset.objectives import GuardRule, choose_objective, fitting_objective, guard_of, labelled_view
 from pipeline.dataset.snapshot import KnownRecord, Snapshot
 from pipeline.features.sources import check_features, gaps_in

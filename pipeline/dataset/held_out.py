@@ -13,8 +13,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.periods import load_known
 from pipeline.dataset.tensors import lists, tensor
 from pipeline.dataset.views import ViewRows
-from pipeline.metrics.objective import Objective
-from pipeline.metrics.ranking import CATALOGUE_RECALL
+from pipeline.metrics.objective import CATALOGUE_RECALL, Objective
 from pipeline.metrics.validator import Validator
 from pipeline.metrics.views import View
 from pipeline.splits.split import Period

@@ -5,8 +5,7 @@ from typing import NamedTuple
 from data_contracts import Col, Views
 from pipeline.config.findings import Finding
 from pipeline.config.study import Study
-from pipeline.metrics.objective import Objective, parse_objective
-from pipeline.metrics.ranking import VALUE
+from pipeline.metrics.objective import VALUE, Objective, parse_objective
 from pipeline.splits.records import SplitRecord
 
 # One user's AUC has a deviation of about 0.35, so the mean of this many has a standard error of about 0.05.

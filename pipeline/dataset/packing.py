@@ -7,8 +7,8 @@ from pathlib import Path
 from data_contracts import Col, schemas, store
 from pipeline.config.study import Study
 from pipeline.dataset import tensors
-from pipeline.dataset.catalogue import item_columns
 from pipeline.dataset.cohorts import cohorts_in
+from pipeline.dataset.item_columns import item_columns
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.ingest.tables import Tables, read_optional
 from pipeline.scoring.likeness import Likeness

@@ -18,7 +18,8 @@ from pipeline.features.stage import FeatureRecord
 from pipeline.ingest.numbering import rows_by
 from pipeline.ingest.tables import Tables, read_optional, read_table
 from pipeline.scoring.exposure import NO_POSITION, Exposure
-from pipeline.scoring.history import MARKS, History
+from pipeline.scoring.history import History
+from pipeline.scoring.names import MARKS
 from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import Ragged
 from pipeline.storage.workspace import Stage

@@ -5,22 +5,22 @@ import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
-import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from data_contracts import Col, schemas, store
 from pipeline.config.errors import InputError
-from pipeline.features.encoders import Encoder
 from pipeline.features.media import raise_unless_the_files_fault
-from pipeline.features.pretrained import load_encoder
 from pipeline.sources.remote import File, Remote, here
 from pipeline.storage.digests import digest_of_file
 from pipeline.storage.file_digests import FileChanged, watch
+
+if TYPE_CHECKING:
+    from pipeline.features.encoders import Encoder
 
 _KEPT_EVERY = 128
 
@@ -52,6 +52,9 @@ class VectorCache:
 
     def encode(self, sources: Mapping[str, str | File], device: str, label: str) -> dict[str, str]:
         """Add these texts or files, by digest, and return the reason for each that cannot be decoded."""
+        # Importing torch takes longer than all of `recause check`.
+        from pipeline.features.pretrained import load_encoder
+
         encoder = load_encoder(self.kind, self.encoder, device, self.revision)
         contents, faults = list(sources), {}
         fresh: dict[str, NDArray[np.float32]] = {}
@@ -69,8 +72,7 @@ class VectorCache:
                         faults[content] = f"{sources[content]} cannot be decoded ({error})"
                     bar.update()
                 if batch:
-                    with torch.inference_mode():
-                        fresh.update(zip(batch, encoder.encode(list(batch.values())).cpu().numpy(), strict=True))
+                    fresh.update(zip(batch, encoder.vectors(list(batch.values())), strict=True))
                 if len(fresh) >= _KEPT_EVERY:
                     self._add(fresh)
                     fresh = {}
@@ -96,7 +98,7 @@ def _read_part(path: Path) -> pl.DataFrame:
     return store.read(schemas.CACHED_VECTORS, path)
 
 
-def _loaded(encoder: Encoder, source: str | File, content: str) -> Any:
+def _loaded(encoder: "Encoder", source: str | File, content: str) -> Any:
     """A text or a file, ready to encode. Its vector goes under `content`, so the file must still have that digest."""
     if isinstance(source, str):
         return encoder.load(source)

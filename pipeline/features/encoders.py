@@ -35,6 +35,10 @@ class Encoder(ABC):
     def example(self) -> Any:
         """Something to try the model on."""
 
+    @torch.inference_mode()
+    def vectors(self, batch: list[Any]) -> NDArray[np.float32]:
+        return self.encode(batch).cpu().numpy()
+
 
 class TextEncoder(Encoder):
     """A model of sentence-transformers, with its own pooling, prompt and length. It gives any other the mean."""

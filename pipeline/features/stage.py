@@ -13,7 +13,6 @@ from data_contracts import Col, schemas, store
 from pipeline.config.findings import Finding
 from pipeline.features.cache import VectorCache
 from pipeline.features.media import load_vector, raise_unless_the_files_fault
-from pipeline.features.pretrained import revision_of
 from pipeline.features.sources import Material, encoder_of, gap_findings, gather, require_coverage
 from pipeline.features.tabular import tag_vectors
 from pipeline.ingest.tables import Tables
@@ -94,6 +93,8 @@ def _cache_for(job: Job, name: str) -> VectorCache | None:
         own = [path for path in files if not any(part[0] == "." for part in path.relative_to(encoder).parts)]
         revision = digest_of(list(file_digests(job.workspace, own).values()))
     else:
+        from pipeline.features.pretrained import revision_of
+
         revision = revision_of(kind, encoder)
     name = digest_of([_CACHE_VERSION, kind, revision, None if isinstance(encoder, Path) else encoder])
     return VectorCache(job.workspace.root / "cache" / "vectors" / name, kind, str(encoder), revision)

@@ -17,8 +17,8 @@ from pipeline.fitting.budget import OutOfTime
 from pipeline.fitting.criterion import criterion_of
 from pipeline.fitting.half_life import half_life_of_clicks
 from pipeline.fitting.spec import MethodSpec
-from pipeline.methods.trees import TREES
-from pipeline.metrics.ranking import VALUE
+from pipeline.methods.declarations.trees import TREES
+from pipeline.metrics.objective import VALUE
 from pipeline.scoring.rules.wrappers import OnSignal
 from pipeline.scoring.scorer import Scorer
 from pipeline.scoring.variants import Variants

@@ -13,8 +13,8 @@ from pipeline.config.study import Study
 from pipeline.config.study_file import DEFAULT_METHODS
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.spec import MethodSpec
+from pipeline.methods.declarations.trees import TREES, TreeOptions, too_few_clicks
 from pipeline.methods.registry import BUILT_IN, Methods
-from pipeline.methods.trees import TREES, TreeOptions, too_few_clicks
 
 BLEND, STACK, RANKER = "blend", "stack", "ranker"
 WITHOUT_CAUSAL = "no-causal"

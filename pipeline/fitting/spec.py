@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.config.method_settings import MethodSettings
 from pipeline.config.profile import Profile
 from pipeline.methods.method import SIGNAL_NEEDS, Method, Variant
 from pipeline.storage.limits import shortfall
-from pipeline.training import MethodSettings
 
 
 @dataclass(frozen=True)

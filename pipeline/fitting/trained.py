@@ -13,7 +13,7 @@ from pipeline.fitting.criterion import best_penalty, criterion_of
 from pipeline.fitting.fits import FitRecord, load_variant, train_stage
 from pipeline.fitting.recipe import Ingredient, Recipe
 from pipeline.fitting.spec import MethodSpec
-from pipeline.methods.trees import TREES
+from pipeline.methods.declarations.trees import TREES
 from pipeline.metrics.folds import ByFold
 from pipeline.scoring.rules.blend import PENALTY, Blend, log_popularity
 from pipeline.scoring.scorer import Scorer

@@ -14,7 +14,7 @@ from pipeline.config.findings import Finding
 from pipeline.config.paths import scheme_of
 from pipeline.config.study import FileSpec, Served
 from pipeline.ingest.forgotten import Forgotten
-from pipeline.scoring.exploration import CATALOGUE
+from pipeline.scoring.names import CATALOGUE
 from pipeline.sources.file_stages import FileStages
 from pipeline.sources.listing import files_named
 from pipeline.sources.remote import File

@@ -12,30 +12,18 @@ The starred terms use the mean γ_i and the mean v_i. `causalrec-te` has λ2 = 0
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
 
 import torch
-from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from pipeline.methods.backbones.visual_projection import AN_IMAGE, ImageSettings, VisualProjection, image_feature
-from pipeline.methods.method import FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, LogRange, Method, Variant
+from pipeline.methods.backbones.visual_projection import VisualProjection
+from pipeline.methods.declarations.visual import CausalRecSettings
 from pipeline.scoring.rules.counterfactual import VisualEffect
 from pipeline.scoring.scorer import Scorer
 from pipeline.training import MAIN, Batch, Fit, FitContext, PairModel, TrainingData, bpr, table, train
 
 STRENGTHS = (0.8, 0.0, 0.2, 0.4, 0.6, 1.0, 1.2)
-
-
-class CausalRecSettings(ImageSettings):
-    """`strength` is λ2: when None it is 0.8, or chosen on validation if there is a view that is fair to it.
-
-    BPR on products of probabilities is bounded; `loss = "log"` takes it on their logarithms.
-    """
-
-    strength: NonNegativeFloat | None = None
-    loss: Literal["paper", "log"] = "paper"
 
 
 class CausalRec(PairModel[CausalRecSettings]):
@@ -78,21 +66,3 @@ def fit(data: TrainingData, settings: CausalRecSettings, context: FitContext) ->
     strengths = STRENGTHS if settings.strength is None and context.fair else [scorer.strength]
     strength, best = context.best((value, replace(scorer, strength=value)) for value in strengths)
     return replace(fitted, readings=fitted.readings | {MAIN: best}, chosen=fitted.chosen | {"strength": strength})
-
-
-METHODS = [
-    Method(
-        "causalrec",
-        CausalRecSettings,
-        fit,
-        role="causal",
-        needs=[AN_IMAGE],
-        controls=lambda _: ["vbpr"],
-        readings=[Variant("te", "uncorrected"), Variant("nie", "variant")],
-        features=image_feature,
-        space={**GRADIENT_SPACE, "row_penalty": LogRange(1e-4, 1e-1), "loss": ["paper", "log"]},
-        bias="clicks drawn by a pretty picture",
-        fair_views=FAIR_TO_CLICK_BIAS,
-        version=2,
-    )
-]

@@ -2,7 +2,6 @@
 
 import torch
 
-from pipeline.methods.method import Method
 from pipeline.scoring.rules.linear import ItemScores
 from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
 
@@ -14,6 +13,3 @@ def chance_scorer(items: int, device: torch.device | str) -> ItemScores:
 
 def fit(data: TrainingData, settings: MethodSettings, context: FitContext) -> Fit:
     return Fit({MAIN: chance_scorer(data.items, data.device)})
-
-
-METHODS = [Method("random", MethodSettings, fit, role="chance", seeded=False)]

@@ -9,22 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pipeline.config.profile import Profile
-from pipeline.methods.method import A_FEATURE, Method
+from pipeline.methods.declarations.counts import ContentSettings, content_features
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.user_vectors import SumOfClicks
-from pipeline.training import MAIN, Fit, FitContext, MethodSettings
+from pipeline.training import MAIN, Fit, FitContext
 from pipeline.training.data import Feature, TrainingData
-
-
-class ContentSettings(MethodSettings):
-    """Without `features`, validation chooses between all of them together and each alone."""
-
-    features: tuple[str, ...] = ()
-
-
-def _features(profile: Profile, settings: ContentSettings) -> list[str]:
-    return list(settings.features) or profile.named()
 
 
 def _centred(feature: Feature) -> Tensor:
@@ -35,7 +24,7 @@ def _centred(feature: Feature) -> Tensor:
 
 
 def fit(data: TrainingData, settings: ContentSettings, context: FitContext) -> Fit:
-    centred = {name: _centred(data.features[name]) for name in _features(data.profile, settings)}
+    centred = {name: _centred(data.features[name]) for name in content_features(data.profile, settings)}
 
     def scorer(names: tuple[str, ...]) -> Dot:
         vectors = torch.cat([centred[name] for name in names], 1)
@@ -45,9 +34,3 @@ def fit(data: TrainingData, settings: ContentSettings, context: FitContext) -> F
     options = dict.fromkeys([tuple(centred), *(() if settings.features else ((name,) for name in centred))])
     features, best = context.best((names, scorer(names)) for names in options)
     return Fit({MAIN: best}, {"features": features})
-
-
-METHODS = [
-    Method(name, ContentSettings, fit, preset, role="baseline", needs=[A_FEATURE], features=_features, seeded=False)
-    for name, preset in (("content", {}), ("content-deep", {"signal": "deepest"}))
-]

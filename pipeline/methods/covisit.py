@@ -4,31 +4,13 @@ Two regimes suit different logs. A `sequence` counts the clicks near each other 
 user's pairs and forgets quickly, which reads as "what people like you are clicking now".
 """
 
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
-
-from pipeline.config.durations import Duration
-from pipeline.config.profile import Profile
-from pipeline.methods.method import AN_ORDER, Method
+from pipeline.methods.declarations.counts import CovisitSettings
 from pipeline.methods.trending import HALF_LIVES, best_half_life, in_microseconds
-from pipeline.scoring.following import KEPT, Counting
+from pipeline.scoring.following import Counting
 from pipeline.scoring.rules.recent import Covisit
-from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
-
-Share = Annotated[float, Field(ge=0, le=1)]
-
-
-class CovisitSettings(MethodSettings):
-    """Each is chosen on validation when it is None. A `window` of 0 is the whole of a user's or a session's clicks."""
-
-    window: Annotated[int, Field(ge=0, le=100)] | None = None
-    within: Literal["session", "user"] | None = None
-    backward: Share | None = None
-    half_life: Literal["none"] | Duration | None = None
-    shrinkage: PositiveFloat | None = None
-    decay: Share | None = None
-    second_hop: NonNegativeFloat | None = None
+from pipeline.training import MAIN, Fit, FitContext, TrainingData
 
 
 def fit(data: TrainingData, settings: CovisitSettings, context: FitContext) -> Fit:
@@ -53,11 +35,3 @@ def _around(half_life: str) -> list[str]:
     """That of `trending`, and longer ones, since a pair of items has far fewer clicks than an item."""
     at = HALF_LIVES.index(half_life) if half_life in HALF_LIVES else 0
     return [HALF_LIVES[at - step] for step in (0, 2) if at >= step] if at else ["none"]
-
-
-def _bytes(profile: Profile, _: CovisitSettings) -> int:
-    """The counts of a few periods at once, and the clicks."""
-    return 12 * 12 * min(profile.items * KEPT, 20 * profile.clicks) + 200 * (profile.clicks + profile.repeats)
-
-
-METHODS = [Method("covisit", CovisitSettings, fit, role="baseline", needs=[AN_ORDER], memory=_bytes, seeded=False)]

@@ -15,18 +15,15 @@ and the average effect holds that alone. Both of its terms are log odds of a cli
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
 
-from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from pipeline.config.profile import Profile
-from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, every_feature, graph_bytes
-from pipeline.methods.method import CONTENT, EXPOSURE, FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, Method, Variant
+from pipeline.methods.backbones.multimodal import Mmgcn
+from pipeline.methods.declarations.multimodal import CrSettings
 from pipeline.scoring.lists import queries_per_chunk, rank
 from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import PADDING
-from pipeline.scoring.rules.counterfactual import ExposureEffect, Fusion, fuse
+from pipeline.scoring.rules.counterfactual import ExposureEffect, fuse
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training import MAIN, Batch, Fit, FitContext, PairModel, TrainingData, bpr, train
@@ -36,26 +33,6 @@ WARM_UP_EPOCHS = 5
 STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5)
 USUAL_STRENGTH = 0.5
 _WATCHED_STRENGTHS = (0.0, 1.0)
-
-
-class CrSettings(GraphSettings):
-    """Trained id embeddings absorb the bias and leave nothing to subtract, so they stay frozen by default.
-
-    `strength` is λ: when None it is 0.5, or chosen on validation if there is a view that is fair to it.
-    `gate_penalty` is κ, which keeps σ(Y_ue) from reaching 1, where the personal effect changes no order.
-    """
-
-    train_ids: bool = False
-    alpha: NonNegativeFloat = 1.0
-    fusion: Fusion = "mul-sigmoid"
-    direct_effect: Literal["average", "personal"] = "average"
-    strength: NonNegativeFloat | None = None
-    gate_penalty: NonNegativeFloat = 0.0
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        defaults = super().defaults_for(profile)
-        # Under the penalty, validation stalls for many epochs while the gate takes the bait over from Y_ui.
-        return defaults | {"patience": defaults["patience"] * (2 if self.gate_penalty else 1)}
 
 
 class Cr(PairModel[CrSettings]):
@@ -113,21 +90,3 @@ def fit(data: TrainingData, settings: CrSettings, context: FitContext) -> Fit:
     chosen = fitted.chosen | {"strength": scorer.strength}
     diagnostics = {"strength": scorer.strength, "mean_gate": mean_gate(scorer, data)}
     return replace(fitted, readings=fitted.readings | {MAIN: scorer}, chosen=chosen, diagnostics=diagnostics)
-
-
-METHODS = [
-    Method(
-        "cr",
-        CrSettings,
-        fit,
-        role="causal",
-        needs=[EXPOSURE, CONTENT],
-        controls=lambda settings: ["mmgcn" if settings.train_ids else "mmgcn-frozen"],
-        readings=[Variant("te", "uncorrected")],
-        features=every_feature,
-        space=GRADIENT_SPACE,
-        memory=graph_bytes,
-        bias="clicks won by a baiting title or cover",
-        fair_views=FAIR_TO_CLICK_BIAS,
-    )
-]

@@ -15,21 +15,18 @@ Each click is trained by softmax against its slate's most similar unclicked item
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, NamedTuple, Self
+from typing import NamedTuple
 
 import torch
-from pydantic import Field, PositiveInt, model_validator
 from torch import Generator, Tensor, nn
 from torch.nn.functional import embedding, normalize
 
 from pipeline.config.errors import FitError
-from pipeline.config.profile import Profile
 from pipeline.methods.backbones.clusters import cluster
-from pipeline.methods.method import LogRange, Method, Need, Space
+from pipeline.methods.declarations.interests import CwmiSettings, cwmi_features
 from pipeline.scoring.ragged import PADDING
 from pipeline.scoring.rules.counts import ClickRate
 from pipeline.scoring.rules.interests import (
-    Effect,
     InterestEncoder,
     Interests,
     RecentClicks,
@@ -40,48 +37,9 @@ from pipeline.scoring.scorer import Scorer
 from pipeline.training import MAIN, Fit, FitContext, Model, TrainingData, lookup, table, train
 from pipeline.training.histories import TrainingHistories
 from pipeline.training.sampling import Negatives
-from pipeline.training.settings import Draws, TrainingSettings, Width
 
 SAMPLED_CANDIDATES = 24
 _PRIOR_IMPRESSIONS = 10
-
-
-class CwmiSettings(TrainingSettings):
-    """`features` are joined into the frozen vector. By default: the text features, else the tags, else the vectors.
-
-    `effect` is e_kj: "scaled" for (r_kj − r*_j)·s*_j + ε, and "rank" for r*_j − r_kj. A batch counts slates, and
-    training splits a slate wider than `widest_slate` into narrower ones.
-    """
-
-    dim: Width = 64
-    negatives: Draws = 8
-    epochs: PositiveInt = 60
-    features: tuple[str, ...] = ()
-    interests: Annotated[int, Field(ge=1, le=64)] = 5
-    history: Annotated[int, Field(ge=1, le=1000)] = 50
-    heads: PositiveInt = 4
-    attention: bool = True
-    counterfactual_weight: bool = True
-    time_weight: bool = True
-    effect: Effect = "scaled"
-    ids: bool = False
-    item_bias: bool = True
-    widest_slate: Annotated[int, Field(ge=2)] = 64
-
-    @model_validator(mode="after")
-    def _heads_share_the_width(self) -> Self:
-        if self.dim % self.heads:
-            raise ValueError(f"dim ({self.dim}) must be a multiple of heads ({self.heads})")
-        return self
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        batch_size = min(256, max(32, profile.clicks // 100))
-        return {"patience": 4, "batch_size": batch_size, "learning_rate": 5e-3, "row_penalty": 0.0}
-
-
-def _features(profile: Profile, settings: CwmiSettings) -> list[str]:
-    named = list(settings.features)
-    return named or profile.named(kind="text") or profile.named(kind="tags") or profile.named(kind="vector")
 
 
 def _start_of_bias(data: TrainingData) -> Tensor:
@@ -101,7 +59,7 @@ class SlateBatch(NamedTuple):
 class Cwmi(Model[CwmiSettings, SlateBatch]):
     def __init__(self, data: TrainingData, settings: CwmiSettings) -> None:
         super().__init__(data, settings)
-        features = [data.features[name] for name in _features(data.profile, settings)]
+        features = [data.features[name] for name in cwmi_features(data.profile, settings)]
         self.frozen = normalize(torch.cat([feature.vectors for feature in features], 1))
         described = torch.stack([feature.present for feature in features]).any(0)
         self.group = cluster(self.frozen, described & (data.popularity > 0), settings.interests)
@@ -203,32 +161,3 @@ def _detached(arrays: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 def fit(data: TrainingData, settings: CwmiSettings, context: FitContext) -> Fit:
     return train(Cwmi, data, settings, context)
-
-
-def _bytes(profile: Profile, settings: CwmiSettings) -> int:
-    """The slates, and the timeline, which holds the non-clicks too."""
-    return profile.clicks * 1000 + profile.non_clicks * 150
-
-
-def _preset(name: str, space: Space, **preset: object) -> Method[CwmiSettings]:
-    return Method(
-        name,
-        CwmiSettings,
-        fit,
-        preset,
-        role="other" if preset else "causal",
-        bias="" if preset else "past clicks that no longer show an interest",
-        needs=[Need("a text, tags or vector feature", _features)],
-        controls=lambda _: ["multi-interest"],
-        features=_features,
-        space={"learning_rate": LogRange(5e-4, 2e-2), "row_penalty": LogRange(1e-4, 1), **space},
-        version=3,
-        memory=_bytes,
-    )
-
-
-METHODS = [
-    _preset("cwmi", {"interests": [3, 5, 8, 12], "effect": ["scaled", "rank"]}),
-    _preset("multi-interest", {"interests": [3, 5, 8, 12]}, counterfactual_weight=False, time_weight=False),
-    _preset("mean-history", {}, interests=1, attention=False, counterfactual_weight=False, time_weight=False),
-]

@@ -14,45 +14,18 @@ shrinks its margin and α. `mf-pnsm` keeps the sampler and drops the rest.
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Generator, Tensor
 from torch.nn.functional import softplus
 
-from pipeline.config.profile import Profile
-from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, backbone_bytes
-from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Variant
+from pipeline.methods.backbones.embeddings import Embeddings
+from pipeline.methods.declarations.factors import DiceSettings, Discrepancy
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training import MAIN, Batch, Factor, FactorModel, Fit, FitContext, TrainingData, bpr, train
-from pipeline.training.settings import Draws
 
-Discrepancy = Literal["dcor", "l1", "l2"]
 DISCREPANCY_ROWS = 128
-
-
-class DiceSettings(BackboneSettings):
-    """`dim` is shared between the two embeddings. `down` says what is less popular: under p/2, or under p − margin."""
-
-    negatives: Draws = 4
-    alpha: NonNegativeFloat = 0.1
-    beta: NonNegativeFloat = 0.01
-    discrepancy: Discrepancy = "dcor"
-    margin: NonNegativeFloat | None = None
-    pool: PositiveInt | None = None
-    down: Literal["half", "margin"] = "margin"
-    decay: Annotated[float, Field(gt=0, le=1)] = 0.9
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        # The paper has 40 for both, on 4,819 items with about 200 training clicks each.
-        margin, pool = 40 * profile.clicks / profile.items / 200, 40 * profile.items // 4819
-        defaults = super().defaults_for(profile) | {"margin": round(margin, 2), "pool": min(40, max(1, pool))}
-        if self.backbone == "mf" and profile.large:
-            # The usual rate takes twice the epochs for about 3% more recall.
-            defaults["learning_rate"] = 7e-3
-        return defaults
 
 
 def discrepancy(kind: Discrepancy, x: Tensor, y: Tensor, distinct: Tensor) -> Tensor:
@@ -156,19 +129,3 @@ class Dice(FactorModel[DiceSettings]):
 
 def fit(data: TrainingData, settings: DiceSettings, context: FitContext) -> Fit:
     return train(Dice, data, settings, context)
-
-
-METHODS = [
-    Method(
-        "dice",
-        DiceSettings,
-        fit,
-        role="causal",
-        bias="clicks that follow the crowd",
-        controls=lambda settings: (settings.backbone, "mf-pnsm"),
-        readings=[Variant("interest", "variant")],
-        space={**GRADIENT_SPACE, "alpha": LogRange(0.01, 1), "beta": LogRange(1e-3, 0.1)},
-        memory=backbone_bytes,
-    ),
-    Method("mf-pnsm", DiceSettings, fit, {"alpha": 0.0, "beta": 0.0}, space=GRADIENT_SPACE, memory=backbone_bytes),
-]

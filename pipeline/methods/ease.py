@@ -11,19 +11,18 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from tqdm import tqdm
 
-from pipeline.config.durations import Duration, microseconds
-from pipeline.methods.method import Method, Need, Substitute
+from pipeline.config.durations import microseconds
+from pipeline.methods.declarations.linear import EaseSettings, ease_bytes
 from pipeline.methods.trending import HALF_LIVES
 from pipeline.scoring.rules.linear import ItemToItem
 from pipeline.scoring.scorer import Scorer
-from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
+from pipeline.training import MAIN, Fit, FitContext, TrainingData
 from pipeline.training.sparse import csr
 
 RIDGES = (100.0, 10.0, 30.0, 300.0, 1000.0, 3000.0)
@@ -34,17 +33,6 @@ _SHARE_OF_MEMORY_TO_LEAVE = 1 / 8
 
 # The matrices that the last fit in this process left for the next, by their clicks and their ridge.
 _left: dict[Hashable, Tensor] = {}
-
-
-class EaseSettings(MethodSettings):
-    """`ridge` is λ and `rescale` is a. Each is chosen on validation when it is None.
-
-    `half_life` weighs the training clicks by their age. "auto" chooses it on validation under a hold-out by time.
-    """
-
-    ridge: PositiveFloat | None = None
-    rescale: NonNegativeFloat | None = None
-    half_life: Literal["auto", "none"] | Duration = "auto"
 
 
 Options = Callable[[Sequence[float], str], Iterator[tuple[dict[str, Any], Scorer]]]
@@ -125,11 +113,6 @@ def weighted_clicks(data: TrainingData, half_life: str) -> Tensor:
     return csr(data.clicked.offsets, data.item, weights, data.items)
 
 
-def _bytes(items: int) -> int:
-    """The Gram matrix, its factor and inverse, and the best and the latest weights."""
-    return 5 * 4 * items**2
-
-
 def _spare_bytes(items: int) -> int:
     """The room for what a fit leaves. A bare GPU host may lack psutil, and then has none."""
     if not find_spec("psutil"):
@@ -137,7 +120,7 @@ def _spare_bytes(items: int) -> int:
     from pipeline.storage.limits import memory_limit
 
     limit = memory_limit()
-    return max(0, min(int(limit * _SHARE_OF_MEMORY_TO_LEAVE), limit - 2 * _bytes(items)))
+    return max(0, min(int(limit * _SHARE_OF_MEMORY_TO_LEAVE), limit - 2 * ease_bytes(items)))
 
 
 def _digest(x: Tensor) -> Hashable:
@@ -189,29 +172,3 @@ def _inverse_by_users(clicks: Tensor) -> Callable[[float], Tensor]:
         return scaled
 
     return inverse
-
-
-TIMES_FOR_A_HALF_LIFE = Need(
-    "`time` under [log] for its `half_life`",
-    lambda profile, settings: profile.timed or settings.half_life in ("auto", "none", ""),
-)
-
-METHODS = [
-    Method(
-        name,
-        EaseSettings,
-        fit,
-        preset,
-        role="baseline",
-        needs=[TIMES_FOR_A_HALF_LIFE],
-        seeded=False,
-        memory=lambda profile, _: _bytes(profile.items),
-        # Its time grows with the cube of the items.
-        substitute=Substitute(name.replace("ease", "ease-sparse"), above_items=20_000),
-    )
-    for name, preset in (
-        ("ease", {"rescale": 0.0}),
-        ("ease-rescaled", {}),
-        ("ease-deep", {"signal": "deepest"}),
-    )
-]

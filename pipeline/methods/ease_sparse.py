@@ -6,16 +6,14 @@ its constraints. With every other item for a neighbour, that is EASE.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pipeline.config.profile import Profile
-from pipeline.methods.ease import EXPONENTS, TIMES_FOR_A_HALF_LIFE, EaseSettings, best_fit, weighted_clicks
-from pipeline.methods.method import Method
+from pipeline.methods.declarations.linear import SparseEaseSettings
+from pipeline.methods.ease import EXPONENTS, best_fit, weighted_clicks
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.rules.linear import SparseItemToItem
 from pipeline.scoring.scorer import Scorer
@@ -24,12 +22,6 @@ from pipeline.training import Fit, FitContext, TrainingData
 # Every validation scores the whole catalogue, so the ridge is chosen under this exponent, and then the exponent.
 _FIRST_EXPONENT = 0.3
 _TARGETS_PER_NEIGHBOUR = 4
-
-
-class SparseEaseSettings(EaseSettings):
-    """Each item is regressed on this many `neighbours`."""
-
-    neighbours: Annotated[int, Field(ge=1, le=2048)] = 128
 
 
 def fit(data: TrainingData, settings: SparseEaseSettings, context: FitContext) -> Fit:
@@ -72,26 +64,3 @@ def _by_source(near: Tensor, weights: Tensor, scale: Tensor) -> tuple[Ragged, Te
     offsets = pad(counts.clamp(max=most).cumsum(0), (1, 0))
     kept = sources.argsort(stable=True)[len(sources) - int(offsets[-1]) :]
     return Ragged(offsets, (kept // width).int()), values[kept]
-
-
-def _bytes(profile: Profile, settings: SparseEaseSettings) -> int:
-    return 128 * profile.items * settings.neighbours + 100 * profile.clicks
-
-
-METHODS = [
-    Method(
-        name,
-        SparseEaseSettings,
-        fit,
-        preset,
-        role="baseline",
-        needs=[TIMES_FOR_A_HALF_LIFE],
-        seeded=False,
-        memory=_bytes,
-    )
-    for name, preset in (
-        ("ease-sparse", {"rescale": 0.0}),
-        ("ease-sparse-rescaled", {}),
-        ("ease-sparse-deep", {"signal": "deepest"}),
-    )
-]

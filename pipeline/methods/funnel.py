@@ -13,19 +13,18 @@ The control, `funnel-deep-only`, has no first equation.
 import math
 from dataclasses import replace
 from functools import cache, partial
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Generator, Tensor, nn
 from torch.nn.functional import pad, softplus
 
-from pipeline.config.profile import Profile
 from pipeline.methods.backbones.components import principal_components
-from pipeline.methods.method import LogRange, Method, Need
+from pipeline.methods.declarations.funnel import BATCH, COMPONENTS, FunnelSettings
+from pipeline.methods.method import named_or_all
 from pipeline.scoring.rules.funnel import Funnel
 from pipeline.scoring.scorer import Scorer
-from pipeline.training import MAIN, Batch, Fit, FitContext, Model, TrainingData, TrainingSettings, Width, table, train
+from pipeline.training import MAIN, Batch, Fit, FitContext, Model, TrainingData, table, train
 from pipeline.training.loop import build
 from pipeline.training.sampling import Negatives
 
@@ -33,36 +32,8 @@ CLICK_WEIGHTS = (0.0, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0)
 RIDGE_SCALES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 # On the summed loss, by the parameter's name.
 RIDGES = {"p": 3.0, "e": 3.0, "W": 3.0, "q": 2.0, "w": 2.0, "d_u": 4.0, "b_i": 0.3, "b_u": 0.3, "a": 0.3}
-_COMPONENTS = 24
-# Every step moves every row, so a large log takes larger batches, and not more of them.
-_STEPS, _BATCH, _MOST_BATCHES = 60, 2**17, 12
 # One pair in this many is held back to choose the ridges by.
 _HELD_BACK = 5
-
-
-class FunnelSettings(TrainingSettings):
-    """`click_weight` is λ and `ridge` a factor for every ridge. Each is chosen when it is None.
-
-    Without logged non-clicks, each click gets `negatives` drawn ones. `features` is all of them when it is None.
-    """
-
-    dim: Width = 24
-    negatives: Annotated[int, Field(ge=1, le=1024)] = 8
-    epochs: PositiveInt | None = None  # type: ignore[assignment]
-    click_weight: NonNegativeFloat | None = None
-    ridge: PositiveFloat | None = None
-    clicks: bool = True
-    features: tuple[str, ...] | None = None
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        pairs = profile.clicks + profile.non_clicks * self.clicks
-        size = self.batch_size or max(_BATCH, math.ceil(pairs / _MOST_BATCHES))
-        epochs = math.ceil(_STEPS / max(1, math.ceil(pairs / size)))
-        return {"batch_size": size, "learning_rate": 0.1, "epochs": epochs, "patience": 1}
-
-
-def _features(profile: Profile, settings: FunnelSettings) -> list[str]:
-    return profile.named() if settings.features is None else list(settings.features)
 
 
 def deep_clicks(data: TrainingData) -> Tensor:
@@ -85,9 +56,9 @@ class FunnelModel(Model[FunnelSettings, Batch]):
         counts = data.clicked.sizes
         self.log_sampled = (settings.negatives * counts.clamp(min=1) / (data.items - counts).clamp(min=1)).log()
 
-        names = _features(data.profile, settings)
+        names = named_or_all(data.profile, settings)
         content = [name for name in names if name in data.profile.named(role="content")]
-        self.content, self.features = (principal_components(data, some, _COMPONENTS) for some in (content, names))
+        self.content, self.features = (principal_components(data, some, COMPONENTS) for some in (content, names))
         self.p, self.e = table(data.users, settings.dim), table(data.items, settings.dim)
         self.W, self.w = table(self.content.shape[1], settings.dim), table(self.features.shape[1], 1, 0.0)
         self.q, self.b_i = table(data.items, 1, 0.0), table(data.items, 1, 0.0)
@@ -156,7 +127,7 @@ def _best_ridge(data: TrainingData, settings: FunnelSettings, context: FitContex
         model = trial_fit(data, settings.but(ridge=RIDGE_SCALES[step]), context, _HELD_BACK)
         generator = torch.Generator(data.device).manual_seed(context.seed)
         with torch.no_grad():
-            batches = (model.batch(some, generator) for some in model.held_back.split(_BATCH) if len(some))
+            batches = (model.batch(some, generator) for some in model.held_back.split(BATCH) if len(some))
             return sum(float(model.cross_entropy(batch)) for batch in batches)
 
     best = len(RIDGE_SCALES) // 2
@@ -176,28 +147,3 @@ def fit(data: TrainingData, settings: FunnelSettings, context: FitContext) -> Fi
     weight, best = context.best((each, replace(rule, click_weight=each)) for each in weights)
     chosen = fitted.chosen | {"ridge": settings.ridge, "click_weight": weight}
     return Fit({MAIN: best}, chosen, {"loss": fitted.curves["loss"]})
-
-
-def _bytes(profile: Profile, settings: FunnelSettings) -> int:
-    tables = (profile.users + profile.items) * (settings.dim + _COMPONENTS) * 4 * 8
-    return tables + 150 * profile.clicks + 60 * profile.non_clicks * settings.clicks
-
-
-A_SECOND_STEP = Need(
-    "clicks both with and without `engaged` or `like`",
-    lambda profile, _: 0 < (profile.likes if profile.deepest == "like" else profile.engaged) < profile.clicks,
-)
-_SHARED: dict[str, Any] = {"needs": [A_SECOND_STEP], "features": _features, "memory": _bytes}
-_SHARED["space"] = {"ridge": LogRange(0.5, 16), "dim": [8, 12, 24, 48]}
-METHODS = [
-    Method(
-        "funnel",
-        FunnelSettings,
-        fit,
-        role="causal",
-        controls=lambda _: ["funnel-deep-only"],
-        bias="clicks drawn by anything but taste",
-        **_SHARED,
-    ),
-    Method("funnel-deep-only", FunnelSettings, fit, {"clicks": False}, **_SHARED),
-]

@@ -12,43 +12,20 @@ h1 = σ(z_u·v_m + b_m). In the representation form M is the click with z_u ∘ 
 """
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Generator, Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from pipeline.config.profile import Profile
-from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, every_feature, graph_bytes
-from pipeline.methods.method import A_FEATURE, GRADIENT_SPACE, LIKES, Method, Need, Variant
+from pipeline.methods.backbones.multimodal import Mmgcn
+from pipeline.methods.declarations.multimodal import HcrSettings
 from pipeline.scoring.rules.counterfactual import FrontDoor, log_mediator
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training import MAIN, Batch, Fit, FitContext, PairModel, TrainingData, lookup, table, train
 from pipeline.training.sampling import draw_listed
-from pipeline.training.settings import Draws
 
 START_CLICK_BIAS = -4.0
-
-
-class HcrSettings(GraphSettings):
-    """`form` is discrete by default when the log has `engaged`. `shared` false gives the like its own MMGCN.
-
-    `rank` is that of h2's term on the item's features. `logged_share` of the negatives are logged non-clicks. It
-    models the click, the engagement and the like together, so it has no other `signal`.
-    """
-
-    signal: Literal["click"] = "click"
-    negatives: Draws = 8
-    form: Literal["discrete", "representation"] | None = None
-    beta: PositiveFloat = 1.0
-    shared: bool = True
-    rank: PositiveInt = 4
-    logged_share: Annotated[float, Field(ge=0, le=1)] = 0.25
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        return super().defaults_for(profile) | {"form": "discrete" if profile.engaged else "representation"}
 
 
 class Hcr(PairModel[HcrSettings]):
@@ -119,24 +96,3 @@ class Hcr(PairModel[HcrSettings]):
 
 def fit(data: TrainingData, settings: HcrSettings, context: FitContext) -> Fit:
     return train(Hcr, data, settings, context)
-
-
-ENGAGEMENT = Need(
-    "`engaged` for its discrete form", lambda profile, settings: settings.form != "discrete" or profile.engaged
-)
-
-METHODS = [
-    Method(
-        "hcr",
-        HcrSettings,
-        fit,
-        role="causal",
-        needs=[LIKES, A_FEATURE, ENGAGEMENT],
-        controls=lambda _: ["mmgcn", "mmgcn-ct"],
-        readings=[Variant("t", "uncorrected"), Variant("s1", "ablation"), Variant("s2", "variant")],
-        features=every_feature,
-        space={**GRADIENT_SPACE, "beta": [1.0, 2.0, 3.0, 5.0]},
-        memory=lambda profile, settings: graph_bytes(profile, settings) * (1 if settings.shared else 2),
-        bias="hidden causes of likes, such as a campaign",
-    )
-]

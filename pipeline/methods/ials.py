@@ -10,31 +10,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from tqdm import tqdm
 
-from pipeline.config.profile import Profile
-from pipeline.methods.method import LogRange, Method
+from pipeline.methods.declarations.linear import IalsSettings
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData, Width
+from pipeline.training import MAIN, Fit, FitContext, TrainingData
 from pipeline.training.sparse import csr
 
 RIDGES = (0.003, 0.001, 0.01, 0.03, 0.1)
 _STEPS = 3
 # Few enough for a block's vectors to stay in a CPU's cache.
 _ROWS_AT_ONCE = 4096
-
-
-class IalsSettings(MethodSettings):
-    """`unobserved_weight` is α0. `ridge` is λ, and is chosen on validation when it is None."""
-
-    dim: Width = 128
-    epochs: PositiveInt = 12
-    unobserved_weight: PositiveFloat = 0.1
-    ridge: PositiveFloat | None = None
 
 
 def improve(rows: Tensor, others: Tensor, clicks: Ragged, alpha: float, ridge: float, steps: int = _STEPS) -> None:
@@ -86,13 +75,3 @@ def fit(data: TrainingData, settings: IalsSettings, context: FitContext) -> Fit:
 
     chosen, scorer = context.best(options())
     return Fit({MAIN: scorer}, chosen)
-
-
-def _bytes(profile: Profile, settings: IalsSettings) -> int:
-    """The tables, the best ridge's, and the fold-in's copies of them; and the clicks."""
-    return 4 * 5 * (profile.users + profile.items) * settings.dim + 100 * profile.clicks
-
-
-METHODS = [
-    Method("ials", IalsSettings, fit, role="baseline", space={"unobserved_weight": LogRange(0.01, 1)}, memory=_bytes)
-]

@@ -1,12 +1,18 @@
 """How a method describes itself."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from data_contracts import Views
+from pipeline.config.method_settings import MethodSettings, TrainingSettings
 from pipeline.config.profile import Profile
-from pipeline.training import Fit, FitContext, MethodSettings, TrainingData, TrainingSettings
+
+if TYPE_CHECKING:
+    from pipeline.training import Fit, FitContext, TrainingData
 
 S = TypeVar("S", bound=MethodSettings)
 
@@ -38,6 +44,7 @@ SIGNAL_NEEDS = (
 )
 
 
+DEEPEST = {"signal": "deepest"}
 # `post_click` is fair to a bias that acts on likes only through the click.
 FAIR_TO_CLICK_BIAS = (Views.RANDOMISED, Views.POST_CLICK)
 
@@ -47,11 +54,13 @@ class Variant(NamedTuple):
 
     An `ablation` is never champion and joins no blend; nor does `uncorrected`, the ablation that leaves the bias in.
     A `corrected` variant removes a bias from the main scorer, and a plain `variant` competes like any method.
+    `about` says how it differs from its method, and follows that method's name in the report.
     """
 
     suffix: str
     role: Literal["ablation", "uncorrected", "corrected", "variant"]
     needs: Sequence[Need] = ()
+    about: str = "scored in another way"
 
 
 class Substitute(NamedTuple):
@@ -76,6 +85,22 @@ def embedding_bytes(profile: Profile, settings: MethodSettings) -> int:
     """Tables of `dim` columns with Adam's two moments, the best epoch's copy and a frozen one; and the clicks."""
     dim = settings.dim if isinstance(settings, TrainingSettings) else 0
     return (profile.users + profile.items) * dim * 4 * 5 + profile.clicks * 100
+
+
+def named_or_all(profile: Profile, settings: Any) -> list[str]:
+    """The features that the settings name, or every one if their `features` is None."""
+    return profile.named() if settings.features is None else list(settings.features)
+
+
+def fit_in(module: str) -> Callable[[TrainingData, Any, FitContext], Fit]:
+    """The `fit` of a module of this package, which is imported only when it is called, since it imports torch."""
+
+    def fit(data: TrainingData, settings: Any, context: FitContext) -> Fit:
+        return import_module(fit.__module__).fit(data, settings, context)
+
+    # A stored fit is found again by the name of its function.
+    fit.__module__, fit.__qualname__ = f"{__package__}.{module}", "fit"
+    return fit
 
 
 @dataclass(frozen=True)
@@ -103,6 +128,7 @@ class Method(Generic[S]):
             method is stopped, tuned and compared on these alone.
         substitute: For a built-in method that does not suit a large catalogue, the one that does.
         too_slow: For a built-in method, given the profile, why the default set leaves it out on a CPU, if it does.
+        about: What it is, in plain words for the report, such as "the most clicked items".
     """
 
     name: str
@@ -122,3 +148,4 @@ class Method(Generic[S]):
     fair_views: Sequence[str] = ()
     substitute: Substitute | None = None
     too_slow: Callable[[Profile], str | None] = lambda _: None
+    about: str = "a method of your own"

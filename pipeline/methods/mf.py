@@ -6,36 +6,14 @@ ips        each term weighted by max(p) / p_i, capped and normalised (Schnabel e
            propensity
 """
 
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
 from torch import Tensor
 
 from pipeline.config.errors import FitError
-from pipeline.config.profile import Profile
-from pipeline.methods.backbones.embeddings import BackboneSettings, Embeddings, backbone_bytes
-from pipeline.methods.method import GRADIENT_SPACE, LogRange, Method, Need, Space
+from pipeline.methods.backbones.embeddings import Embeddings
+from pipeline.methods.declarations.factors import MfSettings
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training import MAIN, Batch, Factor, FactorModel, Fit, FitContext, TrainingData, bpr, table, train
-
-
-class MfSettings(BackboneSettings):
-    """`ips_cap` turns the weights on, and is the quantile over items at which they are capped.
-
-    With logged `propensities` each click has a weight of its own, and the quantile is over those.
-    """
-
-    item_bias: bool = True
-    ips_cap: Annotated[float, Field(gt=0, le=1)] | None = None
-    propensities: Literal["popularity", "logged"] = "popularity"
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        defaults = super().defaults_for(profile)
-        if self.backbone == "mf" and profile.large:
-            # Against uniform negatives, the usual penalty leaves little but popularity in the vectors.
-            defaults["row_penalty"] /= 4
-        return defaults
 
 
 def inverse_propensities(data: TrainingData, cap: float) -> Tensor:
@@ -89,32 +67,3 @@ class Mf(FactorModel[MfSettings]):
 
 def fit(data: TrainingData, settings: MfSettings, context: FitContext) -> Fit:
     return train(Mf, data, settings, context)
-
-
-_PROPENSITIES = Need(
-    "training clicks with a logged propensity",
-    lambda profile, settings: settings.propensities != "logged" or profile.has_propensities,
-)
-
-
-def _baseline(name: str, space: Space, **preset: object) -> Method[MfSettings]:
-    return Method(
-        name,
-        MfSettings,
-        fit,
-        preset,
-        "baseline",
-        [_PROPENSITIES],
-        space={**GRADIENT_SPACE, **space},
-        memory=backbone_bytes,
-    )
-
-
-METHODS = [
-    _baseline("mf", {}),
-    _baseline("mf-penalised", {}, popularity_penalty="auto"),
-    _baseline(
-        "lightgcn", {"row_penalty": LogRange(1e-5, 1e-2), "layers": [1, 2, 3]}, backbone="lightgcn", item_bias=False
-    ),
-    _baseline("ips", {"ips_cap": [0.1, 0.25, 0.5, 0.75, 0.9]}, ips_cap=0.5),
-]

@@ -9,16 +9,12 @@ mmgcn-nr       liked clicks against two weighted kinds of negative: clicked and 
 mmgcn-rr       `mmgcn`'s top 20, reordered by its rank plus the rank of the item's smoothed like/click ratio
 """
 
-from typing import Annotated, Literal
-
 import torch
-from pydantic import Field
 from torch import Generator, Tensor
 
 from pipeline.config.errors import FitError
-from pipeline.config.profile import Profile
-from pipeline.methods.backbones.multimodal import GraphSettings, Mmgcn, graph_bytes
-from pipeline.methods.method import A_FEATURE, CONTENT, GRADIENT_SPACE, LIKES, Method, Need, Variant
+from pipeline.methods.backbones.multimodal import Mmgcn
+from pipeline.methods.declarations.multimodal import MmgcnSettings, mmgcn_features
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.rules.wrappers import Reranked
@@ -30,19 +26,6 @@ RERANK_DEPTH = 20
 PRIOR_CLICKS = 10
 
 
-class MmgcnSettings(GraphSettings):
-    """`unliked_weight` is the share of the loss that goes to clicked and not liked negatives."""
-
-    content_only: bool = False
-    ipw: bool = False
-    positives: Literal["clicks", "likes"] = "clicks"
-    unliked_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
-
-
-def _features(profile: Profile, settings: MmgcnSettings) -> list[str]:
-    return profile.named(role="content" if settings.content_only else None)
-
-
 def like_ratio(data: TrainingData) -> Tensor:
     """Likes per click of each item, as if it also had `PRIOR_CLICKS` clicks at the overall ratio."""
     likes = torch.bincount(data.item[data.like], minlength=data.items)
@@ -52,7 +35,7 @@ def like_ratio(data: TrainingData) -> Tensor:
 class MmgcnBpr(PairModel[MmgcnSettings]):
     def __init__(self, data: TrainingData, settings: MmgcnSettings) -> None:
         super().__init__(data, settings, spare_new=True)
-        self.graph = Mmgcn(data, settings, _features(data.profile, settings))
+        self.graph = Mmgcn(data, settings, mmgcn_features(data.profile, settings))
         self.weights = 1 / (data.popularity / data.popularity.max()).sqrt().clamp(min=0.05)
         self.unliked = Ragged.from_pairs(data.user[~data.like], data.item[~data.like], data.users)
         if settings.positives == "likes":
@@ -84,27 +67,3 @@ class MmgcnBpr(PairModel[MmgcnSettings]):
 
 def fit(data: TrainingData, settings: MmgcnSettings, context: FitContext) -> Fit:
     return train(MmgcnBpr, data, settings, context)
-
-
-def _preset(name: str, *needs: Need, **preset: object) -> Method[MmgcnSettings]:
-    return Method(
-        name,
-        MmgcnSettings,
-        fit,
-        preset,
-        needs=[A_FEATURE, *needs],
-        readings=[] if preset else [Variant("rr", "variant", [LIKES])],
-        features=_features,
-        space={**GRADIENT_SPACE, **({"unliked_weight": [0.1, 0.25, 0.5]} if "unliked_weight" in preset else {})},
-        memory=graph_bytes,
-    )
-
-
-METHODS = [
-    _preset("mmgcn"),
-    _preset("mmgcn-frozen", train_ids=False),
-    _preset("mmgcn-cft", CONTENT, content_only=True),
-    _preset("mmgcn-ipw", ipw=True),
-    _preset("mmgcn-ct", LIKES, positives="likes"),
-    _preset("mmgcn-nr", LIKES, positives="likes", unliked_weight=0.25),
-]

@@ -9,16 +9,15 @@ from importlib.metadata import entry_points
 from pkgutil import iter_modules
 from typing import Any
 
-import pipeline.methods
 from pipeline.config.errors import InputError, suggest
+from pipeline.methods import declarations
 from pipeline.methods.method import Method
 
 ENTRY_POINT_GROUP = "recause.methods"
 
 BUILT_IN: dict[str, Method[Any]] = {
     method.name: method
-    for module in iter_modules(pipeline.methods.__path__, "pipeline.methods.")
-    if module.name != __name__
+    for module in iter_modules(declarations.__path__, f"{declarations.__name__}.")
     for method in getattr(import_module(module.name), "METHODS", ())
 }
 # The first release's methods. A package may have taken any other name before it was built in, and then keeps it.

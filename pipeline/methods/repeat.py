@@ -3,30 +3,16 @@
 count_i = Σ weight · 2^(−age / half_life), over the user's own clicks on i
 """
 
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import PositiveFloat
-
-from pipeline.config.durations import Duration
-from pipeline.methods.method import AN_ORDER, Method
+from pipeline.methods.declarations.counts import RepeatSettings
 from pipeline.methods.trending import best_half_life, in_microseconds
 from pipeline.scoring.rules.counts import filler
 from pipeline.scoring.rules.recent import Repeat
-from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
+from pipeline.training import MAIN, Fit, FitContext, TrainingData
 
 _IN_TIME = ("none", "365d", "90d", "30d", "7d", "1d", "1h")
 _IN_STEPS = ("none", 30.0, 10.0, 3.0, 1.0)
-
-
-class RepeatSettings(MethodSettings):
-    """Each is chosen on validation when it is None.
-
-    A `half_life` that is a number counts sessions, or without them clicks. `fill_half_life` is that of `trending`.
-    """
-
-    half_life: Literal["none"] | PositiveFloat | Duration | None = None
-    like_weight: PositiveFloat | None = None
-    fill_half_life: Literal["none"] | Duration | None = None
 
 
 def fit(data: TrainingData, settings: RepeatSettings, context: FitContext) -> Fit:
@@ -43,6 +29,3 @@ def fit(data: TrainingData, settings: RepeatSettings, context: FitContext) -> Fi
     options["half_life"] = _IN_TIME if timed else _IN_STEPS
     chosen, scorer = context.sweep(options, settings, scorer_of)
     return Fit({MAIN: scorer}, chosen | {"fill_half_life": of_fill})
-
-
-METHODS = [Method("repeat", RepeatSettings, fit, role="baseline", needs=[AN_ORDER], seeded=False)]

@@ -10,58 +10,24 @@ and its dial b are those of `two-tower`. So are the item vectors of length 1, wh
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, NamedTuple, Self
+from typing import NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Generator, Tensor, nn
 
 from pipeline.config.errors import FitError
-from pipeline.config.profile import Profile
 from pipeline.methods import two_tower
-from pipeline.methods.method import AN_ORDER, LogRange, Method
+from pipeline.methods.declarations.sequential import SasrecSettings
+from pipeline.methods.method import named_or_all
 from pipeline.scoring.ragged import spanned
 from pipeline.scoring.rules.attention import SelfAttention, attend
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
-from pipeline.training import MAIN, Fit, FitContext, Model, TrainingData, TrainingSettings, Width, lookup, table, train
+from pipeline.training import MAIN, Fit, FitContext, Model, TrainingData, lookup, table, train
 
 # The share of the earlier epochs in the weights that are kept. Averaging takes out the noise of the last steps.
 _INERTIA = 0.6
 POPULARITY_WEIGHTS = (1.0, 0.0, 0.25, 0.5, 0.75)
-
-
-class SasrecSettings(TrainingSettings):
-    """`length` is the most clicks that it reads. `popularity_weight` is b, and is chosen on validation when it is None.
-
-    A batch counts sequences. In a catalogue of over four times `negatives` items, the softmax is over that many drawn
-    ones. `features` is all of them when it is None.
-    """
-
-    dim: Width = 64
-    negatives: PositiveInt = 512
-    length: Annotated[int, Field(ge=1, le=1000)] = 50
-    blocks: Annotated[int, Field(ge=1, le=8)] = 1
-    heads: PositiveInt = 1
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
-    popularity_weight: NonNegativeFloat | None = None
-    features: tuple[str, ...] | None = None
-
-    @model_validator(mode="after")
-    def _heads_share_the_width(self) -> Self:
-        if self.dim % self.heads:
-            raise ValueError("`dim` must be a multiple of `heads`")
-        return self
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        clicks = profile.clicks + profile.repeats
-        of_a_sequence, of_a_batch = min(self.length, max(1, clicks / profile.users)), min(4096, clicks / 64)
-        size = max(8, round(of_a_batch / of_a_sequence))
-        return {"batch_size": size, "learning_rate": 3e-3, "patience": 3 if clicks > 50_000 else 10}
-
-
-def _features(profile: Profile, settings: SasrecSettings) -> list[str]:
-    return profile.named() if settings.features is None else list(settings.features)
 
 
 class Sequences(NamedTuple):
@@ -93,7 +59,7 @@ class Sasrec(Model[SasrecSettings, Sequences]):
 
         self.known, self.offset = (data.popularity > 0).float(), data.popularity.float().log1p()
         self.cumulative = ((1 + data.popularity) * self.known).double().cumsum(0)
-        features = [data.features[name].vectors for name in _features(data.profile, settings)]
+        features = [data.features[name].vectors for name in named_or_all(data.profile, settings)]
         self.features = torch.cat([data.item.new_zeros(data.items, 0), *features], 1).float()
         self.own, self.places = table(data.items, dim, 0.02), table(settings.length, dim, 0.02)
         self.project = table(self.features.shape[1], dim, 0.02).requires_grad_(bool(features))
@@ -183,34 +149,3 @@ def fit(data: TrainingData, settings: SasrecSettings, context: FitContext) -> Fi
         lambda popularity_weight: two_tower.with_popularity(scorer, data, popularity_weight),
     )
     return replace(fitted, readings={MAIN: best}, chosen=fitted.chosen | chosen)
-
-
-def _too_slow(profile: Profile) -> str | None:
-    """In microseconds an epoch on one core, as measured. `two-tower` needs about twice as many epochs."""
-    is_sampled = profile.items > two_tower.WORTH_SAMPLING * (negatives := two_tower.TwoTowerSettings().negatives)
-    theirs = (
-        0.03 * profile.users * (negatives if is_sampled else profile.items) + (8 if is_sampled else 1) * profile.clicks
-    )
-    if 15 * (profile.clicks + profile.repeats) <= 2 * theirs:
-        return two_tower.outlived(profile)
-    return "would take longer than two-tower on a CPU. Name it under [methods] or in --methods to run it anyway"
-
-
-def _bytes(profile: Profile, settings: SasrecSettings) -> int:
-    """A table with Adam's moments, gradients and copies; a batch's states; and the clicks."""
-    return 4 * 8 * profile.items * settings.dim + 10**8 + 150 * (profile.clicks + profile.repeats)
-
-
-METHODS = [
-    Method(
-        "sasrec",
-        SasrecSettings,
-        fit,
-        role="baseline",
-        needs=[AN_ORDER],
-        features=_features,
-        space={"learning_rate": LogRange(5e-4, 1e-2), "dropout": [0.1, 0.2, 0.35, 0.5], "blocks": [1, 2]},
-        memory=_bytes,
-        too_slow=_too_slow,
-    )
-]

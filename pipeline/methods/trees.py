@@ -7,48 +7,23 @@ examination of the position at which it was clicked. No study names this method:
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated
 
 import torch
-from pydantic import Field, PositiveInt
 
-from pipeline.config.durations import Duration, microseconds
+from pipeline.config.durations import microseconds
 from pipeline.config.errors import FitError
-from pipeline.config.profile import Profile
-from pipeline.config.settings import Settings
 from pipeline.methods.backbones.boosting import QueryExamples, boosted
-from pipeline.methods.method import TIMES, Method
+from pipeline.methods.declarations.trees import TreesSettings
 from pipeline.metrics.views import View
 from pipeline.scoring.rules.tallies import Tallies, group_of
 from pipeline.scoring.rules.trees import Trees
-from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
+from pipeline.training import MAIN, Fit, FitContext, TrainingData
 from pipeline.training.context import Replay
 
-FEWEST_CLICKS = 5000
 # No period may fill the budget of queries alone, or the trees would learn that period's own hits.
 _FEWEST_PERIODS = 8
 _NEGATIVES = 1 / 3
 _LONGEST_GROUP = 10_000
-
-
-class TreeOptions(Settings):
-    """`trees` is the most that are grown, and `periods` and `queries` the most that they learn from.
-
-    `short_list` is how many new items they order. Without a `period`, it follows the hold-out, and without `leaves`
-    they follow the number of queries.
-    """
-
-    trees: Annotated[int, Field(ge=1, le=5000)] = 120
-    leaves: Annotated[int, Field(ge=2, le=1024)] | None = None
-    learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.12
-    short_list: Annotated[int, Field(ge=10, le=2000)] = 100
-    period: Duration = ""
-    periods: Annotated[int, Field(ge=1, le=1000)] = 24
-    queries: PositiveInt = 24_000
-
-
-class TreesSettings(TreeOptions, MethodSettings):
-    pass
 
 
 def examples_of(view: View, tallies: Tallies, short_list: int, by_value: bool, seed: int) -> Iterator[QueryExamples]:
@@ -103,17 +78,3 @@ def fit(data: TrainingData, settings: TreesSettings, context: FitContext) -> Fit
     scorer = Trees(tallies, booster.model_to_string(), names, settings.short_list)
     shares = {name: gain / gains.total() for name, gain in gains.most_common() if gain}
     return Fit({MAIN: scorer}, {"period": period}, diagnostics=shares)
-
-
-def _bytes(profile: Profile, settings: TreesSettings) -> int:
-    """Three copies of the examples' features, and the clicks as they stood in two periods."""
-    rows = min(settings.queries, profile.clicks) * settings.short_list
-    return 3 * 4 * 64 * rows + 300 * (profile.clicks + profile.repeats)
-
-
-def too_few_clicks(profile: Profile) -> str | None:
-    """Why the default set leaves the ranker out, if it does."""
-    return f"needs {FEWEST_CLICKS:,} training clicks" if profile.clicks + profile.repeats < FEWEST_CLICKS else None
-
-
-TREES = Method("ranker-trees", TreesSettings, fit, needs=[TIMES], memory=_bytes, version=1)

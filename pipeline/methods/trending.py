@@ -3,19 +3,13 @@
 score_i = log(1 + Σ 2^(−age / half_life)), over the users who clicked i, by the age of their latest click
 """
 
-from pipeline.config.durations import Duration, microseconds
-from pipeline.methods.method import TIMES, Method
+from pipeline.config.durations import microseconds
+from pipeline.methods.declarations.counts import TrendingSettings
 from pipeline.scoring.rules.counts import Trending
-from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
+from pipeline.training import MAIN, Fit, FitContext, TrainingData
 
 # The longest come first, so that they win a tie.
 HALF_LIVES = ("3650d", "365d", "90d", "30d", "10d", "3d", "1d", "8h", "3h", "1h", "30m", "15m", "5m")
-
-
-class TrendingSettings(MethodSettings):
-    """`half_life` is chosen on validation when it is not set."""
-
-    half_life: Duration = ""
 
 
 def trending(data: TrainingData, half_life: str) -> Trending:
@@ -38,6 +32,3 @@ def fit(data: TrainingData, settings: TrendingSettings, context: FitContext) -> 
     options = [settings.half_life] if settings.half_life else HALF_LIVES
     half_life, scorer = context.best((each, trending(data, each)) for each in options)
     return Fit({MAIN: scorer}, {"half_life": half_life})
-
-
-METHODS = [Method("trending", TrendingSettings, fit, role="baseline", needs=[TIMES], seeded=False)]

@@ -11,49 +11,22 @@ training has r = 1.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Generator, Tensor
 from torch.nn.functional import embedding_bag
 
 from pipeline.config.errors import FitError
-from pipeline.config.profile import Profile
-from pipeline.methods.method import LogRange, Method
+from pipeline.methods.declarations.sequential import WORTH_SAMPLING, TwoTowerSettings
+from pipeline.methods.method import named_or_all
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.scoring.user_vectors import SumOfClicks
-from pipeline.training import MAIN, Fit, FitContext, Model, TrainingData, TrainingSettings, Width, lookup, table, train
+from pipeline.training import MAIN, Fit, FitContext, Model, TrainingData, lookup, table, train
 
 POPULARITY_WEIGHTS = (0.5, 0.0, 0.2, 0.3, 0.4, 0.6, 0.8, 1.0)
 RECENCIES = (1.0, 0.95, 0.85, 0.7, 0.5)
-WORTH_SAMPLING = 4
-
-
-class TwoTowerSettings(TrainingSettings):
-    """`temperature` is τ. `popularity_weight` is b and `recency` is r. Each is chosen on validation if it is None.
-
-    A batch counts users. In a catalogue of over four times `negatives` items, the softmax is over that many drawn ones.
-    `features` is all of them when it is None.
-    """
-
-    dim: Width = 256
-    negatives: PositiveInt = 2048
-    temperature: PositiveFloat | None = None
-    history_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
-    popularity_weight: NonNegativeFloat | None = None
-    recency: Annotated[float, Field(gt=0, le=1)] | None = None
-    features: tuple[str, ...] | None = None
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        sized = {"batch_size": min(1024, max(16, profile.users // 8)), "learning_rate": 5e-3, "row_penalty": 0.0}
-        # A sharper softmax overfits a small log.
-        return super().defaults_for(profile) | sized | {"temperature": 0.1 if profile.large else 0.2}
-
-
-def _features(profile: Profile, settings: TwoTowerSettings) -> list[str]:
-    return profile.named() if settings.features is None else list(settings.features)
 
 
 def unit(rows: Tensor) -> Tensor:
@@ -87,7 +60,7 @@ class TwoTower(Model[TwoTowerSettings, TowerBatch]):
         self.offset = data.popularity.float().log1p()
         self.cumulative = ((1 + data.popularity) * self.known).double().cumsum(0)
         self.e, self.own = table(data.items, settings.dim), table(data.items, settings.dim)
-        features = [data.features[name].vectors for name in _features(data.profile, settings)]
+        features = [data.features[name].vectors for name in named_or_all(data.profile, settings)]
         self.features = torch.cat([data.item.new_zeros(data.items, 0), *features], 1).float()
         self.project = table(self.features.shape[1], settings.dim).requires_grad_(bool(features))
 
@@ -183,33 +156,3 @@ def with_popularity(scorer: Dot, data: TrainingData, weight: float) -> Dot:
     return replace(
         scorer, items=torch.cat([scorer.items[:, :-1], weight * data.popularity.float().log1p()[:, None]], 1)
     )
-
-
-def _bytes(profile: Profile, settings: TwoTowerSettings) -> int:
-    """Two tables with Adam's moments, gradients and copies; a batch's logits; and the clicks."""
-    logits = 4 * 4 * 1024 * min(profile.items, WORTH_SAMPLING * settings.negatives)
-    return 4 * 16 * profile.items * settings.dim + logits + 100 * profile.clicks
-
-
-def outlived(profile: Profile) -> str | None:
-    """Without features it can learn only the items themselves, and on such a log those are gone before it is served."""
-    if not profile.items_pass or profile.features:
-        return None
-    return (
-        "would take minutes on a CPU to learn items that are no longer clicked. Name it in --methods to run it anyway"
-    )
-
-
-METHODS = [
-    Method(
-        "two-tower",
-        TwoTowerSettings,
-        fit,
-        role="baseline",
-        features=_features,
-        space={"learning_rate": LogRange(1e-3, 2e-2), "temperature": LogRange(0.05, 0.5)},
-        memory=_bytes,
-        version=3,
-        too_slow=outlived,
-    )
-]

@@ -9,28 +9,15 @@
 AMR trains on L(x) + λ·L(x + Δ), where Δ = ε·g/‖g‖ and g is the gradient of L in the item's image vector x.
 """
 
-from typing import Literal
-
 import torch
-from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn.functional import embedding, normalize
 
-from pipeline.config.profile import Profile
-from pipeline.methods.backbones.visual_projection import AN_IMAGE, ImageSettings, VisualProjection, image_feature
-from pipeline.methods.method import FAIR_TO_CLICK_BIAS, GRADIENT_SPACE, LogRange, Method, Need, Space, Variant
+from pipeline.methods.backbones.visual_projection import VisualProjection
+from pipeline.methods.declarations.visual import VisualSettings
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training import MAIN, Batch, Fit, FitContext, PairModel, TrainingData, bpr, table, train
-
-
-class VisualSettings(ImageSettings):
-    """`image_penalty` weighs ½‖E‖². `adversary` is AMR's λ and `epsilon` its ε."""
-
-    form: Literal["vbpr", "deepstyle", "amr", "dvbpr"] = "vbpr"
-    image_penalty: NonNegativeFloat = 1e-4
-    adversary: NonNegativeFloat = 1.0
-    epsilon: NonNegativeFloat = 0.05
 
 
 class VisualModel(PairModel[VisualSettings]):
@@ -123,37 +110,3 @@ FORMS = {"vbpr": Vbpr, "deepstyle": DeepStyle, "amr": Amr, "dvbpr": VisualModel}
 
 def fit(data: TrainingData, settings: VisualSettings, context: FitContext) -> Fit:
     return train(FORMS[settings.form], data, settings, context)
-
-
-def _features(profile: Profile, settings: VisualSettings) -> list[str]:
-    wants_tags = settings.form == "deepstyle" and not profile.has_categories
-    return image_feature(profile, settings) + (profile.named(kind="tags")[:1] if wants_tags else [])
-
-
-A_CATEGORY = Need(
-    "[items] category or a tags feature",
-    lambda profile, settings: settings.form != "deepstyle" or profile.has_categories or profile.named(kind="tags"),
-)
-AN_ID_TERM = Need("a term besides the image", lambda _, settings: settings.form != "dvbpr")
-
-
-def _preset(form: str, space: Space) -> Method[VisualSettings]:
-    return Method(
-        form,
-        VisualSettings,
-        fit,
-        {"form": form},
-        needs=[AN_IMAGE, A_CATEGORY],
-        readings=[] if form == "dvbpr" else [Variant("debiased", "corrected", [AN_ID_TERM])],
-        features=_features,
-        space={**GRADIENT_SPACE, "image_penalty": LogRange(1e-6, 1e-2), **space},
-        fair_views=FAIR_TO_CLICK_BIAS,
-    )
-
-
-METHODS = [
-    _preset("vbpr", {}),
-    _preset("deepstyle", {}),
-    _preset("amr", {"epsilon": LogRange(0.01, 0.5), "adversary": LogRange(0.1, 2)}),
-    _preset("dvbpr", {}),
-]

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from data_contracts import Views
 from pipeline.metrics import ranking
+from pipeline.metrics.objective import AT_K, CATALOGUE_RECALL, VALUE
 from pipeline.metrics.views import View
 from pipeline.scoring.likeness import Likeness
 from pipeline.scoring.ragged import PADDING
@@ -84,7 +85,7 @@ class Evaluator:
 
     def _accuracy(self, view: View, lists: Tensor) -> dict[str, Tensor]:
         hits, relevant = view.relevant.take(view.queries).holds(lists), view.relevant.lengths(view.queries)
-        columns = {f"{name}@{k}": ranking.at_k(name, k, hits, relevant) for name in ranking.AT_K for k in self.ks}
+        columns = {f"{name}@{k}": ranking.at_k(name, k, hits, relevant) for name in AT_K for k in self.ks}
         query, item = view.relevant.pairs(view.queries)
         for name, within in segments(self.popularity).items():
             count = query[within[item]].bincount(minlength=len(lists))
@@ -92,7 +93,7 @@ class Evaluator:
         if view.values is not None:
             worth = pad(view.values[view.relevant.places(view.queries)[1]], (0, 1))
             listed, total = worth[view.relevant.take(view.queries).find(lists)], query.bincount(worth[:-1], len(lists))
-            columns |= {f"{ranking.VALUE}@{k}": ranking.at_k(ranking.VALUE, k, listed, total) for k in self.ks}
+            columns |= {f"{VALUE}@{k}": ranking.at_k(VALUE, k, listed, total) for k in self.ks}
         if view.repeats:
             repeats = view.repeats.take(view.queries)
             is_repeat = repeats.holds(lists)
@@ -105,7 +106,7 @@ class Evaluator:
         """Random items are a fair sample of the catalogue, so recall on them estimates recall on all of it."""
         lists = view.relevant.take(view.queries)
         hits, relevant = lists.holds(self._rank(scorer, view)[0]), lists.sizes
-        return {f"{ranking.CATALOGUE_RECALL}@{k}": ranking.at_k("recall", k, hits, relevant) for k in self.ks}
+        return {f"{CATALOGUE_RECALL}@{k}": ranking.at_k("recall", k, hits, relevant) for k in self.ks}
 
     def _list_means(self, view: View, lists: Tensor, with_truth: bool) -> dict[str, Tensor]:
         """The mean popularity of a list's items, and their mean true like probability."""

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from data_contracts import Col, Views
 from pipeline.config.errors import InputError, suggest
-from pipeline.metrics.ranking import AT_K, CATALOGUE_RECALL, VALUE
 
+AT_K = ("recall", "precision", "hit", "ndcg", "mrr")
+CATALOGUE_RECALL = "catalogue_recall"
+VALUE = "value"
 REWARDS = {"clicks": Col.CLICK, "likes": Col.LIKE}
 _METRICS = (*AT_K, VALUE, "auc", CATALOGUE_RECALL)
 _NEEDS: dict[str, str] = {

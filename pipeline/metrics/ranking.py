@@ -3,10 +3,6 @@
 import torch
 from torch import Tensor
 
-AT_K = ("recall", "precision", "hit", "ndcg", "mrr")
-CATALOGUE_RECALL = "catalogue_recall"
-VALUE = "value"
-
 
 def at_k(name: str, k: int, hits: Tensor, relevant: Tensor) -> Tensor:
     """`hits` (Q, any) marks the relevant items of each list, best first, and `relevant` (Q) counts all there are.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from pipeline.metrics import ranking
+from pipeline.metrics.objective import CATALOGUE_RECALL
 from pipeline.metrics.short_lists import candidate_sources, depth_for, short_listed, weighted_sum
 from pipeline.metrics.views import Chunk, View
 from pipeline.scoring.rules.blend import standardised
@@ -36,7 +36,7 @@ class Validator:
         periods = [views] if isinstance(views, View) else views
         self._name, _, k = metric.partition("@")
         self._k, self._corrected = int(k or 0), corrected
-        if self._name == ranking.CATALOGUE_RECALL:
+        if self._name == CATALOGUE_RECALL:
             self._name, periods = "recall", [view and view.catalogue for view in periods]
         count = sum(view is not None for view in periods)
         self._views = {number: affordable(view, count) for number, view in enumerate(periods) if view}

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from tqdm import tqdm
 
 from pipeline.metrics import ranking
+from pipeline.metrics.objective import VALUE
 from pipeline.scoring.attributes import NO_COHORT
 from pipeline.scoring.controls import Controls
 from pipeline.scoring.history import History
@@ -36,9 +37,9 @@ class Chunk(NamedTuple):
     def at_k(self, name: str, k: int, lists: Tensor, *, corrected: bool = False) -> Tensor:
         """A metric of these lists."""
         total = self.relevant.sizes
-        if name == ranking.VALUE and self.values is not None:
+        if name == VALUE and self.values is not None:
             total = self.values.new_zeros(len(total)).index_add_(0, self.relevant.rows, self.values)
-        return ranking.at_k(name, k, self.gains(lists, by_value=name == ranking.VALUE, corrected=corrected), total)
+        return ranking.at_k(name, k, self.gains(lists, by_value=name == VALUE, corrected=corrected), total)
 
     def lists(self, scores: Tensor, k: int) -> Tensor:
         """The top `k` items of each query. Masks `scores` in place."""

@@ -13,8 +13,7 @@ from pipeline.evaluation.stage import Measurement, Result, cutoffs
 from pipeline.evaluation.untrained import CHANCE
 from pipeline.fitting.criterion import criterion_of
 from pipeline.metrics.evaluator import REPEAT_KINDS, SEGMENTS
-from pipeline.metrics.objective import REWARDS
-from pipeline.metrics.ranking import CATALOGUE_RECALL
+from pipeline.metrics.objective import CATALOGUE_RECALL, REWARDS
 from pipeline.report import charts
 from pipeline.report.bias import describe_bias
 from pipeline.report.forecast import change_in

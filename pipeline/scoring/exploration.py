@@ -22,7 +22,6 @@ from .lists import Ranking
 from .ragged import PADDING
 
 MOST_POSITIONS = 100
-CATALOGUE, SUBSET = "catalogue", "subset"
 
 
 class Position(NamedTuple):

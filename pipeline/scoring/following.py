@@ -20,9 +20,9 @@ from torch import Tensor
 from .frozen import Frozen
 from .history import History
 from .memo import Memo
+from .names import KEPT
 from .ragged import Ragged, spanned
 
-KEPT = 200
 # On each side of a click. It keeps the work in step with the clicks, whatever a robot or a wholesaler does.
 _MOST_PARTNERS = 100
 # A click that has faded to less than this is not counted.

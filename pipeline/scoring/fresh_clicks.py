@@ -6,7 +6,8 @@ from itertools import pairwise, takewhile
 
 import torch
 
-from .history import MARKS, History
+from .history import History
+from .names import MARKS
 from .query import Query
 from .ragged import Ragged
 from .request import Click, Request, microseconds, session_key

@@ -3,17 +3,16 @@
 import hashlib
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from .frozen import Frozen
 from .hashing import hashed
+from .names import MARKS, Mark
 from .ragged import Ragged, spanned
 
-Mark = Literal["engaged", "like"]
-MARKS: tuple[Mark, ...] = ("engaged", "like")
 # What only some logs say of a click. In each, 0 stands for "not known".
 _DETAILS = ("sessions", "values", "contexts")
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from .frozen import Frozen, built
-from .history import MARKS, History
+from .history import History
+from .names import MARKS
 from .query import Known
 from .rules.interests import StoredInterests
 from .rules.linear import Dot

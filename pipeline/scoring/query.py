@@ -10,7 +10,8 @@ from torch import Tensor
 from .attributes import NO_COHORT, Attribute
 from .exposure import Exposure
 from .frozen import Frozen
-from .history import MARKS, History, Mark
+from .history import History
+from .names import MARKS, Mark
 from .ragged import PADDING, Ragged
 from .stand_ins import StandIns
 

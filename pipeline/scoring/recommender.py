@@ -13,7 +13,7 @@ from torch import Tensor
 from .attributes import with_context
 from .catalogue import Catalogue
 from .errors import RequestError
-from .exploration import CATALOGUE, MOST_POSITIONS, SUBSET, Exploration, with_sample
+from .exploration import MOST_POSITIONS, Exploration, with_sample
 from .fresh_clicks import with_fresh_clicks
 from .frozen import Builder, Frozen
 from .ids import IdRows
@@ -21,6 +21,7 @@ from .item_columns import ItemColumn
 from .likeness import Likeness
 from .lists import Offer, Ranking, continued, make_lists, queries_per_chunk
 from .migrations import Migration
+from .names import CATALOGUE, SUBSET
 from .query import Known, Query
 from .ragged import PADDING
 from .request import Request, ids_in, microseconds

@@ -17,8 +17,8 @@ from pipeline.fitting.plan import BlendSettings, Combiner, Plan, RankerSettings,
 from pipeline.fitting.recipe import Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.fitting.trained import TrainedModel, fit_component, single_model
+from pipeline.methods.declarations.trees import TREES
 from pipeline.methods.method import Method
-from pipeline.methods.trees import TREES
 from pipeline.selection.blend import choose_blend, cross_fit_of
 from pipeline.selection.guard import Guard
 from pipeline.selection.ranker import learn_rankers, weigh_ranker

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pipeline.config.profile import Profile
-from pipeline.scoring.history import History, Mark
+from pipeline.scoring.history import History
+from pipeline.scoring.names import Mark
 from pipeline.scoring.ragged import Ragged
 
 NO_SLATE = -1

@@ -10,12 +10,12 @@ import torch
 from torch import Generator, Tensor, nn
 
 from pipeline.config.errors import FitError
+from pipeline.config.method_settings import TrainingSettings
 from pipeline.scoring.scorer import Scorer
 from pipeline.training.batch import Batch
 from pipeline.training.context import MAIN
 from pipeline.training.data import TrainingData
 from pipeline.training.sampling import Negatives
-from pipeline.training.settings import TrainingSettings
 
 S = TypeVar("S", bound=TrainingSettings)
 B = TypeVar("B")

@@ -108,6 +108,12 @@ def test_ids_stay_text_in_a_spreadsheet_and_whole_in_parquet(tmp_path):
         write_recommendations(chunks, tmp_path / "out.txt")
 
 
-def test_init_does_without_torch():
-    program = "import sys, flows.cli.commands, pipeline.ingest.guess; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", program], check=True)
+@pytest.mark.parametrize("command", ["init", "check"])
+def test_init_and_check_do_without_torch(command, tmp_path):
+    study = shop_in(tmp_path, methods={})
+    subject = study if command == "check" else next(tmp_path.glob("day*.csv"))
+    words = [sys.executable, "-X", "importtime", "-m", "recause", command, subject]
+    done = subprocess.run(words, capture_output=True, text=True, check=True, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "polars" in imported
+    assert not imported & {"torch", "prefect", "mlflow"}

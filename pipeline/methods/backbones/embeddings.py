@@ -1,37 +1,12 @@
 """A vector per user and per item: plain (MF), or averaged over the graph (LightGCN; He et al., SIGIR 2020)."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
-from pipeline.config.profile import Profile
-from pipeline.methods.method import embedding_bytes
-from pipeline.training import Batch, Factor, TrainingData, TrainingSettings, table
-
-
-class BackboneSettings(TrainingSettings):
-    """`layers` and `self_loops` shape LightGCN's propagation."""
-
-    backbone: Literal["mf", "lightgcn"] = "mf"
-    layers: Annotated[int, Field(ge=1, le=8)] = 2
-    self_loops: bool = False
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        defaults = super().defaults_for(profile)
-        if self.backbone == "lightgcn":
-            # Averaging over neighbours already regularises.
-            defaults["row_penalty"] = round(defaults["row_penalty"] / (10 if profile.large else 20), 5)
-            if profile.large:
-                # A step propagates over the whole graph whatever the batch, so few large steps are best.
-                defaults |= {"batch_size": profile.clicks // 16, "patience": 8}
-        return defaults
-
-
-def backbone_bytes(profile: Profile, settings: BackboneSettings) -> int:
-    graph = (profile.users + profile.items) * settings.dim * 4 * 5 + profile.clicks * 150
-    return embedding_bytes(profile, settings) + (graph if settings.backbone == "lightgcn" else 0)
+from pipeline.methods.declarations.factors import BackboneSettings
+from pipeline.training import Batch, Factor, TrainingData, table
 
 
 class Vectors(NamedTuple):

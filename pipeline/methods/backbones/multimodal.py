@@ -8,38 +8,13 @@
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Any
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, normalize
 
-from pipeline.config.profile import Profile
-from pipeline.training import TrainingData, TrainingSettings, Width, table
-
-
-class GraphSettings(TrainingSettings):
-    """`train_ids` false leaves e_v and p_u at their random start. `row_penalty` falls on the outputs z."""
-
-    dim: Width = 64
-    layers: Annotated[int, Field(ge=1, le=8)] = 2
-    train_ids: bool = True
-
-    def defaults_for(self, profile: Profile) -> dict[str, Any]:
-        defaults = super().defaults_for(profile) | {"row_penalty": 0.01 if self.train_ids else 0.0}
-        # A step runs the whole graph whatever the batch, so a large log takes few large steps.
-        return defaults | ({"batch_size": profile.clicks // 32} if profile.large else {})
-
-
-def every_feature(profile: Profile, settings: GraphSettings) -> list[str]:
-    return profile.named()
-
-
-def graph_bytes(profile: Profile, settings: GraphSettings) -> int:
-    """Each layer of each network keeps about ten arrays of a row per node for the backward pass."""
-    arrays = len(profile.features) * (10 * settings.layers + 6) + 6
-    return (profile.users + profile.items) * settings.dim * 4 * arrays + profile.clicks * 250
+from pipeline.methods.declarations.multimodal import GraphSettings
+from pipeline.training import TrainingData, table
 
 
 class _Layer(nn.Module):

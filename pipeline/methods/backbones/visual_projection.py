@@ -4,26 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from pipeline.config.profile import Profile
-from pipeline.methods.method import Need
-from pipeline.training import TrainingData, TrainingSettings, Width
-
-
-class ImageSettings(TrainingSettings):
-    """`feature` names what an item looks like. By default: the first image, video or exposure vector."""
-
-    dim: Width = 64
-    feature: str | None = None
-
-
-def image_feature(profile: Profile, settings: ImageSettings) -> list[str]:
-    if settings.feature:
-        return [settings.feature]
-    pictures = profile.named(kind="image") + profile.named(kind="video")
-    return (pictures + profile.named(kind="vector", role="exposure"))[:1]
-
-
-AN_IMAGE = Need("an image feature", image_feature)
+from pipeline.methods.declarations.visual import ImageSettings, image_feature
+from pipeline.training import TrainingData
 
 
 class VisualProjection(nn.Module):

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
+from ..names import Fusion
 from ..query import Query
 from ..scorer import Learnt, dots, per_item
 from ..user_vectors import Users, rows_of
-
-Fusion = Literal["mul-sigmoid", "mul-tanh", "sum", "sum-sigmoid", "sum-tanh"]
 
 
 class VisualEffect(Learnt):

@@ -1,6 +1,6 @@
 """CWMI's scoring rule. Training calls the same formulas."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,11 +8,11 @@ from torch.nn.functional import linear, one_hot, pad, scaled_dot_product_attenti
 
 from ..frozen import Frozen
 from ..history import History
+from ..names import Effect
 from ..query import Query
 from ..ragged import PADDING
 from ..scorer import Learnt, dots, per_item
 
-Effect = Literal["scaled", "rank"]
 EPSILON = 1e-6
 _HOUR = 3.6e9
 

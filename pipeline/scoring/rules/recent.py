@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..following import Counting, Following
-from ..history import MARKS, History
+from ..history import History
 from ..lists import largest
+from ..names import MARKS
 from ..query import Known, Query
 from ..ragged import Ragged
 from ..scorer import Scorer, among

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..following import Counting
 from ..frozen import Frozen
-from ..history import MARKS
 from ..lists import largest
+from ..names import MARKS
 from ..query import Known, Query
 from ..ragged import PADDING, Ragged
 from ..scorer import among

@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..history import Mark
 from ..lists import Offer, make_lists
+from ..names import Mark
 from ..query import Known, Query
 from ..ragged import PADDING
 from ..scorer import Scorer, per_item

@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
 from pipeline.config.errors import InputError
-from pipeline.features import pretrained, stage
+from pipeline.features import pretrained
 from tests.pipeline.features.test_features import TITLES, extract, picture
 
 pytestmark = pytest.mark.xdist_group("encoders")
@@ -97,7 +97,7 @@ def test_vectors_are_cached_by_the_models_revision(tmp_path, monkeypatch):
 
     assert encoded_now() == 4
     load = pretrained.load_encoder
-    monkeypatch.setattr(stage, "revision_of", lambda *_: "a later commit")
-    monkeypatch.setattr("pipeline.features.cache.load_encoder", lambda *given: load(*given[:3]))
+    monkeypatch.setattr(pretrained, "revision_of", lambda *_: "a later commit")
+    monkeypatch.setattr(pretrained, "load_encoder", lambda *given: load(*given[:3]))
     assert encoded_now() == 4
     assert len(list(tmp_path.glob("workspace/cache/vectors/*"))) == 2

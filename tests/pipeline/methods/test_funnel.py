@@ -11,7 +11,8 @@ from benchmarks.common import compare, ready_to_train
 from benchmarks.funnel import oracle
 from benchmarks.planted_bias import FIGURE, WORLDS
 from pipeline.dataset import tensors
-from pipeline.methods.funnel import FunnelSettings, fit
+from pipeline.methods.declarations.funnel import FunnelSettings
+from pipeline.methods.funnel import fit
 from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.selection.refit import refit_winner
 from pipeline.simulator.files import write_world

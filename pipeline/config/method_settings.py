@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from pipeline.config.profile import VERY_LARGE_LOG, Profile
 from pipeline.config.settings import Settings
-from pipeline.scoring.history import MARKS, Mark
+from pipeline.scoring.names import MARKS, Mark
 
 Width = Annotated[int, Field(ge=2)]
 Draws = Annotated[int, Field(ge=1, le=1024)]

@@ -1,17 +1,12 @@
-"""What requests may ask of a snapshot's items: their kept columns, and the study's list controls."""
+"""What requests may ask of a snapshot's items: their kept columns."""
 
 import polars as pl
 import torch
 
 from data_contracts import Col, schemas
-from pipeline.config.errors import InputError
-from pipeline.config.findings import Finding
-from pipeline.config.study import Study
 from pipeline.ingest.tables import Tables, ids_of, read_optional
 from pipeline.scoring.catalogue import Catalogue
-from pipeline.scoring.errors import RequestError
 from pipeline.scoring.item_columns import ItemColumn
-from pipeline.scoring.request import Request
 
 
 def item_columns(tables: Tables) -> tuple[ItemColumn, ...]:
@@ -29,16 +24,5 @@ def item_columns(tables: Tables) -> tuple[ItemColumn, ...]:
     return tuple(columns)
 
 
-def check_controls(study: Study, tables: Tables) -> list[Finding]:
-    """Raise unless these items can be listed under the study's `[lists]`, and give what is doubtful in it."""
-    if not (given := study.lists.given):
-        return []
-    catalogue = Catalogue(ids_of(tables)[1].to_list(), item_columns(tables), None, torch.device("cpu"))
-    try:
-        controls = catalogue.controls(Request(**given))
-    except RequestError as error:
-        raise InputError(f"[lists]: {error}") from None
-    clauses = [f"[lists] pins '{each}', which is no item" for each in study.lists.pin if each not in catalogue.rows]
-    if controls and controls.boosted is not None and not controls.boosted.any():
-        clauses.append("no item meets the boost under [lists]")
-    return [Finding.of("list controls", clause) for clause in clauses[:3]]
+def catalogue_of(tables: Tables) -> Catalogue:
+    return Catalogue(ids_of(tables)[1].to_list(), item_columns(tables), None, torch.device("cpu"))
