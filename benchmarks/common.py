@@ -16,6 +16,7 @@ from pipeline.fitting.recipe import Incumbent
 from pipeline.fitting.tuning import tune_methods
 from pipeline.health.check import check_health
 from pipeline.health.history import DataHistory, Vitals
+from pipeline.scoring.products import fastest_products
 from pipeline.selection import leaderboard
 from pipeline.selection.outcome import Outcome, choose_champion
 from pipeline.selection.reads import TestReads
@@ -38,6 +39,7 @@ def ready_to_train(job: Job) -> Dataset:
     return with_periods(job, prepare_data(job), Features())
 
 
+@fastest_products()
 def outcome_of(
     job: Job, methods: Sequence[str] | None = None, incumbent: Incumbent | None = None, reads: TestReads | None = None
 ) -> Outcome:

@@ -4,11 +4,13 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from flows.mlflow.location import store_uri
 from flows.summary import CheckSummary, RefreshSummary, RunSummary, check_summary
+from pipeline.config import progress
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.dataset.assembly import prepare_data
@@ -24,6 +26,7 @@ from pipeline.storage.workspace import Workspace
 def check(study: Study, workspace: Workspace, choice: MethodChoice) -> CheckSummary:
     with workspace.recording(study.name, "check") as recorded:
         job = Job(study, recorded)
+        progress.phases.info("Reading the log ...")
         dataset = prepare_data(job, _champions_objective(study, workspace))
         dataset = dataset.with_health(check_health(job, dataset.log, dataset.features, None))
     # Asking torch would double the time of a check. The device only decides whether a slow method is a default.
@@ -109,10 +112,15 @@ def _ready(
 ) -> Iterator[tuple[Job, bool]]:
     """A job that has passed `check_first`, with a Prefect server; and whether that server stops with it."""
     from flows.servers import prefect_api
-    from pipeline.training.device import choose_device
+
+    def chosen_device() -> str:
+        from pipeline.training.device import choose_device
+
+        return choose_device(device)
 
     store_uri(workspace)
-    with open_job(study, workspace, choose_device(device), command) as job:
+    # Torch is imported while the server starts, unless it has to say at once whether a device exists.
+    with open_job(study, workspace, "cpu" if device in ("auto", "cpu") else chosen_device(), command) as job:
         try:
             check_first(job)
         except Exception as error:
@@ -120,7 +128,7 @@ def _ready(
                 _alert_outside_a_flow(job, "FAILED", str(error))
             raise
         with prefect_api(workspace, meanwhile=partial(_warm_up, workspace)) as api:
-            yield job, api.is_ours
+            yield replace(job, device=chosen_device()), api.is_ours
 
 
 def _alert_outside_a_flow(job: Job, event: Literal["FAILED", "DECIDED"], message: str) -> None:

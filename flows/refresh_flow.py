@@ -1,7 +1,5 @@
 """The second, short Prefect flow: bring the champion up to date with new rows and items, without training."""
 
-import logging
-
 from flows import tasks
 from flows.mlflow import records, registration
 from flows.mlflow.pruning import delete_old_refreshes
@@ -14,6 +12,7 @@ from flows.mlflow.version_files import mend
 from flows.study_flow import alerting, tracking
 from flows.summary import RefreshSummary, refresh_summary
 from flows.task_graph import stage_task, task_graph
+from pipeline.config import progress
 from pipeline.dataset.packing import served_data
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.health.check import Health
@@ -22,8 +21,6 @@ from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY, forget_refreshes
 from pipeline.storage.job import Job, registry_turn
 from pipeline.storage.workspace import Stage
-
-log = logging.getLogger("recause")
 
 
 def refresh_champion(job: Job, *, server_stops: bool = False) -> RefreshSummary:
@@ -46,7 +43,7 @@ def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
     findings = [*tasks.after_registering(job, registry, registered), *health.findings]
     for arm in arms:
         version = _refreshed(job, registry, arm, today, health).champion
-        log.info(f"The experiment's {arm.aliases[0]} has version {version['version']}: {version['reason']}.")
+        progress.steps.info(f"The experiment's {arm.aliases[0]} has version {version['version']}: {version['reason']}.")
     return refresh_summary(job, tables, findings, int(champion.trained.version), registered.champion)
 
 
@@ -57,12 +54,14 @@ def _refreshed(job: Job, registry: Registry, lineage: Lineage, today: Snapshot, 
     return register(job, registry, lineage, today, health, update_model(job, registry, lineage, today))
 
 
-@stage_task(after=[tasks.read_clicks_and_features])
+@stage_task("Updating the model", after=[tasks.read_clicks_and_features])
 def update_model(job: Job, registry: Registry, lineage: Lineage, today: Snapshot) -> Stage[RefreshRecord]:
     trained = lineage.trained
     mend(registry.client, trained, job.workspace)
     model = refresh_model(job, registry.load(int(trained.version)), trained.tags[FINGERPRINT_TAG], today)
-    log.info(f"{model.record.new_users:,} users and {model.record.new_items:,} items are new to the trained model.")
+    progress.steps.info(
+        f"{model.record.new_users:,} users and {model.record.new_items:,} items are new to the trained model."
+    )
     return model
 
 
@@ -78,5 +77,5 @@ def register(
     with registry_turn(job.workspace, registry.name):
         deleted = delete_old_refreshes(registry, job.study.refresh.keep)
     if deleted:
-        log.info(f"Deleted the old refresh versions {', '.join(map(str, deleted))}.")
+        progress.steps.info(f"Deleted the old refresh versions {', '.join(map(str, deleted))}.")
     return registered

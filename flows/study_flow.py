@@ -1,11 +1,7 @@
 """The Prefect flow: a study from its files to the registry."""
 
-import logging
-import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.runtime import flow_run
@@ -19,18 +15,17 @@ from flows.mlflow.steering import Steering
 from flows.mlflow.store import open_store
 from flows.mlflow.tracking import Tracker
 from flows.summary import RunSummary, as_markdown
-from flows.task_graph import task_graph
-from pipeline.dataset.assembly import Dataset, assemble
-from pipeline.fitting.budget import Budget, cheapest_first
-from pipeline.fitting.plan import MethodChoice, Plan, plan_for
-from pipeline.fitting.recipe import Recipe
+from flows.task_graph import task_graph, work_side_by_side
+from flows.training import combined, trained
+from pipeline.config import progress
+from pipeline.dataset.assembly import assemble
+from pipeline.fitting.budget import Budget
+from pipeline.fitting.plan import MethodChoice, plan_for
 from pipeline.fitting.tuning import Tuning
-from pipeline.selection.leaderboard import MethodRun, features_needed, leaderboard_of, left_out, require_a_model
+from pipeline.selection.leaderboard import features_needed, leaderboard_of, require_a_model
 from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY
 from pipeline.storage.job import Job
-
-log = logging.getLogger("recause")
 
 
 def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
@@ -50,24 +45,15 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     dataset = dataset.with_health(tasks.check_health(job, tables, features, records.history(registry)))
     dataset = tasks.record_periods(job, dataset, features)
 
+    if not (budget := _budget(job, choice.minutes) if choice.minutes else None) and plan.suits_threads(dataset):
+        work_side_by_side(job.device)
+
     tuning = tasks.tune(job, dataset, plan.specs) if job.study.tuning.trials else Tuning()
     tracker.log_trials(tuning)
-    budget = _budget(job, choice.minutes) if choice.minutes else None
-    if budget:
-        trained = _trained_in_time(job, dataset, plan, recipe, budget)
-    else:
-        trained = tasks.train.each({f"train {spec.label}": (job, dataset, spec, tuning) for spec in plan.specs})
-    by_label = {run.label: tracker.logged(dataset, run) for run in trained}
+    by_label = {run.label: tracker.logged(dataset, run) for run in trained(job, dataset, plan, tuning, recipe, budget)}
     runs = [by_label[spec.label] for spec in plan.specs]
     require_a_model(runs)
-    trained_runs = list(runs)
-    for label, settings in plan.combiners.items():
-        if budget and not budget.allows(settings):
-            runs.append(left_out(label))
-        else:
-            runs.append(
-                tracker.logged(dataset, tasks.combine.named(label)(job, dataset, label, settings, trained_runs))
-            )
+    runs += [tracker.logged(dataset, run) for run in combined(job, dataset, plan, runs, budget)]
     rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
     board = leaderboard_of(plan, runs, rival)
@@ -81,26 +67,6 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
 def _budget(job: Job, minutes: float) -> Budget:
     started = job.started.timestamp()
     return Budget(ends=started + 60 * minutes, preparing=sum(each["seconds"] for each in job.workspace.stages_run()))
-
-
-def _trained_in_time(
-    job: Job, dataset: Dataset, plan: Plan, recipe: Recipe | None, budget: Budget
-) -> Iterator[MethodRun]:
-    """The incumbent's methods are trained whatever they cost, and so is the first that could be champion."""
-    required, has_model = {each.method for each in recipe.ingredients} if recipe else set(), recipe is not None
-    for spec in cheapest_first(plan.specs, required):
-        allowed = budget.longest_fit(spec) if has_model and spec.method.name not in required else math.inf
-        if allowed <= 0:
-            yield left_out(spec.label)
-            continue
-        run = tasks.train.named(f"train {spec.label}")(
-            replace(job, fit_until=time.time() + allowed), dataset, spec, Tuning()
-        )
-        if run.evaluations:
-            fitting = sum(fit.record.seconds for fit in run.evaluations[0].model.components[0].fits)
-            budget.note(spec, fitting, max(0.0, run.times[-1] - run.times[0] - fitting))
-            has_model |= run.evaluations[0].model.eligible
-        yield run
 
 
 def run_study(job: Job, choice: MethodChoice, dask: str | None, *, server_stops: bool = False) -> RunSummary:
@@ -130,5 +96,5 @@ def tracking(job: Job) -> Iterator[Tracker]:
     tracker = retried(Tracker.start)(open_store(job.workspace), job, tags)
     with tracker.closing():
         create_link_artifact(tracker.page, "This run in MLflow", description="This run in MLflow")
-        log.getChild("results").info(f"This run in MLflow: {tracker.page}")
+        progress.results.info(f"This run in MLflow: {tracker.page}")
         yield tracker

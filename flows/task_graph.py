@@ -8,13 +8,15 @@ So our tasks take no arguments, and an edge that others imply is left out.
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, ParamSpec
 
 import httpx
+import torch
 from prefect import Task, get_client
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
@@ -25,8 +27,10 @@ from prefect.task_runners import TaskRunner
 
 from flows import gpu_workers
 from flows.servers import DEPLOYED_MODULE, HOST
+from pipeline.config import progress
 from pipeline.config.cores import THREAD_VARIABLES, usable_cores
-from pipeline.storage.job import T, in_turn
+from pipeline.scoring.products import fastest_products
+from pipeline.storage.job import T
 
 P = ParamSpec("P")
 
@@ -35,9 +39,11 @@ _RECORDING_SECONDS = 20
 
 @dataclass
 class TaskGraph:
-    """The finished tasks of one flow run, by their stage's function."""
+    """The finished tasks of one flow run, by their stage's function. `stack` is closed when the run ends."""
 
+    stack: ExitStack
     cluster: TaskRunner[Any] | None = None
+    threads: ThreadPoolExecutor | None = None
     states: dict[Callable[..., Any], list[State[Any]]] = field(default_factory=dict)
     last: State[Any] | None = None
 
@@ -97,18 +103,44 @@ def task_graph(dask: str | None, device: str = "cpu", *, server_stops: bool) -> 
         server_stops: Whether Prefect's server stops when the run ends, and so has to be waited for.
     """
     with ExitStack() as stack:
-        graph = TaskGraph(stack.enter_context(_dask_runner(dask, device)) if dask else None)
+        graph = TaskGraph(stack, stack.enter_context(_dask_runner(dask, device)) if dask else None)
         stack.callback(_graph.reset, _graph.set(graph))
+        stack.enter_context(fastest_products())
         if server_stops:
             stack.callback(graph.wait_until_recorded)
         yield
 
 
+def has_cluster() -> bool:
+    return _graph.get().cluster is not None
+
+
+def work_side_by_side(device: str) -> None:
+    """From now on, give each of two threads half of the cores, and a piece of work of its own.
+
+    On a small log most calls into torch are too short to share among cores. A third thread would wait for the GIL.
+    """
+    graph, cores = _graph.get(), torch.get_num_threads()
+    if graph.cluster is None and device == "cpu" and cores > 1:
+        # A thread takes on the number that was set last, so the run's own thread must end by setting it again.
+        graph.stack.callback(torch.set_num_threads, cores)
+        graph.threads = ThreadPoolExecutor(2, "recause", torch.set_num_threads, (cores // 2,))
+        graph.stack.callback(graph.threads.shutdown, wait=False, cancel_futures=True)
+
+
+def _here(calls: Sequence[Callable[[], T]]) -> Iterator[T]:
+    """The result of each call, in order, from this process."""
+    if (threads := _graph.get().threads) is None:
+        return (call() for call in calls)
+    futures = [threads.submit(copy_context().run, call) for call in calls]
+    return (future.result() for future in futures)
+
+
 def executor(work: Mapping[str, "partial[T]"]) -> dict[str, T]:
-    """Run the pieces of a task: in turn, or on a cluster as tasks of their own."""
+    """Run the pieces of a task: here, or on a cluster as tasks of their own."""
     cluster = _graph.get().cluster
     if cluster is None:
-        return in_turn(work)
+        return dict(zip(progress.counted(work, "pieces"), _here(list(work.values())), strict=True))
     futures = {name: cluster.submit(_task(name, call), {}) for name, call in work.items()}
     return {name: future.result() for name, future in futures.items()}
 
@@ -120,36 +152,53 @@ class StageTask(Generic[P, T]):
     function: Callable[P, T]
     name: str
     ancestors: frozenset["StageTask[..., Any]"]
+    phase: str = ""
 
     def named(self, name: str) -> "StageTask[P, T]":
         return replace(self, name=name)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        graph, task = _graph.get(), _task(self.name, partial(self.function, *args, **kwargs))
+        graph, task = self._begin(), _task(self.name, partial(self.function, *args, **kwargs))
         return graph.finished(self, task(wait_for=graph.upstream(self), return_state=True))
 
     def each(self, calls: Mapping[str, Sequence[Any]]) -> Iterator[T]:
-        """A task for each name and its arguments, side by side on a cluster. Results come as the tasks end."""
-        graph = _graph.get()
+        """A task for each name and its arguments, side by side where the run has threads or a cluster."""
+        graph = self._begin()
         upstream = graph.upstream(self)
         tasks = [_task(name, partial(self.function, *arguments)) for name, arguments in calls.items()]
         if graph.cluster is None:
-            yield from (graph.finished(self, task(wait_for=upstream, return_state=True)) for task in tasks)
+            states = _here([partial(task, wait_for=upstream, return_state=True) for task in tasks])
+            yield from (graph.finished(self, state) for state in states)
             return
         for future in as_completed([graph.cluster.submit(task, {}, upstream) for task in tasks]):
             future.wait()
             yield graph.finished(self, future.state)
 
+    def _begin(self) -> TaskGraph:
+        graph = _graph.get()
+        if self.phase and self.function not in graph.states:
+            progress.phases.info(f"{self.phase} ...")
+        return graph
 
-def stage_task(after: Sequence[StageTask[..., Any]] = ()) -> Callable[[Callable[P, T]], StageTask[P, T]]:
-    """Make a function a stage that comes `after` these. Where a run skips one, it follows what that one would have."""
+
+def stage_task(
+    phase: str = "", after: Sequence[StageTask[..., Any]] = ()
+) -> Callable[[Callable[P, T]], StageTask[P, T]]:
+    """Make a function a stage that comes `after` these. Where a run skips one, it follows what that one would have.
+
+    A stage that begins a `phase` of the run says so.
+    """
     ancestors = frozenset(after).union(*(each.ancestors for each in after))
-    return lambda function: StageTask(function, function.__name__.replace("_", " "), ancestors)
+    return lambda function: StageTask(function, function.__name__.replace("_", " "), ancestors, phase)
 
 
 def _task(name: str, work: Callable[[], Any]) -> Any:
+    @fastest_products()
+    def run() -> Any:
+        return work()
+
     # Prefect's cache goes stale on paths, and the stage folders already do its job.
-    return Task(lambda: work(), name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+    return Task(run, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
 
 
 def _dask_runner(dask: str, device: str) -> TaskRunner[Any]:
@@ -162,8 +211,6 @@ def _dask_runner(dask: str, device: str) -> TaskRunner[Any]:
 
 def _gpus(device: str) -> list[str]:
     """Those that the workers share out, as CUDA names them. A run on one numbered GPU keeps to that one."""
-    import torch
-
     count, visible = torch.cuda.device_count() if device == "cuda" else 0, os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
 

@@ -16,6 +16,7 @@ from flows.mlflow.steering import Steering
 from flows.mlflow.tracking import Tracker
 from flows.summary import RunSummary, decision_sentence, registration_sentence, run_summary
 from flows.task_graph import FailedAlone, executor, stage_task
+from pipeline.config import progress
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.config.wording import figure
@@ -50,15 +51,13 @@ from pipeline.splits.stage import split_events
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
 
-log = logging.getLogger("recause")
 
-
-@stage_task()
+@stage_task("Reading the log")
 def ingest(job: Job) -> Tables:
     tables = build_tables(job, executor)
     data = tables.record.data
     held = f"{data.users:,} users, {data.items:,} items, {data.clicks:,} clicks and {data.likes:,} likes"
-    log.info(f"Read {data.rows:,} rows and rejected {data.rejected:,}. They hold {held}.")
+    progress.steps.info(f"Read {data.rows:,} rows and rejected {data.rejected:,}. They hold {held}.")
     return tables
 
 
@@ -67,17 +66,17 @@ def read_experiment(job: Job, registry: Registry, design: Design) -> ExperimentR
     try:
         result = experiments.follow_up(job, registry, design, partial(Alerter.of(job.study).send, DECIDED))
     except InputError as error:
-        log.warning(f"The A/B test cannot be read. {error}")
+        logging.getLogger("recause").warning(f"The A/B test cannot be read. {error}")
         return None
-    log.info(" ".join(result.sentences))
+    progress.steps.info(" ".join(result.sentences))
     return result
 
 
-@stage_task(after=[read_experiment])
+@stage_task("Splitting it", after=[read_experiment])
 def split_log(job: Job, tables: Tables) -> Split:
     split = split_events(job, tables)
     views = ", ".join(f"{view} {users:,}" for view, users in split.record.test.views.items())
-    log.info(f"Split by the {split.record.holdout} hold-out. Test users in each view: {views}.")
+    progress.steps.info(f"Split by the {split.record.holdout} hold-out. Test users in each view: {views}.")
     return split
 
 
@@ -85,18 +84,22 @@ def split_log(job: Job, tables: Tables) -> Split:
 def build_graph(job: Job, split: Split) -> Graph:
     graph = training_graph(job, split)
     pairs = graph.stage.record
-    log.info(f"Training has {pairs.clicks:,} clicked pairs: {pairs.engaged:,} engaged, {pairs.likes:,} liked.")
+    progress.steps.info(
+        f"Training has {pairs.clicks:,} clicked pairs: {pairs.engaged:,} engaged, {pairs.likes:,} liked."
+    )
     return graph
 
 
-@stage_task(after=[build_graph])
+@stage_task("Preparing the items", after=[build_graph])
 def extract_features(job: Job, tables: Tables, names: Collection[str]) -> Features:
     features = build_features(job, tables, names, executor)
     items = tables.record.sizes.item
     for name, stage in features.stages.items():
-        log.info(f"The feature '{name}' has a vector for {items - stage.record.missing:,} of {items:,} items.")
+        progress.steps.info(
+            f"The feature '{name}' has a vector for {items - stage.record.missing:,} of {items:,} items."
+        )
     if not features.stages:
-        log.info("No item feature is needed.")
+        progress.steps.info("No item feature is needed.")
     return features
 
 
@@ -109,9 +112,9 @@ def read_clicks_and_features(job: Job, tables: Tables) -> Snapshot:
 def check_health(job: Job, tables: Tables, features: Features, past: DataHistory | None) -> Health:
     health = check.check_health(job, tables, features, past)
     for finding in health.findings:
-        log.warning(f"{'Severe' if finding.severe else 'Warning'}: {finding.clause}.")
+        progress.results.warning(f"{'Severe' if finding.severe else 'Warning'}: {finding.clause}.")
     if not health.findings:
-        log.info("The data looks healthy.")
+        progress.steps.info("The data looks healthy.")
     _alert_if_severe(job, health.findings)
     return health
 
@@ -121,26 +124,26 @@ def record_periods(job: Job, dataset: Dataset, features: Features) -> Dataset:
     dataset = with_periods(job, dataset, features)
     *_, last = (stage.record for stage in dataset.known.values())
     new = f"{last.new_users:,} users and {last.new_items:,} items"
-    log.info(f"By the last of {len(dataset.known)} held-out periods, a refresh has brought {new}.")
+    progress.steps.info(f"By the last of {len(dataset.known)} held-out periods, a refresh has brought {new}.")
     return dataset
 
 
-@stage_task(after=[record_periods])
+@stage_task("Tuning", after=[record_periods])
 def tune(job: Job, dataset: Dataset, specs: Sequence[MethodSpec]) -> Tuning:
     tuning = tune_methods(job, dataset, specs, executor)
     criteria = {spec.label: criterion_of(dataset, spec) for spec in specs}
     for label, trials in tuning.trials.items():
         best = max((trial.value for trial in trials if trial.value is not None), default=0.0)
-        log.info(f"The best of {len(trials)} trials of {label} has {criteria[label]} {figure(best)}.")
+        progress.steps.info(f"The best of {len(trials)} trials of {label} has {criteria[label]} {figure(best)}.")
     return tuning
 
 
-@stage_task(after=[tune])
+@stage_task("Training the methods", after=[tune])
 def train(job: Job, dataset: Dataset, spec: MethodSpec, tuning: Tuning) -> MethodRun:
     return _logged(dataset, leaderboard.train_method(job, dataset, tuning.tuned(spec)))
 
 
-@stage_task(after=[train])
+@stage_task("Combining them", after=[train])
 def combine(job: Job, dataset: Dataset, label: str, settings: Combiner, runs: Sequence[MethodRun]) -> MethodRun:
     return _logged(dataset, leaderboard.combine(job, dataset, label, settings, runs))
 
@@ -148,16 +151,16 @@ def combine(job: Job, dataset: Dataset, label: str, settings: Combiner, runs: Se
 @stage_task(after=[combine])
 def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs: Sequence[MethodRun]) -> MethodRun:
     run = leaderboard.train_incumbent(job, dataset, plan, recipe, runs)
-    log.info(f"The champion's recipe competes as {run.label}.")
+    progress.steps.info(f"The champion's recipe competes as {run.label}.")
     return _logged(dataset, run)
 
 
-@stage_task(after=[train_incumbent])
+@stage_task("Measuring them on test", after=[train_incumbent])
 def evaluate(job: Job, dataset: Dataset, board: Leaderboard) -> TestResults:
     results = measure_all(job, dataset, [each.model for each in board.validation.values()], executor)
     ordered = sorted(results.test.values(), key=lambda each: -each.objective(dataset))
     scores = ", ".join(f"{each.model.name} {_objective(dataset, each)}" for each in ordered)
-    log.info(f"On test, by {dataset.objective}: {scores}.")
+    progress.steps.info(f"On test, by {dataset.objective}: {scores}.")
     return results
 
 
@@ -166,21 +169,23 @@ def select_champion(
     job: Job, results: TestResults, board: Leaderboard, incumbent: Incumbent | None, reads: TestReads
 ) -> Outcome:
     outcome = choose_champion(job, results, board, incumbent, reads)
-    log.info(f"The winner is {outcome.choice.winner}: {outcome.choice.reason}.")
+    progress.steps.info(f"The winner is {outcome.choice.winner}: {outcome.choice.reason}.")
     return outcome
 
 
-@stage_task(after=[select_champion])
+@stage_task("Training the winner on the whole log", after=[select_champion])
 def refit(job: Job, outcome: Outcome) -> Stage[ModelRecord]:
     model = refit_winner(job, outcome.dataset, outcome.winner)
-    log.info(f"Refitted {outcome.winner.formula()} on all {outcome.dataset.log.record.data.clicks:,} clicks.")
+    progress.steps.info(
+        f"Refitted {outcome.winner.formula()} on all {outcome.dataset.log.record.data.clicks:,} clicks."
+    )
     return model
 
 
-@stage_task(after=[select_champion])
+@stage_task("Writing the report", after=[select_champion])
 def report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     page = write_report(job, outcome)
-    log.getChild("results").info("\n".join(page.record.verdict))
+    progress.results.info("\n".join(page.record.verdict))
     return page
 
 
@@ -214,14 +219,14 @@ def register(
     )
     tracker.log_decision(record.decision["advice"], final)
     tracker.log_health(findings)
-    log.getChild("results").info(decision_sentence(record.decision))
+    progress.results.info(decision_sentence(record.decision))
     return run_summary(job, outcome, record, champion, damage, final, time.perf_counter() - started, tested)
 
 
 def after_registering(job: Job, registry: Registry, registered: Registration) -> list[Finding]:
     """Say what became of the new version. If it is held the old champion goes on serving, so that is checked."""
     sentence = registration_sentence(job.study.name, registered.champion)
-    log.getChild("results").info(sentence)
+    progress.results.info(sentence)
     if not registered.is_held:
         return []
     Alerter.of(job.study).send(HELD, sentence)
@@ -239,12 +244,14 @@ def _logged(dataset: Dataset, run: MethodRun) -> MethodRun:
     if run.failure:
         raise FailedAlone(f"{run.label} failed: {run.failure}", run)
     if run.left_out:
-        log.info(f"There is no time to finish {run.label}.")
+        progress.steps.info(f"There is no time to finish {run.label}.")
+    if run.hopeless:
+        progress.steps.info(f"{run.label} is stopped {run.hopeless}.")
     for each in run.evaluations:
         model = each.model
         epochs = model.components[0].fits[0].record.chosen.get("epochs")
         detail = f" ({model.formula()})" if model.is_combined else f", keeping epoch {epochs}" if epochs else ""
-        log.info(f"{model.name} has {dataset.objective} {_objective(dataset, each)} on validation{detail}.")
+        progress.steps.info(f"{model.name} has {dataset.objective} {_objective(dataset, each)} on validation{detail}.")
     return run
 
 

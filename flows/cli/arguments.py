@@ -4,7 +4,6 @@ import argparse
 import atexit
 import gc
 import json
-import logging
 import os
 import re
 import sys
@@ -16,6 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
+from flows.cli.progress import notices
 from flows.cli.signals import stopping_promptly
 from pipeline.config.addresses import without_secrets
 from pipeline.config.cores import DEVICES
@@ -29,11 +29,6 @@ _DEFAULT = " (default: %(default)s)"
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
-
-
-class _Printable(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return "\n".join(map(printable, super().format(record).split("\n")))
 
 
 def _whole_number(least: int, most: int = 2**31) -> Callable[[str], int]:
@@ -132,13 +127,20 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument(option, **options[option])
         return sub
 
-    with_study_options(command("demo", "simulate a log with media, and run a whole study on it", as_json=True))
+    def at_length(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        sub.add_argument("--verbose", action="store_true", help="print every step, and all the results")
+        return sub
+
+    with_study_options(
+        at_length(command("demo", "simulate a log with media, and run a whole study on it", as_json=True))
+    )
     command("init", "print a study file for a log, with guesses at its columns", takes="log")
     sub = command("check", "read the data, and say which methods can run", takes="study", as_json=True)
-    with_study_options(sub, "--methods")
-    with_study_options(command("run", "compare the methods and register the winner", takes="study", as_json=True))
+    with_study_options(at_length(sub), "--methods")
+    sub = command("run", "compare the methods and register the winner", takes="study", as_json=True)
+    with_study_options(at_length(sub))
     sub = command("refresh", "bring the champion up to date, without training", takes="study", as_json=True)
-    with_study_options(sub, "--device")
+    with_study_options(at_length(sub), "--device")
 
     sub = command("recommend", "list items for users, from the champion", takes="name", as_json=True)
     who = sub.add_mutually_exclusive_group()
@@ -228,15 +230,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # and several more times on the way out.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    log, progress = logging.getLogger("recause"), logging.StreamHandler()
-    # The terminal has a progress bar for the epochs, and gets the results at the end.
-    progress.addFilter(lambda record: record.name == "recause")
-    progress.setFormatter(_Printable())
-    log.addHandler(progress)
-    log.propagate = False
     try:
         arguments = build_parser().parse_args(argv)
-        with stopping_promptly(interrupted):
+        with stopping_promptly(interrupted), notices():
             from flows.cli import commands
 
             getattr(commands, arguments.command)(arguments)
@@ -252,6 +248,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         print(*map(printable, without_secrets(traceback.format_exc()).split("\n")), sep="\n", end="", file=sys.stderr)
         return fail(without_secrets(f"{type(error).__name__}: {error}"), 1)
-    finally:
-        log.removeHandler(progress)
     return 0

@@ -9,6 +9,7 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
+from flows.cli.progress import working
 from flows.summary import CheckSummary
 from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
@@ -35,7 +36,8 @@ def _check(study: Study, arguments: Namespace) -> CheckSummary:
     from flows import jobs
     from pipeline.fitting.plan import MethodChoice
 
-    return jobs.check(study, Workspace.open(arguments.workspace), MethodChoice(arguments.methods))
+    with working(verbose=getattr(arguments, "verbose", False)):
+        return jobs.check(study, Workspace.open(arguments.workspace), MethodChoice(arguments.methods))
 
 
 def run(arguments: Namespace) -> None:
@@ -62,7 +64,7 @@ def _run(study: Study, arguments: Namespace) -> None:
     from pipeline.fitting.plan import MethodChoice
 
     workspace, choice = Workspace.open(arguments.workspace), MethodChoice(arguments.methods, minutes=arguments.minutes)
-    with redirect_stdout(sys.stderr):
+    with working(verbose=arguments.verbose), redirect_stdout(sys.stderr):
         summary = jobs.run(study, workspace, choice, arguments.device or "auto", arguments.dask)
     print(json.dumps(summary)) if arguments.json else terminal.show_run(summary)
 
@@ -72,7 +74,7 @@ def refresh(arguments: Namespace) -> None:
     from flows.cli import terminal
 
     study, workspace = load_study(arguments.study, arguments.overrides), Workspace.open(arguments.workspace)
-    with redirect_stdout(sys.stderr):
+    with working(verbose=arguments.verbose), redirect_stdout(sys.stderr):
         summary = jobs.refresh(study, workspace, arguments.device or "auto")
     print(json.dumps(summary)) if arguments.json else terminal.show_refresh(summary)
 

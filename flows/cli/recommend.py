@@ -17,6 +17,7 @@ from pipeline.config.errors import InputError
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.ids import ERASED
 from pipeline.scoring.item_columns import column_named
+from pipeline.scoring.products import fastest_products
 from pipeline.scoring.recommender import COLUMNS, EXPLANATIONS, Recommender, Row
 from pipeline.scoring.request import Request
 
@@ -29,6 +30,7 @@ _REASONS = {
 log = logging.getLogger("recause")
 
 
+@fastest_products()
 def recommend(arguments: Namespace) -> None:
     model = load_served(open_registry(arguments.name, arguments.workspace, to_read=True), arguments.version)
     everyone = [each for each in model.user_ids if not each.startswith(ERASED)]

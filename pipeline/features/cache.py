@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from data_contracts import Col, schemas, store
+from pipeline.config import progress
 from pipeline.config.errors import InputError
 from pipeline.features.media import raise_unless_the_files_fault
 from pipeline.sources.remote import File, Remote, here
@@ -58,24 +58,23 @@ class VectorCache:
         encoder = load_encoder(self.kind, self.encoder, device, self.revision)
         contents, faults = list(sources), {}
         fresh: dict[str, NDArray[np.float32]] = {}
-        with tqdm(desc=label, total=len(contents), unit="item", leave=False, disable=None) as bar:
-            for start in range(0, len(contents), encoder.batch_size):
-                batch = {}
-                for content in contents[start : start + encoder.batch_size]:
-                    try:
-                        batch[content] = _loaded(encoder, sources[content], content)
-                    except InputError:
-                        # The file has changed or its store has failed, and neither is for good.
-                        raise
-                    except Exception as error:  # Decoders raise all kinds of error on a damaged file.
-                        raise_unless_the_files_fault(error)
-                        faults[content] = f"{sources[content]} cannot be decoded ({error})"
-                    bar.update()
-                if batch:
-                    fresh.update(zip(batch, encoder.vectors(list(batch.values())), strict=True))
-                if len(fresh) >= _KEPT_EVERY:
-                    self._add(fresh)
-                    fresh = {}
+        for start in range(0, len(contents), encoder.batch_size):
+            progress.show(f"encode {label}", start, len(contents))
+            batch = {}
+            for content in contents[start : start + encoder.batch_size]:
+                try:
+                    batch[content] = _loaded(encoder, sources[content], content)
+                except InputError:
+                    # The file has changed or its store has failed, and neither is for good.
+                    raise
+                except Exception as error:  # Decoders raise all kinds of error on a damaged file.
+                    raise_unless_the_files_fault(error)
+                    faults[content] = f"{sources[content]} cannot be decoded ({error})"
+            if batch:
+                fresh.update(zip(batch, encoder.vectors(list(batch.values())), strict=True))
+            if len(fresh) >= _KEPT_EVERY:
+                self._add(fresh)
+                fresh = {}
         if fresh:
             self._add(fresh)
         return faults

@@ -93,6 +93,7 @@ def run_fit(
         fair=criterion.fair,
         stop_on=criterion.variant,
         replay=_replay(job, dataset) if spec.method is TREES else None,
+        hopeless_under=job.hopeless_under,
     )
     fit = spec.method.fit(data, spec.settings, context)
     if missing := {MAIN, *(variant.suffix for variant in spec.variants(dataset.profile))} - fit.readings.keys():

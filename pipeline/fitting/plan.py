@@ -15,6 +15,7 @@ from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.declarations.trees import TREES, TreeOptions, too_few_clicks
 from pipeline.methods.registry import BUILT_IN, Methods
+from pipeline.storage.limits import shortfall
 
 BLEND, STACK, RANKER = "blend", "stack", "ranker"
 WITHOUT_CAUSAL = "no-causal"
@@ -76,6 +77,7 @@ class Plan:
 
     `combiners` are the blends, stacks and rankers, which follow them.
     `biases` says what each causal method among them removes, by label, whether or not it can run.
+    `is_default` says that nobody named these methods one by one.
     """
 
     specs: tuple[MethodSpec, ...]
@@ -83,6 +85,13 @@ class Plan:
     statuses: tuple[Status, ...]
     known: Methods
     biases: dict[str, str]
+    is_default: bool = False
+
+    def suits_threads(self, dataset: Dataset) -> bool:
+        """Whether two fits may share a process. A plug-in may not allow it, and a large log has no memory to spare."""
+        are_ours = all(spec.method is BUILT_IN.get(spec.method.name) for spec in self.specs)
+        largest = max(spec.method.memory(dataset.profile, spec.settings) for spec in self.specs)
+        return are_ours and not dataset.profile.large and not shortfall(2 * largest)
 
 
 def plan_methods(
@@ -125,7 +134,7 @@ def plan_methods(
     statuses = (Status(method=label, status="skipped" if why else "ok", reason=why) for label, why in given.items())
     combiners = {label: each for label, each in asked.items() if isinstance(each, Combiner) and not given[label]}
     biases = {spec.label: spec.method.bias for spec in candidates if spec.method.role == "causal"}
-    return Plan(specs, combiners, tuple(statuses), choice.known, biases)
+    return Plan(specs, combiners, tuple(statuses), choice.known, biases, is_default)
 
 
 def plan_for(study: Study, dataset: Dataset, choice: MethodChoice, device: str = "cpu") -> Plan:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import polars as pl
 import polars.selectors as cs
-from tqdm import tqdm
 
 from data_contracts import Col, schemas, store
 from data_contracts.store import Sizes
+from pipeline.config import progress
 from pipeline.ingest.census import ROWS, Census
 from pipeline.ingest.numbering import number_slates, numbered
 from pipeline.storage import limits
@@ -74,15 +74,11 @@ def write_events(folder: Path, rows: pl.LazyFrame, census: Census, item_ids: pl.
 
 
 def event_pieces(table: Path, doing: str) -> Iterator[pl.DataFrame]:
-    """The pieces of a table of events, with a progress bar."""
-    with _progress(doing, store.scan(table).select(pl.len()).collect().item()) as bar:
-        for piece in store.pieces(schemas.EVENTS, table):
-            yield piece
-            bar.update(len(piece))
-
-
-def _progress(doing: str, rows: int) -> tqdm:
-    return tqdm(desc=doing, total=rows, unit="row", unit_scale=True, leave=False, disable=None, delay=1)
+    done, rows = 0, store.scan(table).select(pl.len()).collect().item()
+    for piece in store.pieces(schemas.EVENTS, table):
+        progress.show(f"{doing}, rows", done, rows)
+        yield piece
+        done += len(piece)
 
 
 def _with_file_order(rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -119,13 +115,12 @@ def by_user(
         yield tuple(table.collect() for table in tables)
         return
     shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-    with _progress("sort by user", 2 * int(counts[ROWS].sum())) as bar:
-        spread = [_spread(rows, firsts, size, folder / CHECKPOINTS / str(n), bar) for n, rows in enumerate(tables)]
-        for files in zip(*spread, strict=True):
-            yield tuple(_gathered(rows, paths, bar) for rows, paths in zip(tables, files, strict=True))
+    spread = [_spread(rows, firsts, size, folder / CHECKPOINTS / str(n)) for n, rows in enumerate(tables)]
+    for files in progress.counted(list(zip(*spread, strict=True)), "sort by user"):
+        yield tuple(_gathered(rows, paths) for rows, paths in zip(tables, files, strict=True))
 
 
-def _spread(rows: pl.LazyFrame, firsts: pl.Series, size: int, scratch: Path, bar: tqdm) -> list[list[Path]]:
+def _spread(rows: pl.LazyFrame, firsts: pl.Series, size: int, scratch: Path) -> list[list[Path]]:
     """Write the rows to disk, `size` at a time. Returns the files of each range, whose first users are `firsts`."""
     scratch.mkdir(parents=True)
     files: list[list[Path]] = [[] for _ in firsts]
@@ -134,13 +129,12 @@ def _spread(rows: pl.LazyFrame, firsts: pl.Series, size: int, scratch: Path, bar
         for (number,), some in marked.partition_by("range", include_key=False, as_dict=True).items():
             files[number].append(scratch / f"{number}-{count}.arrow")
             some.write_ipc(files[number][-1], compression="lz4")
-        bar.update(len(batch))
+        progress.show("share out by user", count + 1, max(count + 1, len(firsts)))
     return files
 
 
-def _gathered(rows: pl.LazyFrame, paths: list[Path], bar: tqdm) -> pl.DataFrame:
+def _gathered(rows: pl.LazyFrame, paths: list[Path]) -> pl.DataFrame:
     piece = pl.concat([rows.clear().collect(), *(pl.read_ipc(path.read_bytes()) for path in paths)], rechunk=True)
     for path in paths:
         path.unlink()
-    bar.update(len(piece))
     return piece

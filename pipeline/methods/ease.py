@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from pipeline.config.durations import microseconds
+from pipeline.config.progress import counted
 from pipeline.methods.declarations.linear import EaseSettings, ease_bytes
 from pipeline.methods.trending import HALF_LIVES
 from pipeline.scoring.rules.linear import ItemToItem
@@ -78,7 +78,7 @@ def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
             p = inverse()(ridge)
             return p.div_(-p.diagonal().clone()).fill_diagonal_(0)
 
-        for ridge in tqdm(ridges, context.label, unit="ridge", leave=False, disable=None, delay=1):
+        for ridge in counted(ridges, f"{context.label}, ridge"):
             b = shared((clicks, ridge), partial(weights, ridge))
             for a in EXPONENTS if settings.rescale is None else [settings.rescale]:
                 scorer = ItemToItem(None, b, (data.popularity + 1.0) ** -a)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from pipeline.config.progress import counted
 from pipeline.methods.declarations.linear import IalsSettings
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.rules.linear import Dot
@@ -68,7 +68,7 @@ def fit(data: TrainingData, settings: IalsSettings, context: FitContext) -> Fit:
             items = noise * 0.1 / settings.dim**0.5
             # A row without clicks is best at zero, and stays there.
             users, items = items.new_zeros(data.users, settings.dim), items * (data.popularity > 0)[:, None]
-            for _ in tqdm(range(settings.epochs), context.label, unit="epoch", leave=False, disable=None):
+            for _ in counted(range(settings.epochs), f"{context.label}, epoch"):
                 improve(users, items, data.clicked, settings.unobserved_weight, ridge)
                 improve(items, users, by_item, settings.unobserved_weight, ridge)
             yield {"ridge": ridge, "epochs": settings.epochs}, Dot(users, items)

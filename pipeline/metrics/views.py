@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from tqdm import tqdm
 
+from pipeline.config.progress import counted
 from pipeline.metrics import ranking
 from pipeline.metrics.objective import VALUE
 from pipeline.scoring.attributes import NO_COHORT
@@ -126,7 +126,7 @@ class View:
             # Each query has its own copy of a history, and a click weighs about as much as eight scores.
             width = max(width, 8 * self.mean_history)
         step = queries_per_chunk(width, self.queries.device)
-        for queries in tqdm(self.queries.split(step), doing, leave=False, disable=None, delay=2):
+        for queries in counted(self.queries.split(step), doing):
             users, candidates = self.owner[queries], self.candidates.take(queries).padded() if self.candidates else None
             query, excluded = self.known.query(users), self.seen and self.seen.take(users)
             if self.cohorts is not None and query.cohorts is not None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from .frozen import Frozen
-from .products import with_every_item
 from .query import Known, Query
 from .ragged import PADDING, Ragged
 
@@ -152,7 +151,7 @@ def powers(scores: Tensor, weights: Tensor | int = 1) -> Tensor:
 def dots(queries: Tensor, items: Tensor, candidates: Tensor | None) -> Tensor:
     """Dot products of `queries` (Q, d) or (Q, K, d) with item vectors: (Q, C) or (Q, K, C)."""
     if candidates is None:
-        return with_every_item(queries, items)
+        return queries @ items.T
     # Rows that share their candidates need only one copy of those vectors.
     if not candidates.stride(0):
         return queries @ items[candidates[0]].T

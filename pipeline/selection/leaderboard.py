@@ -25,6 +25,7 @@ from pipeline.selection.ranker import learn_rankers, weigh_ranker
 from pipeline.selection.stack import learn_again, learn_stacks
 from pipeline.storage.job import Job
 from pipeline.training import MAIN
+from pipeline.training.loop import Hopeless
 
 _NO_TIME = "was left out, since --minutes left no time for it"
 # A combiner is fitted from the eligible models and the validation periods. It gives its model, and any ablations.
@@ -41,7 +42,7 @@ class MethodRun:
 
     The work on model n lasted from `times[n]` to `times[n + 1]`, in seconds since 1970. The first includes the fit.
     With `needs_unmet`, the failure is that the study no longer gives what the champion's recipe needs. One that
-    is `left_out` for lack of time has no models and no failure.
+    is `left_out` for lack of time has no models and no failure, nor has one that was `hopeless`, which says when.
     """
 
     label: str
@@ -50,6 +51,7 @@ class MethodRun:
     failure: str | None = None
     needs_unmet: bool = False
     left_out: bool = False
+    hopeless: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Leaderboard:
     """`validation` has every trained model, by name. `incumbent` names the one that follows the champion's recipe.
 
     `incumbent_failure` says why that recipe failed, unless the study no longer meets its needs. `biases` is the plan's.
-    `left_out` has the methods for which there was no time.
+    `left_out` has the methods for which there was no time, and `hopeless` those that were given up.
     """
 
     validation: dict[str, Evaluation]
@@ -66,6 +68,7 @@ class Leaderboard:
     incumbent: str | None = None
     incumbent_failure: str | None = None
     left_out: tuple[str, ...] = ()
+    hopeless: tuple[str, ...] = ()
 
 
 def features_needed(dataset: Dataset, plan: Plan, incumbent: Recipe | None) -> set[str]:
@@ -145,10 +148,10 @@ def train_incumbent(job: Job, dataset: Dataset, plan: Plan, recipe: Recipe, runs
 
 
 def leaderboard_of(plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun | None) -> Leaderboard:
-    failed = {run.label: Status(method=run.label, status="failed", reason=run.failure) for run in runs if run.failure}
-    failed |= {run.label: Status(method=run.label, status="skipped", reason=_NO_TIME) for run in runs if run.left_out}
-    validation, statuses = _evaluations(runs), [failed.get(row["method"], row) for row in plan.statuses]
-    board = partial(Leaderboard, biases=plan.biases, left_out=tuple(run.label for run in runs if run.left_out))
+    unfinished = {run.label: status for run in runs if (status := _why_unfinished(run))}
+    validation, statuses = _evaluations(runs), [unfinished.get(row["method"], row) for row in plan.statuses]
+    out_of_time, hopeless = (run.label for run in runs if run.left_out), (run.label for run in runs if run.hopeless)
+    board = partial(Leaderboard, biases=plan.biases, left_out=tuple(out_of_time), hopeless=tuple(hopeless))
     if incumbent is None:
         return board(validation, tuple(statuses))
     if incumbent.failure:
@@ -159,6 +162,15 @@ def leaderboard_of(plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun |
     if incumbent.evaluations:
         statuses.append(Status(method=incumbent.label, status="ok", reason="the incumbent champion's recipe"))
     return board(_evaluations([*runs, incumbent]), tuple(statuses), incumbent=incumbent.label)
+
+
+def _why_unfinished(run: MethodRun) -> Status | None:
+    if run.failure:
+        return Status(method=run.label, status="failed", reason=run.failure)
+    if run.hopeless:
+        why = f"was stopped {run.hopeless}, under a tenth of the leader's figure. Name it in --methods to finish it"
+        return Status(method=run.label, status="skipped", reason=why)
+    return Status(method=run.label, status="skipped", reason=_NO_TIME) if run.left_out else None
 
 
 def require_a_model(runs: Sequence[MethodRun]) -> None:
@@ -188,6 +200,8 @@ def _run(job: Job, dataset: Dataset, label: str, models: Callable[[], Iterable[T
         failure = isolate_failure(label, work)
     except OutOfTime:
         return left_out(label)
+    except Hopeless as when:
+        return MethodRun(label, (), (), hopeless=str(when))
     if failure:
         return MethodRun(label, (), (times[0], time.time()), failure.reason)
     return MethodRun(label, tuple(evaluations), tuple(times))

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from filelock import FileLock, Timeout
-from tqdm import tqdm
 
+from pipeline.config.progress import counted
 from pipeline.config.study import Study
 from pipeline.storage.workspace import Workspace
 
@@ -22,7 +22,10 @@ log = logging.getLogger("recause")
 
 @dataclass(frozen=True)
 class Job:
-    """A fit that is still running at `fit_until`, in seconds since 1970, is given up."""
+    """A fit is given up if it is still running at `fit_until`, in seconds since 1970.
+
+    It is also given up if, after its first `patience` epochs, its best on validation is below `hopeless_under`.
+    """
 
     study: Study
     workspace: Workspace
@@ -30,6 +33,7 @@ class Job:
     command: str = "run"
     started: datetime = field(default_factory=partial(datetime.now, UTC))
     fit_until: float = math.inf
+    hopeless_under: float = 0.0
 
     @property
     def run_name(self) -> str:
@@ -74,8 +78,4 @@ class Executor(Protocol):
 
 def in_turn(work: Mapping[str, Callable[[], T]]) -> dict[str, T]:
     """The executor that makes the calls here, one after another."""
-    results = {}
-    for name, piece in (bar := tqdm(work.items(), leave=False, disable=None, delay=2)):
-        bar.set_description(name, refresh=False)
-        results[name] = piece()
-    return results
+    return {name: work[name]() for name in counted(work, "pieces")}

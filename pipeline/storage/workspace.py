@@ -22,6 +22,7 @@ from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
 
 from data_contracts.files import naming
+from pipeline.config import progress
 from pipeline.config.errors import InputError
 from pipeline.storage.atomic import read_json, write_json
 from pipeline.storage.digests import changed_file, digest_of, digest_of_file
@@ -129,7 +130,7 @@ class Workspace:
                 shutil.rmtree(folder)
             reused = folder.exists()
             if not reused:
-                log.info("%s ...", name)
+                progress.steps.info("%s ...", name)
                 with naming(folder.with_suffix(".partial")):
                     _build(folder, build)
             manifest = read_json(folder / _MANIFEST)

@@ -45,6 +45,7 @@ class FitContext:
         fair: Whether the validator's view can credit this method's correction. Only then may its strength be tuned.
         stop_on: The variant that early stopping watches. Without a fair view that is the uncorrected one.
         replay: For the ranker's trees alone.
+        hopeless_under: `train` gives up a fit whose best on validation is below this after `patience` epochs.
     """
 
     seed: int = 0
@@ -57,6 +58,7 @@ class FitContext:
     fair: bool = False
     stop_on: str = MAIN
     replay: Replay | None = None
+    hopeless_under: float = 0.0
 
     @property
     def judge(self) -> Callable[[Scorer], float] | None:

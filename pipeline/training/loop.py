@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from pipeline.config.errors import FitError
+from pipeline.config.wording import figure
 from pipeline.training.checkpoint import Progress
 from pipeline.training.context import Fit, FitContext
 from pipeline.training.data import TrainingData
@@ -20,8 +20,10 @@ from pipeline.training.optimiser import RowAdam
 from pipeline.training.step import Step
 
 CHECKPOINT_SECONDS = 5.0
+# With fewer examples, a whole fit in torch takes less time than compiling the step.
+_WORTH_COMPILING = 30_000
 
-# A logger of its own, since a terminal shows the progress bar in place of these lines.
+# A logger of its own, since not even --verbose prints a line for each epoch.
 epoch_log = logging.getLogger("recause.epochs")
 
 # torch's layers start from the global random state, which fits in other threads share.
@@ -34,6 +36,10 @@ class Pruned(Exception):
     def __init__(self, values: list[float]) -> None:
         super().__init__("pruned by the tuner")
         self.values = values
+
+
+class Hopeless(Exception):
+    """The fit was too far behind to go on with. Its checkpoint is kept."""
 
 
 def build(
@@ -87,25 +93,23 @@ def train(
     progress = Progress({f"model.{name}": array for name, array in model.state_dict().items()} | optimiser.state)
     if context.checkpoints:
         progress.restore(context.checkpoints, data.device)
-    step, next_checkpoint = step_of(model, optimiser), time.monotonic() + CHECKPOINT_SECONDS
+    step = step_of(model, optimiser) if len(model.examples) >= _WORTH_COMPILING else Step(model, optimiser)
+    next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
 
-    with tqdm(
-        desc=context.label, total=sized.epochs, initial=len(progress.losses), unit="epoch", leave=False, disable=None
-    ) as bar:
-        while (epoch := len(progress.losses)) < min(sized.epochs, progress.last_epoch(sized.patience)):
-            loss = run_epoch(model, step, context.seed, epoch)
-            if not math.isfinite(loss):
-                raise FitError(f"the loss is not finite in epoch {epoch + 1}; try a lower learning_rate")
-            progress.losses.append(loss)
-            _review(model, progress, context)
-            validated = f", validation {progress.values[-1]:.4f}" if progress.values else ""
-            epoch_log.info("%s, epoch %d: loss %.4f%s", context.label, epoch + 1, loss, validated)
-            bar.set_postfix({"loss": loss} | ({"best": max(progress.values)} if progress.values else {}), refresh=False)
-            bar.update()
-            if context.checkpoints and (started := time.monotonic()) >= next_checkpoint:
-                progress.save(context.checkpoints)
-                # Large tables are slow to write, and are written less often for it.
-                next_checkpoint = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - started))
+    while (epoch := len(progress.losses)) < min(sized.epochs, progress.last_epoch(sized.patience)):
+        if epoch == sized.patience:
+            _give_up_if_hopeless(progress, context)
+        loss = run_epoch(model, step, context.seed, epoch)
+        if not math.isfinite(loss):
+            raise FitError(f"the loss is not finite in epoch {epoch + 1}; try a lower learning_rate")
+        progress.losses.append(loss)
+        _review(model, progress, context)
+        validated = f", validation {progress.values[-1]:.4f}" if progress.values else ""
+        epoch_log.info("%s, epoch %d: loss %.4f%s", context.label, epoch + 1, loss, validated)
+        if context.checkpoints and (started := time.monotonic()) >= next_checkpoint:
+            progress.save(context.checkpoints)
+            # Large tables are slow to write, and are written less often for it.
+            next_checkpoint = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - started))
 
     # Adam's moments are twice the model's size, and the frozen scorer needs the room.
     del step, optimiser, progress.live
@@ -115,6 +119,13 @@ def train(
         readings = model.freeze()
     chosen = {key: getattr(sized, key) for key in sized.defaults_for(data.profile)} | {"epochs": progress.best_epoch}
     return Fit(readings, chosen, {"loss": progress.losses, "validation": progress.values})
+
+
+def _give_up_if_hopeless(progress: Progress, context: FitContext) -> None:
+    if progress.values and context.hopeless_under and max(progress.values) < context.hopeless_under:
+        if context.checkpoints:
+            progress.save(context.checkpoints)
+        raise Hopeless(f"after {len(progress.values)} epochs, with {figure(max(progress.values))} on validation")
 
 
 @torch.no_grad()

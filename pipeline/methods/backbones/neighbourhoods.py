@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm import tqdm
 
+from pipeline.config.progress import counted
 from pipeline.training.native import Floats, Numbers, compiled, in_parallel, inlined, prefetch
 
 Items = NDArray[np.int32]
@@ -62,7 +62,7 @@ def regressions(gram: Gram, count: int, ridges: Sequence[float], label: str) -> 
 
 def _in_turns(rank: Tensor, label: str) -> Iterator[Tensor]:
     turns = torch.arange(len(rank), device=rank.device).split(_ITEMS_AT_ONCE)
-    return iter(tqdm(turns, label, leave=False, disable=None, delay=1))
+    return counted(turns, label)
 
 
 @compiled
