@@ -19,7 +19,7 @@ from pydantic import Field
 
 from flows.alerts import Alerter
 from flows.servers import REFRESH_FLOW, RUN_FLOW
-from flows.summary import registration_sentence
+from flows.summary import artifact_key, registration_sentence
 from pipeline.config.cores import DEVICES
 from pipeline.config.study_file import load_study
 from pipeline.storage.job import Job, open_job
@@ -91,5 +91,10 @@ def _job(study: str, overrides: list[str] | None, device: str, command: str) -> 
 
 def _completed(summary: Mapping[str, Any]) -> State[Any]:
     """Leave the summary on the server, where `trigger` finds it from any machine."""
-    Artifact(type=SUMMARY_ARTIFACT, description="The summary, as JSON", data=summary).create()
+    Artifact(
+        type=SUMMARY_ARTIFACT,
+        key=artifact_key(summary["name"], "summary"),
+        description="The summary, as JSON",
+        data=summary,
+    ).create()
     return Completed(message=registration_sentence(summary["name"], summary["champion"]), data=summary)

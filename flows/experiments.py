@@ -1,6 +1,5 @@
 """A/B tests from start to end: by hand with `recause experiment`, or by runs under [promotion] mode = "test"."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -15,6 +14,7 @@ from flows.mlflow.registration import Candidate, Registration, register
 from flows.mlflow.registry import ALIAS, Registry, open_registry, turn_to_change
 from flows.mlflow.steering import Steering
 from flows.mlflow.tracking import Tracker
+from pipeline.config import progress
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.config.study_file import load_study
@@ -28,8 +28,6 @@ from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job, open_job, registry_turn
 from pipeline.storage.workspace import Workspace
 from pipeline.training.device import choose_device
-
-log = logging.getLogger("recause")
 
 
 class Arms(NamedTuple):
@@ -147,7 +145,7 @@ def register_or_test(
     with registry_turn(job.workspace, registry.name):
         challenger = registry.version(registered.champion["version"])
         design = experiments.start(registry, control, challenger, share=0.5, measure=_usual_measure(job.study))
-    log.getChild("results").info(_started(design))
+    progress.results.info(_started(design))
     experiments.note_result(registry, read_experiment(job, design))
     return registered._replace(champion={**registered.champion, "reason": reason})
 

@@ -93,7 +93,7 @@ def experiment_status(study: Study, workspace: Workspace) -> dict[str, Any]:
         job = Job(study, recorded)
         result = experiments.read(job, registry, design, partial(_alert_outside_a_flow, job, "DECIDED"))
     if report := max((workspace.root / "runs" / study.name).glob(f"run-*/{FILE_NAME}"), default=None):
-        show_experiment(report, result.sentences)
+        show_experiment(job, report, result)
     return {"name": study.name, **result.model_dump(mode="json")}
 
 

@@ -28,6 +28,7 @@ HOST = "127.0.0.1"
 DEPLOYED_MODULE = "recause.deployed"
 RUN_FLOW, REFRESH_FLOW = "recause", "recause-refresh"
 _START_SECONDS, _FLUSH_SECONDS = 180, 10
+_ONLY_FOR_DEPLOYMENTS = ("FOREMAN", "CANCELLATION_CLEANUP", "PAUSE_EXPIRATIONS", "REPOSSESSOR")
 
 log = logging.getLogger("recause")
 
@@ -88,11 +89,14 @@ def _prefect_server(workspace: Workspace, lasting_on: int | None, meanwhile: Cal
     port = _free_port(lasting_on or 0)
     url = f"http://{HOST}:{port}/api"
     command = ["prefect", "server", "start", "--host", HOST, "--port", str(port)]
-    if lasting_on is None:
-        command += ["--no-ui", "--no-scheduler", "--no-late-runs"]
     # Only the server gets this home. In this process it would hide the user's profile.
     home = os.environ.get("PREFECT_HOME") or str(workspace.root / "prefect")
     settings = {"PREFECT_API_URL": url, "PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_HOME": home}
+    if lasting_on is None:
+        command += ["--no-ui", "--no-scheduler", "--no-late-runs"]
+        settings |= {f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in _ONLY_FOR_DEPLOYMENTS}
+        # The types of block are for the UI's forms. A saved block brings its own.
+        settings["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
     with _serving(workspace, command, f"{url}/health", settings, meanwhile):
         try:
             yield url

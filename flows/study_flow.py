@@ -14,7 +14,7 @@ from flows.mlflow.retries import retried
 from flows.mlflow.steering import Steering
 from flows.mlflow.store import open_store
 from flows.mlflow.tracking import Tracker
-from flows.summary import RunSummary, as_markdown
+from flows.summary import RunSummary, artifact_key, as_markdown
 from flows.task_graph import task_graph, work_side_by_side
 from flows.training import combined, trained
 from pipeline.config import progress
@@ -49,7 +49,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
         work_side_by_side(job.device)
 
     tuning = tasks.tune(job, dataset, plan.specs) if job.study.tuning.trials else Tuning()
-    tracker.log_trials(tuning)
+    tracker.log_trials(dataset, plan.specs, tuning)
     by_label = {run.label: tracker.logged(dataset, run) for run in trained(job, dataset, plan, tuning, recipe, budget)}
     runs = [by_label[spec.label] for spec in plan.specs]
     require_a_model(runs)
@@ -76,7 +76,8 @@ def run_study(job: Job, choice: MethodChoice, dask: str | None, *, server_stops:
             summary = run_stages(job, choice, tracker)
         if job.workspace.run:
             write_json(job.workspace.run / SUMMARY, summary)
-    create_markdown_artifact(as_markdown(summary), description=f"The verdict on {job.study.name}")
+    key, markdown = artifact_key(job.study.name, "verdict"), as_markdown(summary, tracker.report_page)
+    create_markdown_artifact(markdown, key, f"The verdict on {job.study.name}")
     return summary
 
 
@@ -95,6 +96,11 @@ def tracking(job: Job) -> Iterator[Tracker]:
     tags = {"prefect.flow_run_id": str(flow_run.id), "prefect.flow_run_name": str(flow_run.name)}
     tracker = retried(Tracker.start)(open_store(job.workspace), job, tags)
     with tracker.closing():
-        create_link_artifact(tracker.page, "This run in MLflow", description="This run in MLflow")
+        create_link_artifact(
+            tracker.page,
+            "This run in MLflow",
+            artifact_key(job.study.name, f"{job.command}-in-mlflow"),
+            "This run in MLflow",
+        )
         progress.results.info(f"This run in MLflow: {tracker.page}")
         yield tracker

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -177,10 +178,21 @@ def decision_sentence(decision: Decision) -> str:
     return f"Decision: {HEADINGS[decision['advice']].lower()}. {decision['reason']}"
 
 
-def as_markdown(summary: RunSummary) -> str:
+def artifact_key(name: str, what: str) -> str:
+    """Prefect lists only the artifacts that have a key, which is of small letters, digits and dashes."""
+    return "-".join([*re.findall(r"[a-z0-9]+", name.lower()), what])
+
+
+def as_markdown(summary: RunSummary, report: str) -> str:
+    """`report` is the address of the report."""
     header, rows = leaderboard(summary)
     table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-    advice = f"**{decision_sentence(summary['decision'])}**", " ".join(summary["forecast"]["sentences"])
+    advice = (
+        f"**{decision_sentence(summary['decision'])}**",
+        f"[Read the report]({report}), or open `{summary['report']}`.",
+    )
+    stored = registration_sentence(summary["name"], summary["champion"])
     warnings = (f"Warning: `{warning.replace('`', '')}`" for warning in summary["warnings"])
-    stored = registration_sentence(summary["name"], summary["champion"]), f"Report: `{summary['report']}`"
-    return "\n\n".join([*advice, *summary["verdict"], table, *warnings, *stored])
+    return "\n\n".join(
+        [*advice, stored, *warnings, *summary["verdict"], " ".join(summary["forecast"]["sentences"]), table]
+    )

@@ -56,7 +56,9 @@ from pipeline.storage.workspace import Stage
 def ingest(job: Job) -> Tables:
     tables = build_tables(job, executor)
     data = tables.record.data
-    held = f"{data.users:,} users, {data.items:,} items, {data.clicks:,} clicks and {data.likes:,} likes"
+    held = (
+        f"{data.users:,} users, {data.items:,} items, {data.clicks:,} clicks and {data.likes:,} likes, without repeats"
+    )
     progress.steps.info(f"Read {data.rows:,} rows and rejected {data.rejected:,}. They hold {held}.")
     return tables
 
@@ -186,6 +188,10 @@ def refit(job: Job, outcome: Outcome) -> Stage[ModelRecord]:
 def report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     page = write_report(job, outcome)
     progress.results.info("\n".join(page.record.verdict))
+    # Those on the data's health have been logged by their own task.
+    logged = outcome.dataset.health.findings if outcome.dataset.health else ()
+    for finding in (each for each in (*outcome.dataset.findings, *page.record.findings) if each not in logged):
+        progress.results.warning(finding.sentence)
     return page
 
 
@@ -201,7 +207,8 @@ def register(
     started, registry = time.perf_counter(), Registry(tracker.client, job.study.name)
     records.note_reads(registry, outcome.choice.reads)
     tracker.log_outcome(job, outcome, page.folder / REPORT)
-    candidate, previous = registration.winner_of(outcome, model, tracker), records.last_trained(registry)
+    candidate = registration.winner_of(outcome, model, tracker, decision_sentence(page.record.decision))
+    previous = records.last_trained(registry)
     registered = experiments.register_or_test(
         job, registry, tracker, outcome, candidate, page.record.decision["advice"]
     )
@@ -214,9 +221,9 @@ def register(
     standing = registration.standing_of(registry, candidate, champion, previous)
     record = page.record.held(champion["reason"]) if registered.is_unfit else page.record
     on_top = [*findings, *(each for each in record.findings if each.kind == LEFT_OUT)]
-    final = write_final_page(
-        replace(page, record=record), standing, job.workspace.run, on_top, tested.sentences if tested else ()
-    )
+    final = write_final_page(job, replace(page, record=record), standing, job.workspace.run, on_top, tested)
+    if registered.is_unfit:
+        registration.advise_again(registry, champion["version"], decision_sentence(record.decision))
     tracker.log_decision(record.decision["advice"], final)
     tracker.log_health(findings)
     progress.results.info(decision_sentence(record.decision))
@@ -226,7 +233,7 @@ def register(
 def after_registering(job: Job, registry: Registry, registered: Registration) -> list[Finding]:
     """Say what became of the new version. If it is held the old champion goes on serving, so that is checked."""
     sentence = registration_sentence(job.study.name, registered.champion)
-    progress.results.info(sentence)
+    progress.results.log(logging.WARNING if registered.is_held else logging.INFO, sentence)
     if not registered.is_held:
         return []
     Alerter.of(job.study).send(HELD, sentence)

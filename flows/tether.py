@@ -3,6 +3,7 @@
 Its parent holds the other end of that pipe, so the server goes with it however it ends, `kill -9` included.
 """
 
+import gc
 import os
 import runpy
 import sys
@@ -21,5 +22,7 @@ def _end_with_the_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    # The imports make a million objects, which the collector would go through again and again.
+    gc.set_threshold(100_000)
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

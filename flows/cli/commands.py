@@ -66,7 +66,7 @@ def _run(study: Study, arguments: Namespace) -> None:
     workspace, choice = Workspace.open(arguments.workspace), MethodChoice(arguments.methods, minutes=arguments.minutes)
     with working(verbose=arguments.verbose), redirect_stdout(sys.stderr):
         summary = jobs.run(study, workspace, choice, arguments.device or "auto", arguments.dask)
-    print(json.dumps(summary)) if arguments.json else terminal.show_run(summary)
+    print(json.dumps(summary)) if arguments.json else terminal.show_run(summary, verbose=arguments.verbose)
 
 
 def refresh(arguments: Namespace) -> None:
@@ -187,7 +187,7 @@ def _flow_parameters(arguments: Namespace) -> dict[str, Any]:
 
 
 def ui(arguments: Namespace) -> None:
-    from flows.mlflow.location import registry_page, runs_page, store_uri
+    from flows.mlflow.location import USUAL_UI, registry_page, runs_page, server_address, store_uri
     from flows.mlflow.store import open_store
     from flows.servers import mlflow_ui, prefect_api
 
@@ -201,6 +201,8 @@ def ui(arguments: Namespace) -> None:
         for study in studies:
             print(f"MLflow, the runs of {study.name}: {runs_page(mlflow, study.experiment_id)}")
         print(f"MLflow, the registry: {registry_page(mlflow)}")
+        if mlflow != USUAL_UI and not server_address(store_uri(workspace)):
+            print(f"Prefect's stored links to MLflow point at {USUAL_UI}, and not here. Put {mlflow} in its place.")
         print(f"Prefect: {public(api.url).removesuffix('/api')}/runs\nPress Ctrl-C to stop.", flush=True)
         threading.Event().wait()
 

@@ -1,6 +1,7 @@
 """Results for a person to read."""
 
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -12,13 +13,12 @@ from flows.summary import (
     CheckSummary,
     RefreshSummary,
     RunSummary,
-    decision_sentence,
     leaderboard,
     registration_sentence,
 )
 from pipeline.config.wording import per_cent, printable
 
-_PARTS_SHOWN = 8
+_PARTS_SHOWN, _WARNINGS_SHOWN = 8, 3
 
 
 def _console() -> Console:
@@ -48,7 +48,8 @@ def _counts(summary: CheckSummary | RefreshSummary) -> list[str]:
     return [
         f"{summary['name']}: {data['rows']:,} rows read, {data['rejected']:,} rejected"
         + (f", {data['anonymous']:,} without a user." if data["anonymous"] else "."),
-        f"{data['users']:,} users, {data['items']:,} items, {data['clicks']:,} clicks and {data['likes']:,} likes.",
+        f"{data['users']:,} users, {data['items']:,} items, "
+        f"{data['clicks']:,} clicks and {data['likes']:,} likes, not counting repeats.",
     ]
 
 
@@ -66,6 +67,7 @@ def _show_overview(summary: CheckSummary) -> None:
         say(f"{kind.capitalize()}s include {', '.join(map(repr, ids['examples']))}. {busiest}")
     of_likes = f", and {per_cent(summary['repeats']['likes'])} of the likes" * bool(data["likes"])
     say(f"Repeats of a user's earlier items are {per_cent(summary['repeats']['clicks'])} of the clicks{of_likes}.")
+    say("Each kind of event, with repeats:")
     counts = ("rows", "clicks", "engaged", "likes")
     _table(["event", *counts], ([row["kind"], *(f"{row[key]:,}" for key in counts)] for row in overview["events"]))
 
@@ -76,20 +78,30 @@ def show_check(summary: CheckSummary) -> None:
     _show_overview(summary)
     say(f"Hold-out: {summary['split']['holdout']}. Objective: {summary['objective']}.")
     say(f"Test users in each view: {', '.join(f'{view} {users:,}' for view, users in views.items())}.")
-    statuses = ([row["method"], row["status"], row["reason"] or ""] for row in summary["methods"])
-    _table(["method", "status", "reason"], statuses)
+    say(f"These methods can run: {', '.join(row['method'] for row in summary['methods'] if row['status'] == 'ok')}.")
+    others: dict[str, list[str]] = {}
+    for row in (row for row in summary["methods"] if row["status"] != "ok"):
+        others.setdefault(f"{row['status']}: {row['reason']}", []).append(row["method"])
+    say(*(f"  {', '.join(methods)}: {why}." for why, methods in others.items()))
     say(*_warnings(summary))
     if data["rejected"]:
         say(f"Rejected rows: {summary['tables']['rejected']}")
 
 
-def show_run(summary: RunSummary) -> None:
-    show_check(summary)
-    _table(*leaderboard(summary))
-    say(*(f"Bias, {each['bias']}: {each['status']}. {each['sentence']}" for each in summary["biases"]), "")
-    say(*summary["verdict"], "", registration_sentence(summary["name"], summary["champion"]))
-    say(*(summary["experiment"] or {}).get("sentences", ()))
-    say(decision_sentence(summary["decision"]), *summary["forecast"]["sentences"], f"Report: {summary['report']}")
+def show_run(summary: RunSummary, *, verbose: bool) -> None:
+    from pipeline.report.page import BRIEF
+
+    if verbose:
+        show_check(summary)
+        _table(*leaderboard(summary))
+        say(*(f"Bias, {each['bias']}: {each['status']}. {each['sentence']}" for each in summary["biases"]), "")
+        say(*summary["verdict"], "", *summary["forecast"]["sentences"], "")
+        say(registration_sentence(summary["name"], summary["champion"]))
+    elif warnings := _warnings(summary):
+        more = len(warnings) - _WARNINGS_SHOWN
+        say(*warnings[:_WARNINGS_SHOWN], *[f"The report has {more} more warning{'s' * (more > 1)}."] * (more > 0))
+    brief = Path(summary["report"]).with_name(BRIEF).read_text(encoding="utf-8")
+    say("", *brief.splitlines(), f"Report: {summary['report']}")
 
 
 def show_refresh(summary: RefreshSummary) -> None:

@@ -57,7 +57,7 @@ def from_runs(registry: Registry, mentions: re.Pattern[str]) -> None:
 
 def from_text(path: Path, mentions: re.Pattern[str]) -> bool:
     """Blank the mentions in a summary or a report, and say whether there were any."""
-    if path.suffix not in (".json", ".html"):
+    if path.suffix not in (".json", ".html", ".txt"):
         return False
     text, count = mentions.subn(_BLANK, path.read_text(encoding="utf-8"))
     if count:

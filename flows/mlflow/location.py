@@ -9,7 +9,7 @@ from pipeline.storage.workspace import Workspace
 
 DATABASE = "mlflow.db"
 ARTIFACTS = "mlartifacts"
-UI_PORT = 5000
+USUAL_UI = "http://127.0.0.1:5000"
 # Without this, MLflow opens an experiment on its tracing pages.
 _ON_RUNS = "?workflowType=machine_learning"
 

@@ -164,8 +164,8 @@ def fingerprint_of(dataset: Dataset, recipe: Recipe, model: Stage[ModelRecord]) 
     return digest_of([dataset.fingerprint, recipe.substance, model.digest(), str(dataset.objective)])
 
 
-def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> Candidate:
-    """The candidate of a run: its winner, refitted."""
+def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker, decision: str) -> Candidate:
+    """The candidate of a run: its winner, refitted. Its description opens with the `decision`."""
     dataset, winner, data = outcome.dataset, outcome.winner, outcome.dataset.log.record.data
     fingerprint = fingerprint_of(dataset, winner.recipe, model)
     value = outcome.leaderboard.validation[winner.name].objective(dataset)
@@ -175,15 +175,23 @@ def winner_of(outcome: Outcome, model: Stage[ModelRecord], tracker: Tracker) -> 
     metrics = ", ".join(f"{row['view']} {row['metric']} {figure(row['value'])}" for row in results)
     formula = "" if winner.formula() == winner.name else f" ({winner.formula()})"
     description = (
-        f"**{winner.name}**{formula}, refitted on {data.clicks:,} clicks of {data.users:,} users. "
+        f"{decision}\n\n**{winner.name}**{formula}, "
+        f"refitted on {data.clicks:,} clicks without repeats, by {data.users:,} users. "
         f"Measured on test before the refit: {metrics}. "
-        f"[Read the report](#/experiments/{tracker.experiment}/runs/{tracker.run}/artifacts/{REPORT})."
+        f"[Read the report]({tracker.report_route})."
     )
     tags = {"data_fingerprint": dataset.fingerprint, "report": f"{tracker.artifacts}/{REPORT}"}
     tags |= {metric_key("before_refit", row): f"{row['value']:.6f}" for row in results}
     assert dataset.health is not None
     reason, hold = outcome.choice.reason, outcome.choice.hold
     return Candidate(model, fingerprint, record, tags, description, reason, hold, dataset.health, dataset.log)
+
+
+@retried
+def advise_again(registry: Registry, version: int, decision: str) -> None:
+    """Replace the advice at the top of a version's description."""
+    about = (registry.version(version).description or "").rpartition("\n\n")[2]
+    registry.client.update_model_version(registry.name, str(version), f"{decision}\n\n{about}")
 
 
 @retried

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from mlflow.entities import Metric, Param, Run, ViewType
 from mlflow.exceptions import MlflowException
 
 from data_contracts import Parts
-from flows.mlflow.location import UI_PORT, runs_page, server_address
+from flows.mlflow.location import USUAL_UI, runs_page, server_address
 from flows.mlflow.retries import StoreUnavailable, retried
 from flows.mlflow.store import artifact_location
 from pipeline.config.addresses import public_values
@@ -22,7 +23,11 @@ from pipeline.config.findings import Finding
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.stage import Evaluation, Result
 from pipeline.evaluation.untrained import FALLBACK
+from pipeline.fitting.criterion import criterion_of
+from pipeline.fitting.spec import MethodSpec
 from pipeline.fitting.tuning import Tuning
+from pipeline.metrics.objective import Objective
+from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.selection.leaderboard import MethodRun
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
@@ -48,8 +53,24 @@ def metric_key(part: str, result: Result) -> str:
     return f"{part}/{result['view']}/{result['metric'].replace('@', '_at_')}"
 
 
-def _metrics(part: str, results: Sequence[Result]) -> dict[str, float]:
-    return {metric_key(part, result): result["value"] for result in results}
+def _metrics(
+    part: str, results: Sequence[Result], objective: Objective, headlines: Mapping[str, str]
+) -> dict[str, float]:
+    """MLflow sorts hundreds of metrics by name, so the few that matter are logged again under names that come first."""
+    metrics = {metric_key(part, row): row["value"] for row in results}
+    for row in results:
+        if Objective(row["view"], row["metric"]) == objective:
+            metrics[f"0_objective/{part}"] = row["value"]
+        if headlines.get(row["view"]) == row["metric"]:
+            metrics[metric_key(f"1_{part}", row)] = row["value"]
+    return metrics
+
+
+def _curve_name(dataset: Dataset, spec: MethodSpec) -> str:
+    """That of the validation curve, with what the fit was stopped on."""
+    criterion = criterion_of(dataset, spec)
+    name = f"{Parts.VALIDATION}_{criterion.objective}{'_with_guard' * bool(criterion.guard)}"
+    return name.replace("/", "_").replace("@", "_at_")
 
 
 @dataclass(frozen=True)
@@ -93,9 +114,21 @@ class Tracker:
 
     @property
     def page(self) -> str:
-        """The parent run's page: on the tracking server, or else where `recause ui` usually serves it."""
-        ui = server_address(self.client.tracking_uri) or f"http://127.0.0.1:{UI_PORT}"
-        return runs_page(ui, self.experiment, self.run)
+        return runs_page(self._ui, self.experiment, self.run)
+
+    @property
+    def report_page(self) -> str:
+        return f"{self._ui}/{self.report_route}"
+
+    @property
+    def report_route(self) -> str:
+        """Within MLflow's UI."""
+        return f"#/experiments/{self.experiment}/runs/{self.run}/artifacts/{REPORT}"
+
+    @property
+    def _ui(self) -> str:
+        """The tracking server, or else where `recause ui` usually serves the workspace's store."""
+        return server_address(self.client.tracking_uri) or USUAL_UI
 
     @contextmanager
     def closing(self) -> Iterator[None]:
@@ -120,12 +153,14 @@ class Tracker:
             self._child(evaluation.model.name, span, _model_values(dataset, evaluation))
         return run
 
-    def log_trials(self, tuning: Tuning) -> None:
-        for label, trials in tuning.trials.items():
-            for number, trial in enumerate(trials, 1):
+    def log_trials(self, dataset: Dataset, specs: Sequence[MethodSpec], tuning: Tuning) -> None:
+        for spec in specs:
+            for number, trial in enumerate(tuning.trials.get(spec.label, ()), 1):
                 value = {} if trial.value is None else {"objective": trial.value}
-                values = _Values(trial.params | {"trial": trial.state}, value, {Parts.VALIDATION: trial.curve})
-                self._child(f"{label} trial {number}", trial.span, values, _TRIAL_STATUS[trial.state])
+                values = _Values(
+                    trial.params | {"trial": trial.state}, value, {_curve_name(dataset, spec): trial.curve}
+                )
+                self._child(f"{spec.label} trial {number}", trial.span, values, _TRIAL_STATUS[trial.state])
 
     @retried
     def log_outcome(self, job: Job, outcome: Outcome, report: Path) -> None:
@@ -135,14 +170,16 @@ class Tracker:
         params |= {"champion": winner, "data_fingerprint": dataset.fingerprint}
         counts = {f"data/{key}": value for key, value in dataset.log.record.data.numbers.items()}
         counts |= {f"balanced/{key}": value for key, value in dataset.split.record.test.balance}
+        on_test = partial(_metrics, Parts.TEST, objective=dataset.objective, headlines=outcome.headlines)
         of_fallback = (row for row in outcome.cold if row["method"] == FALLBACK)
-        metrics = counts | _metrics(Parts.TEST, [*outcome.test[winner].results, *of_fallback])
+        metrics = counts | on_test([*outcome.test[winner].results, *of_fallback])
+        metrics[f"0_objective/{Parts.VALIDATION}"] = outcome.leaderboard.validation[winner].objective(dataset)
         self._log(self.run, _Values(params, metrics), now)
         study = public_values(job.study.model_dump(mode="json", exclude_unset=True))
         self.client.log_dict(self.run, study, "study.json")
         self.client.log_artifact(self.run, str(report))
         for name, tested in outcome.test.items():
-            self._log(self.children[name], _Values(metrics=_metrics(Parts.TEST, tested.results)), now)
+            self._log(self.children[name], _Values(metrics=on_test(tested.results)), now)
 
     @retried
     def log_decision(self, advice: str, report: Path) -> None:
@@ -180,7 +217,7 @@ class Tracker:
 
 
 def _model_values(dataset: Dataset, evaluation: Evaluation) -> _Values:
-    model, metrics = evaluation.model, _metrics(Parts.VALIDATION, evaluation.results)
+    model, metrics = evaluation.model, _metrics(Parts.VALIDATION, evaluation.results, dataset.objective, {})
     params: dict[str, Any] = {"formula": model.formula(), "data_fingerprint": dataset.fingerprint}
     if model.is_combined:
         return _Values(params, metrics)
@@ -191,5 +228,7 @@ def _model_values(dataset: Dataset, evaluation: Evaluation) -> _Values:
     # A fit's curves and diagnostics describe its main scorer, before any penalty.
     if component.variant:
         return _Values(params | {"variant_of": spec.label}, metrics)
-    curves = {key: curve for key, curve in fit.curves.items() if key != Parts.VALIDATION or not model.penalty}
+    curves = dict(fit.curves)
+    if (validated := curves.pop(Parts.VALIDATION, None)) and not model.penalty:
+        curves[_curve_name(dataset, spec)] = validated
     return _Values(params, metrics | fit.diagnostics, curves)

@@ -209,6 +209,7 @@ class FeatureSpec(FileSpec):
     id: str = ""
     file_separator: str = ""
     encoder: str = ""
+    pixels: Annotated[int, Field(ge=16, le=768)] | None = None
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -218,6 +219,8 @@ class FeatureSpec(FileSpec):
             raise ValueError("tags come from a `column`" if self.kind == "tags" else "`files` must contain {id}")
         if self.encoder and self.kind in ("tags", "vector"):
             raise ValueError(f"a {self.kind} feature takes no `encoder`")
+        if self.pixels and self.kind not in ("image", "video"):
+            raise ValueError("only an image or a video feature takes `pixels`")
         if len(self.column) > 1 and self.kind in ("image", "audio", "video"):
             raise ValueError(f"an {self.kind} feature takes one `column`")
         return self

@@ -16,6 +16,7 @@ from pipeline.features.sources import check_features, gaps_in
 from pipeline.features.stage import Features
 from pipeline.graph.stage import Graph, training_graph, whole_graph
 from pipeline.health.check import Health
+from pipeline.ingest.purchases import purchases_in
 from pipeline.ingest.tables import Tables, build_tables
 from pipeline.metrics.objective import Objective
 from pipeline.splits.split import Split
@@ -30,7 +31,7 @@ class Dataset(Snapshot):
 
     The snapshot is of the training part, or of the `whole` log in the refit's dataset. `log_features` are those of the
     whole log's catalogue, and `known` and `likeness` have those of each held-out period, by the period's name.
-    `fitted_on` is set if the objective only chooses among finished models.
+    `fitted_on` is set if the objective only chooses among finished models. `purchases` is the flag that marks one.
     """
 
     split: Split
@@ -39,6 +40,7 @@ class Dataset(Snapshot):
     guard: GuardRule | None
     findings: tuple[Finding, ...]
     fitted_on: tuple[Objective, GuardRule | None] | None = None
+    purchases: str | None = None
     log_features: Features = field(default_factory=Features)
     known: dict[str, Stage[KnownRecord]] = field(default_factory=dict)
     likeness: dict[str, Stage[Record]] = field(default_factory=dict)
@@ -88,7 +90,8 @@ def assemble(job: Job, split: Split, graph: Graph, champions_objective: str = ""
     findings += check_controls(study, split.log)
     fitted_on = fitting_objective(study, split.record) if objective.view == Views.OFF_POLICY else None
     distinct = tuple(dict.fromkeys(findings))
-    return Dataset(split.tables, graph, Features(), split, profile, objective, guard, distinct, fitted_on)
+    measured_by = objective, guard, distinct, fitted_on
+    return Dataset(split.tables, graph, Features(), split, profile, *measured_by, purchases_in(study))
 
 
 def prepare_data(job: Job, champions_objective: str = "") -> Dataset:

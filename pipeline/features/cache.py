@@ -35,6 +35,7 @@ class VectorCache:
     kind: str
     encoder: str
     revision: str
+    pixels: int | None = None
 
     def read(self, contents: Collection[str]) -> dict[str, NDArray[np.float32]]:
         """The vectors that are here, of those with these digests."""
@@ -55,7 +56,7 @@ class VectorCache:
         # Importing torch takes longer than all of `recause check`.
         from pipeline.features.pretrained import load_encoder
 
-        encoder = load_encoder(self.kind, self.encoder, device, self.revision)
+        encoder = load_encoder(self.kind, self.encoder, device, self.revision, self.pixels)
         contents, faults = list(sources), {}
         fresh: dict[str, NDArray[np.float32]] = {}
         for start in range(0, len(contents), encoder.batch_size):

@@ -26,7 +26,7 @@ def revision_of(kind: str, name: str) -> str:
 
 
 @lru_cache(maxsize=1)
-def load_encoder(kind: str, name: str, device: str, revision: str | None = None) -> Encoder:
+def load_encoder(kind: str, name: str, device: str, revision: str | None = None, pixels: int | None = None) -> Encoder:
     """`name` is a folder or a name on the hub. With a revision, transformers asks the hub to convert nothing."""
     import transformers
 
@@ -34,8 +34,10 @@ def load_encoder(kind: str, name: str, device: str, revision: str | None = None)
     transformers.logging.disable_progress_bar()
     is_local = Path(name).is_absolute()
     place = {"revision": None if is_local else revision or revision_of(kind, name), "trust_remote_code": False}
-    with _refusing(kind, name):
+    with _refusing(f"{kind} at {pixels} pixels" if pixels else kind, name):
         encoder = _text_encoder(name, device, place) if kind == "text" else _media_encoder(kind, name, device, place)
+        if pixels:
+            _resize(encoder.prepare, pixels)
         with torch.inference_mode():
             vectors = encoder.encode([encoder.example()] * 2)
         if vectors.dim() != 2 or not vectors.isfinite().all():
@@ -67,6 +69,16 @@ def _media_encoder(kind: str, name: str, device: str, place: dict[str, Any]) -> 
         return encoders.AudioEncoder(model, AutoFeatureExtractor.from_pretrained(name, **place))
     encoder = encoders.ImageEncoder if kind == "image" else encoders.VideoEncoder
     return encoder(model, AutoImageProcessor.from_pretrained(name, **place))
+
+
+def _resize(processor: Any, pixels: int) -> None:
+    """Make it give images of this side, with the same share cropped away."""
+    crops = getattr(processor, "do_center_crop", False)
+    usual = max(filter(None, dict(processor.crop_size if crops else processor.size).values()))
+    for key in ("size", "crop_size") if crops else ("size",):
+        sides = getattr(processor, key)
+        scaled = {name: round(side * pixels / usual) for name, side in dict(sides).items() if side}
+        setattr(processor, key, type(sides)(**scaled))
 
 
 def _model(name: str, device: str, place: dict[str, Any]) -> Any:

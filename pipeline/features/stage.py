@@ -96,8 +96,9 @@ def _cache_for(job: Job, name: str) -> VectorCache | None:
         from pipeline.features.pretrained import revision_of
 
         revision = revision_of(kind, encoder)
-    name = digest_of([_CACHE_VERSION, kind, revision, None if isinstance(encoder, Path) else encoder])
-    return VectorCache(job.workspace.root / "cache" / "vectors" / name, kind, str(encoder), revision)
+    pixels, identity = job.study.features[name].pixels, [kind, revision, None if isinstance(encoder, Path) else encoder]
+    name = digest_of([_CACHE_VERSION, *identity, *filter(None, [pixels])])
+    return VectorCache(job.workspace.root / "cache" / "vectors" / name, kind, str(encoder), revision, pixels)
 
 
 def _encoded(

@@ -14,6 +14,7 @@ from pipeline.config.study_file import DEFAULT_METHODS
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.declarations.trees import TREES, TreeOptions, too_few_clicks
+from pipeline.methods.method import Method
 from pipeline.methods.registry import BUILT_IN, Methods
 from pipeline.storage.limits import shortfall
 
@@ -76,7 +77,7 @@ class Plan:
     """`statuses` has a row for everything that was asked for, and `specs` the methods that can run.
 
     `combiners` are the blends, stacks and rankers, which follow them.
-    `biases` says what each causal method among them removes, by label, whether or not it can run.
+    `causal` has each causal method that was asked for, by label, whether or not it can run.
     `is_default` says that nobody named these methods one by one.
     """
 
@@ -84,7 +85,7 @@ class Plan:
     combiners: dict[str, Combiner]
     statuses: tuple[Status, ...]
     known: Methods
-    biases: dict[str, str]
+    causal: dict[str, Method[Any]]
     is_default: bool = False
 
     def suits_threads(self, dataset: Dataset) -> bool:
@@ -133,8 +134,8 @@ def plan_methods(
     given = {label: reasons.get(label) for label in asked}
     statuses = (Status(method=label, status="skipped" if why else "ok", reason=why) for label, why in given.items())
     combiners = {label: each for label, each in asked.items() if isinstance(each, Combiner) and not given[label]}
-    biases = {spec.label: spec.method.bias for spec in candidates if spec.method.role == "causal"}
-    return Plan(specs, combiners, tuple(statuses), choice.known, biases, is_default)
+    causal = {spec.label: spec.method for spec in candidates if spec.method.role == "causal"}
+    return Plan(specs, combiners, tuple(statuses), choice.known, causal, is_default)
 
 
 def plan_for(study: Study, dataset: Dataset, choice: MethodChoice, device: str = "cpu") -> Plan:

@@ -60,6 +60,14 @@ _SAMPLE_ROWS = 100_000
 _MANY_ROWS = 50
 
 
+def names_an_order(name: str) -> bool:
+    return bool(re.fullmatch(_ORDER, _bare(name)))
+
+
+def names_a_quantity(name: str) -> bool:
+    return _rank(name, "quantity") is not None
+
+
 def _bare(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
@@ -118,7 +126,7 @@ class Columns:
     @property
     def are_orders(self) -> bool:
         """Whether every row is a purchase."""
-        has_orders = self.session and re.fullmatch(_ORDER, _bare(self.session))
+        has_orders = self.session and names_an_order(self.session)
         has_quantities = self.amount and (_rank(self.amount, "amount") or 0) < 2
         return bool(has_orders or has_quantities) and not self.event and not self.named("click")
 
@@ -193,7 +201,7 @@ class Columns:
         full = [name for name, count in self.times.items() if isinstance(count, int) and self.filled(name) >= 0.9]
         if best not in full or len(full) < 2:
             return best
-        visit = self.session if self.session and not re.fullmatch(_ORDER, _bare(self.session)) else None
+        visit = self.session if self.session and not names_an_order(self.session) else None
         owners = list(filter(None, (self.id_column("user"), self.id_column("item"), visit)))
         best, *others = [name for name in full if not any(self._is_settled(name, [by]) for by in owners)] or full
         for name in (name for name in others if not re.search(_OF_AN_EARLIER_EVENT, _bare(name))):

@@ -13,6 +13,8 @@ from pipeline.splits.split import Period
 
 _FEWEST_USERS = 5
 _SUSPECTS = 8
+# An item is mostly lure if its clicks are liked under this share as often as clicks usually are.
+_MOSTLY_LURE = 2 / 3
 
 
 def _balanced_items(period: Period) -> pl.Series:
@@ -47,8 +49,9 @@ def describe_bias(dataset: Dataset, items: pl.DataFrame) -> dict[str, Any]:
         missing_likes=(overall - like_rate) * (pl.col("users") / (overall * (1 - overall))).sqrt(),
     )
     suspects = per_item.filter(pl.col("draw") >= pl.median("draw"), pl.col("missing_likes") > 2)
+    lures = items[Col.ITEM_ID].gather(suspects.filter(pl.col("like_rate") < _MOSTLY_LURE * overall)[Col.ITEM])
     suspects = suspects.sort("missing_likes", descending=True, maintain_order=True).head(_SUSPECTS)
     marked = per_item[Col.ITEM].is_in(suspects[Col.ITEM].implode())
     chart = charts.likes_against_clicks(per_item["draw"], per_item["like_rate"], marked, rates=rates)
     named = suspects.join(items, Col.ITEM, maintain_order="left").to_dicts()
-    return section | {"likes": chart, "suspects": named, "like_rate": overall, "rates": rates}
+    return section | {"likes": chart, "suspects": named, "like_rate": overall, "rates": rates, "lures": set(lures)}

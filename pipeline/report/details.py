@@ -12,29 +12,34 @@ from pipeline.evaluation.off_policy import EFFECTIVE_ROWS, NO_SUPPORT
 from pipeline.evaluation.stage import Measurement, Result, cutoffs
 from pipeline.evaluation.untrained import CHANCE
 from pipeline.fitting.criterion import criterion_of
+from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.evaluator import REPEAT_KINDS, SEGMENTS
 from pipeline.metrics.objective import CATALOGUE_RECALL, REWARDS
 from pipeline.report import charts
 from pipeline.report.bias import describe_bias
 from pipeline.report.forecast import change_in
-from pipeline.report.glossary import metric_note, repeats_view, view_words
+from pipeline.report.glossary import component_words, metric_note, model_words, repeats_view, said, view_words
 from pipeline.report.samples import sample_lists
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
 
 
 def details(job: Job, outcome: Outcome) -> dict[str, Any]:
-    """The variables of details.html.jinja."""
+    """The variables of body.html.jinja, and of the details that it folds away."""
     dataset, fitted, headlines = outcome.dataset, outcome.dataset.for_fitting, outcome.headlines
     items = store.read(schemas.ITEMS, dataset.log.table("items"))
     k = cutoffs(job, dataset)[1]
     view = next((view for view in (Views.NATURAL, Views.BALANCED) if view in headlines), fitted.objective.view)
-    tested = outcome.test
+    tested, bias = outcome.test, describe_bias(dataset, items)
     by_segment = [*(f"{part}_recall@{k}" for part in SEGMENTS), f"coverage@{k}", f"gini@{k}"]
     points = {name: (each.value(view, f"popularity@{k}"), each.objective(fitted)) for name, each in tested.items()}
     return {
         "objective": dataset.objective,
         "champion": outcome.choice.winner,
+        "objective_note": metric_note(dataset.objective.metric),
+        "formula": outcome.winner.formula(),
+        "parts": {each.name: component_words(dataset, each) for each in outcome.winner.components},
+        "names": _names(outcome),
         "comparisons": outcome.comparisons,
         "measures": {view: view_words(dataset, view).short for view in headlines},
         "boards": [_board(outcome, *figure) for figure in _figures(outcome, max(job.study.evaluation.k))],
@@ -47,10 +52,10 @@ def details(job: Job, outcome: Outcome) -> dict[str, Any]:
         "repeats_view": repeats_view(outcome),
         "repeats": _repeats(outcome, k),
         "rankers": _rankers(outcome),
-        "bias": describe_bias(dataset, items),
+        "bias": bias,
         "agreement": _agreement(outcome),
         "curves": _curves(outcome),
-        "samples": sample_lists(job, outcome),
+        "samples": sample_lists(job, outcome, bias.get("lures", ())),
         "data": dataset.log.record.data,
         "rejections": dataset.log.record.rejections,
         "split": dataset.split.record,
@@ -58,6 +63,18 @@ def details(job: Job, outcome: Outcome) -> dict[str, Any]:
         "warnings": sentences(dataset.findings),
         "absent": [row for row in outcome.leaderboard.statuses if row["status"] != "ok"],
     }
+
+
+def _names(outcome: Outcome) -> dict[str, str]:
+    """What every model is that the report names, with the formula of each that combines others."""
+    names = {name: said(outcome.dataset, BUILT_IN[name].about) for name in outcome.floors}
+    for name, each in outcome.test.items():
+        names[name] = (
+            model_words(outcome.dataset, each.model) + f". It is {each.model.formula()}" * each.model.is_combined
+        )
+        if each.model.is_combined:
+            names = {part.name: component_words(outcome.dataset, part) for part in each.model.components} | names
+    return dict(sorted(names.items()))
 
 
 def _figures(outcome: Outcome, k: int) -> list[tuple[str, str]]:

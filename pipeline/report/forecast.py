@@ -158,7 +158,7 @@ def _exploration(remedy: Remedy, held_out: int, dataset: Dataset) -> str:
     options = f"--explore {remedy['share']:g}{f' --short-list {_SHORT_LIST}' * is_short}"
     traffic = "this much traffic"
     if remedy["clicks"] != held_out:
-        traffic = f"{remedy['clicks']:,} test clicks, where this log has {held_out:,}"
+        traffic = f"{remedy['clicks']:,} test clicks, where this log has {held_out:,} without repeats"
     return f"Serving with {options} would tell it to within {per_cent(_PRECISION)}, given {traffic}."
 
 

@@ -1,27 +1,33 @@
-"""The report: one HTML file that works offline.
+"""The report: one HTML file that works offline, and its gist as text for a terminal.
 
-Its stage runs before the champion is registered, and keeps the details. The first screen is written again afterwards,
-when it can say whether the model is live.
+Its stage runs before the champion is registered, and keeps all that lies below the first screen. That screen is written
+again afterwards, when it can say whether the model is live.
 """
 
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+from markupsafe import Markup, escape
 
 from pipeline.biases.bias import Bias
 from pipeline.biases.stage import measure_biases
 from pipeline.config.findings import Finding
 from pipeline.config.wording import figure, per_cent
+from pipeline.experiments.result import ExperimentResult
 from pipeline.report.cohorts import CohortResult, by_cohort
 from pipeline.report.controls import ControlEffect, control_effects, control_sentence
-from pipeline.report.decision import HEADINGS, Decision, Help, advise, stack_sentences, trade_sentence, what_helped
+from pipeline.report.decision import HEADINGS, Decision, Reasoning, reasoning_of, unsafe
 from pipeline.report.details import details
+from pipeline.report.first_screen import FirstScreen, first_screen
 from pipeline.report.forecast import Forecast, forecast
-from pipeline.report.glossary import change, few
+from pipeline.report.glossary import change, few, said
+from pipeline.report.helped import BiasRow, bias_rows, not_run, stack_sentences
+from pipeline.report.leaders import Leader, leaders
+from pipeline.report.next_step import next_step, step_in_a_test
 from pipeline.report.standing import Standing
 from pipeline.report.verdict import model_findings, verdict
 from pipeline.selection.outcome import Outcome
@@ -29,53 +35,57 @@ from pipeline.storage.atomic import replacing
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Record, Stage
 
-FILE_NAME = "report.html"
-_DETAILS = "details.html"
-_EXPERIMENT = re.compile(r'(?s)(<div id="experiment">).*?(</div>)')
+FILE_NAME, BRIEF = "report.html", "report.txt"
+_BODY = "body.html"
 
 
 class ReportRecord(Record):
     """What the report says in words. `findings` are about the models, and the `verdict` repeats them."""
 
     name: str
-    decision: Decision
-    trades: str
+    objective: str
+    reasoning: Reasoning
+    screen: FirstScreen
     forecast: Forecast
     biases: list[Bias]
+    rows: list[BiasRow]
+    not_run: str
+    leaders: list[Leader]
     cohorts: list[CohortResult]
     controls: list[ControlEffect]
-    helped: list[Help]
-    stacks: list[str]
     verdict: list[str]
     findings: list[Finding]
 
+    @property
+    def decision(self) -> Decision:
+        return self.reasoning.about(self.screen.winner)
+
     def held(self, reason: str) -> "ReportRecord":
-        decision = Decision(advice="hold", reason=f"The best model failed a safety check: {reason}.")
-        return self.model_copy(update={"decision": decision})
+        return self.model_copy(update={"reasoning": unsafe(reason)})
 
 
 def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
     dataset, cohorts, controls = outcome.dataset, by_cohort(outcome), control_effects(job, outcome)
     record = ReportRecord(
         name=job.study.name,
-        decision=advise(outcome),
-        trades=trade_sentence(outcome),
+        objective=str(dataset.objective),
+        reasoning=reasoning_of(outcome),
+        screen=first_screen(outcome),
         forecast=forecast(dataset, outcome.test[outcome.winner.name]),
-        biases=measure_biases(job, dataset),
+        biases=(biases := measure_biases(job, dataset)),
+        rows=bias_rows(outcome, biases),
+        not_run=not_run(outcome),
+        leaders=leaders(outcome),
         cohorts=cohorts,
         controls=controls,
-        helped=list(what_helped(outcome)),
-        stacks=list(stack_sentences(outcome)),
         verdict=[*verdict(job, outcome, cohorts), *([control_sentence(job, outcome, controls)] if controls else [])],
         findings=list(model_findings(outcome)),
     )
 
     def build(folder: Path) -> ReportRecord:
-        values = {"verdict": record.verdict, "biases": record.biases, "cohorts": cohorts, "controls": controls}
-        values |= details(job, outcome)
-        html = _templates().get_template("details.html.jinja").render(values)
-        (folder / _DETAILS).write_text(html, encoding="utf-8")
-        _write_page(record, folder, None, folder, ())
+        values = dict(record) | details(job, outcome) | {"stacks": list(stack_sentences(outcome))}
+        (folder / _BODY).write_text(_render("body.html", values, said=partial(said, dataset)), encoding="utf-8")
+        _write(folder / FILE_NAME, _render("page.html", _top(record, folder), standing=None))
         return record
 
     inputs = [
@@ -87,45 +97,62 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
             for each in outcome.test.values()
         ],
     ]
-    return job.workspace.stage("report", ReportRecord, build, version=10, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=11, inputs=inputs)
 
 
 def write_final_page(
+    job: Job,
     report: Stage[ReportRecord],
     standing: Standing,
     folder: Path,
     findings: Sequence[Finding] = (),
-    experiment: Sequence[str] = (),
+    tested: ExperimentResult | None = None,
 ) -> Path:
     """Write the report into `folder`. Its first screen gets the standing, the data's health and any A/B test."""
-    page = _write_page(report.record, report.folder, standing, folder, findings)
-    if experiment:
-        show_experiment(page, experiment)
-    return page
+    record = report.record
+    step = next_step(job, record.reasoning, standing, is_baseline=record.screen.is_baseline)
+    values = _top(record, report.folder) | {"standing": standing, "warnings": findings, "ran": job.started}
+    values |= {"next": step_in_a_test(job, tested) if tested and not tested.stopped else step}
+    values |= {"experiment": tested.sentences if tested else []}
+    _write(folder / BRIEF, _render("brief.txt", values))
+    return _write(folder / FILE_NAME, _render("page.html", values))
 
 
-def show_experiment(page: Path, sentences: Sequence[str]) -> None:
-    """Put an A/B test's result on the first screen of a finished report, in place of any earlier one."""
-    lines = Markup("").join(Markup("<p>{}</p>").format(each) for each in sentences)
-    html = _EXPERIMENT.sub(lambda found: f"{found[1]}{lines}{found[2]}", page.read_text(encoding="utf-8"), count=1)
-    with replacing(page) as draft:
-        draft.write_text(html, encoding="utf-8")
+def show_experiment(job: Job, page: Path, result: ExperimentResult) -> None:
+    """Put an A/B test's result on the first screen of a finished report, with the step that follows from it."""
+    macros: Any = _templates().get_template("macros.html.jinja").module
+    html = page.read_text(encoding="utf-8")
+    parts = {"experiment": macros.experiment(result.sentences), "next": macros.next(step_in_a_test(job, result))}
+    for name, content in parts.items():
+        before, opening, rest = html.partition(f'<div id="{name}">')
+        html = "".join([before, opening, str(content), rest[rest.index("</div>") :]]) if opening else html
+    _write(page, html)
 
 
-def _write_page(
-    record: ReportRecord, stage: Path, standing: Standing | None, folder: Path, findings: Sequence[Finding]
-) -> Path:
-    heading, rest = HEADINGS[record.decision["advice"]], Markup((stage / _DETAILS).read_text(encoding="utf-8"))
-    values = dict(record) | {"heading": heading, "standing": standing, "findings": findings, "details": rest}
-    html = _templates().get_template("page.html.jinja").render(values)
-    with replacing(folder / FILE_NAME) as draft:
-        draft.write_text(html, encoding="utf-8")
-    return folder / FILE_NAME
+def _top(record: ReportRecord, stage: Path) -> dict[str, Any]:
+    body = Markup((stage / _BODY).read_text(encoding="utf-8"))
+    return dict(record) | {"heading": HEADINGS[record.reasoning.advice], "body": body}
+
+
+def _write(path: Path, text: str) -> Path:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+    return path
+
+
+def _render(template: str, values: dict[str, Any], **more: Any) -> str:
+    return _templates().get_template(f"{template}.jinja").render(values | more)
+
+
+def _with_code(text: str) -> Markup:
+    """A sentence whose keys and commands stand between backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 @cache
 def _templates() -> Environment:
-    loader = PackageLoader(__package__, ".")
-    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    loader, escaping = PackageLoader(__package__, "."), select_autoescape(["html.jinja"])
+    pages = Environment(loader=loader, autoescape=escaping, undefined=StrictUndefined, trim_blocks=True)
     pages.filters |= {"figure": figure, "per_cent": per_cent, "change": change, "few": few, "count": "{:,}".format}
+    pages.filters["prose"] = _with_code
     return pages

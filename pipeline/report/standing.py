@@ -27,22 +27,25 @@ class Standing:
 
     def live_sentence(self, advice: str) -> str:
         if self.arm:
-            return f"It is live as version {self.new.number} for some users, as the {self.arm} of an A/B test."
+            return f"Some users see it now, as version {self.new.number} and the {self.arm} of an A/B test."
         if self.live != self.new.number:
             stays = f"version {self.live} is still served" if self.live else "nothing is served"
-            return f"It is not live: it is stored as version {self.new.number}, but {stays}, because {self.reason}."
-        remark = "" if advice == "ship" else ", since advice does not change what is served"
-        return f"It is live now as version {self.live}{remark}."
+            # The reason for a hold has just been given.
+            why = "" if advice == "hold" else f", because {self.reason}"
+            return f"Users do not see it. It is stored as version {self.new.number}, but {stays}{why}."
+        remark = "" if advice == "ship" else " The decision is only advice."
+        return f"Users see it now, as version {self.live}, wherever this study is served.{remark}"
 
     def change_sentence(self) -> str:
-        if self.previous is None:
-            return "This is the first run, so there is no earlier one to compare with."
+        assert self.previous is not None
         if self.previous.number == self.new.number:
             return "Nothing has changed since the last run."
         before, now = self.previous.record, self.new.record
-        size = f"the log went from {before.clicks:,} clicks to {now.clicks:,}"
+        size = f"the log went from {before.clicks:,} pairs of user and item to {now.clicks:,}"
         best = f"the best model changed from {before.recipe.name} to {now.recipe.name}"
-        changes = [f"the log has the same {now.clicks:,} clicks" if now.clicks == before.clicks else size]
+        changes = [
+            f"the log has the same {now.clicks:,} pairs of user and item" if now.clicks == before.clicks else size
+        ]
         changes.append(f"the best model is still {now.recipe.name}" if now.recipe.name == before.recipe.name else best)
         if now.objective != before.objective:
             changes.append(f"it is now chosen by {now.objective} in place of {before.objective}")

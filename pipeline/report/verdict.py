@@ -11,13 +11,19 @@ from pipeline.evaluation.untrained import CHANCE
 from pipeline.fitting.fallback import choose_fallback
 from pipeline.metrics.evaluator import REPEAT_KINDS
 from pipeline.report.cohorts import CohortResult, worst_served
-from pipeline.report.decision import TRADE_VERBS, stack_sentences, unbeaten_floors
+from pipeline.report.decision import unbeaten_floors
 from pipeline.report.glossary import change, few, repeats_view
+from pipeline.report.helped import stack_sentences
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.job import Job
 
 _FEATURES_NAMED = 4
 _VERBS = {"better": "is better than", "worse": "is worse than", "no clear difference": "shows no clear difference from"}
+_TRADE_VERBS = {
+    "better": "gains on",
+    "worse": "gives up ground on",
+    "no clear difference": "shows no clear difference on",
+}
 
 LEFT_OUT = "left out"
 
@@ -33,6 +39,9 @@ def model_findings(outcome: Outcome) -> Iterator[Finding]:
     """Signs that a model has learnt little, or that the run was cut short."""
     if names := listed(outcome.leaderboard.left_out):
         yield Finding.of(LEFT_OUT, f"there was no time for {names}. A later run carries on from here")
+    if hopeless := listed(outcome.leaderboard.hopeless):
+        behind = "had under a tenth of the leader's figure after their first epochs, and were stopped"
+        yield Finding("hopeless", f"The fits of {hopeless} {behind}. Name them in --methods to finish them.")
     if floors := unbeaten_floors(outcome):
         weak = f"The champion, {outcome.winner.name}, does not clearly beat {floors} on {outcome.dataset.objective}."
         yield Finding("weak champion", weak)
@@ -73,7 +82,7 @@ def _standing(outcome: Outcome) -> Iterator[str]:
     if winner.is_plain:
         kind = f"{winner.role} of plain baselines" if len(winner.components) > 1 else "plain baseline"
         yield f"A {kind} wins on this data."
-    for found, verb in TRADE_VERBS.items():
+    for found, verb in _TRADE_VERBS.items():
         if trades := [each for each in outcome.comparisons.trades if each.outcome == found]:
             views = listed(f"{each.view} ({change(each)} against {each.against})" for each in trades)
             yield f"Against each view's best baseline, the champion {verb} {views}."
@@ -151,7 +160,15 @@ def _methods(outcome: Outcome) -> Iterator[str]:
         )
         where = "" if view == outcome.dataset.objective.view else f"On {view}, "
         users = few(comparisons[0].users)
-        yield f"{where}{method} {'; it '.join(standings)}.{f' That rests on {users}.' if users else ''}"
+        evidence = f" That rests on {users}." if users else ""
+        yield f"{where}{_explained(outcome, method)} {'; it '.join(standings)}.{evidence}"
+
+
+def _explained(outcome: Outcome, name: str) -> str:
+    """A variant's name is followed by how it differs from its method."""
+    component = outcome.test[name].model.components[0]
+    hows = (each.about for each in component.spec.method.readings if each.suffix == component.variant)
+    return name + "".join(f" ({component.spec.label} {how})" for how in hows)
 
 
 def _limits(job: Job, outcome: Outcome) -> Iterator[str]:

@@ -58,13 +58,13 @@ class MethodRun:
 class Leaderboard:
     """`validation` has every trained model, by name. `incumbent` names the one that follows the champion's recipe.
 
-    `incumbent_failure` says why that recipe failed, unless the study no longer meets its needs. `biases` is the plan's.
+    `incumbent_failure` says why that recipe failed, unless the study no longer meets its needs. `causal` is the plan's.
     `left_out` has the methods for which there was no time, and `hopeless` those that were given up.
     """
 
     validation: dict[str, Evaluation]
     statuses: tuple[Status, ...]
-    biases: dict[str, str]
+    causal: dict[str, Method[Any]]
     incumbent: str | None = None
     incumbent_failure: str | None = None
     left_out: tuple[str, ...] = ()
@@ -151,7 +151,7 @@ def leaderboard_of(plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun |
     unfinished = {run.label: status for run in runs if (status := _why_unfinished(run))}
     validation, statuses = _evaluations(runs), [unfinished.get(row["method"], row) for row in plan.statuses]
     out_of_time, hopeless = (run.label for run in runs if run.left_out), (run.label for run in runs if run.hopeless)
-    board = partial(Leaderboard, biases=plan.biases, left_out=tuple(out_of_time), hopeless=tuple(hopeless))
+    board = partial(Leaderboard, causal=plan.causal, left_out=tuple(out_of_time), hopeless=tuple(hopeless))
     if incumbent is None:
         return board(validation, tuple(statuses))
     if incumbent.failure:

@@ -27,7 +27,8 @@ def write_world(world: World, folder: Path, *, real_media: bool = False) -> Path
     if real_media:
         media.item_table(population).write_csv(folder / "items.csv")
         media.draw_images(population, folder / "images")
-        features["image"] = {"kind": "image", "files": "images/{id}.png", "role": "exposure"}
+        # The images are 96 pixels wide. Enlarging them to the encoder's usual 224 would only take five times as long.
+        features["image"] = {"kind": "image", "files": "images/{id}.png", "role": "exposure", "pixels": 98}
     else:
         media.vector_table(population).write_parquet(folder / "items.parquet")
     flags = {"click": "click = 1", "engaged": "engaged = 1", "like": '"like" = 1'}

@@ -33,6 +33,7 @@ class RowAdam:
     @torch.no_grad()
     def step(self) -> None:
         """Apply the gradients and clear them."""
+        dense = []
         for name, parameter in self._parameters.items():
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
@@ -40,14 +41,16 @@ class RowAdam:
             tables = [parameter, self.state[f"mean.{name}"], self.state[f"square.{name}"]]
             steps = self.state[f"steps.{name}"]
             if not gradient.is_sparse:
-                self._update(tables, gradient.contiguous(), steps)
+                dense.append([*tables, gradient.contiguous(), steps])
                 continue
             # torch's manual gives these two as the way to read a sparse tensor without first coalescing it.
             rows, totals = self._totals(name, gradient._indices()[0], gradient._values())
             touched = [table.index_select(0, rows) for table in tables]
-            self._update(touched, totals, steps)
+            self._update([[*touched, totals, steps]])
             for table, updated in zip(tables, touched, strict=True):
                 table.index_copy_(0, rows, updated)
+        if dense:
+            self._update(dense)
 
     def moments(self, parameter: Tensor) -> tuple[Tensor, Tensor]:
         """The running mean and mean square of its gradient, for a caller that takes the steps itself."""
@@ -69,11 +72,12 @@ class RowAdam:
         first = self._slots[name].scatter_reduce_(0, rows, places, "amin", include_self=False)[rows]
         return rows, torch.zeros_like(gradients).index_add_(0, first, gradients).index_select(0, first)
 
-    def _update(self, tables: list[Tensor], gradient: Tensor, steps: Tensor) -> None:
-        parameter, mean, square = tables
+    def _update(self, rows: list[list[Tensor]]) -> None:
+        """Each row has a parameter, its two moments, its gradient and its steps. A call costs more than a small one."""
+        parameters, means, squares, gradients, steps = map(list, zip(*rows, strict=True))
         # The functional form, since the `Adam` class imports torch's compiler, which takes seconds.
         adam(
-            [parameter], [gradient], [mean], [square], [], [steps], fused=True,
+            parameters, gradients, means, squares, [], steps, fused=True,
             lr=self.learning_rate, beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON,
             weight_decay=0.0, amsgrad=False, maximize=False,
         )  # fmt: skip
