@@ -1,4 +1,7 @@
-"""The stored tables. A column named `user` or `item` is a row number of the `users` or `items` table."""
+"""The stored tables. docs/tables.md describes those that users read.
+
+A column named `user` or `item` is a row number of the `users` or `items` table.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -82,7 +85,9 @@ _VECTOR_CHECKS = (
 _LOGGED = {Col.USER_ID: _ID, Col.ITEM_ID: _ID, Col.TIME: _TIME, Col.SLATE_ID: _TEXT}
 _OF_POLICY = {Col.POSITION: _ANY_POSITION, Col.PROPENSITY: _ANY_PROPENSITY}
 _OPTIONAL = {**_OF_POLICY, **_ANY_SESSION, **_ANY_DISLIKE, **_ANY_DETAILS}
+# The usable rows of one log file.
 SOURCE_ROWS = _table("source_rows", {**_LOGGED, **_FLAGS, **_OPTIONAL}, _IMPLIED_CLICK)
+# Those of all files, where they are joined to impressions. `moment` is their order in the files.
 JOINED_ROWS = _table(
     "joined_rows", {**SOURCE_ROWS.columns, Col.MOMENT: pa.Column(pl.UInt32), Col.PART: _PART, Col.DRAWN: _ANY_FLAG}
 )
@@ -94,9 +99,12 @@ USER_ATTRIBUTES = _table("user_attributes", {Col.USER_ID: _ID, Col.CONTEXT: _ID}
 _ITEM = {Col.ITEM: _NUMBER, Col.ITEM_ID: _ID, Col.TITLE: _TEXT, Col.AVAILABLE: _FLAG}
 ITEMS = _table("items", _ITEM, _numbered(Col.ITEM), _unique(Col.ITEM_ID))
 ITEM_TRAITS = _table("item_traits", {Col.ITEM: _NUMBER, Col.CATEGORY: _TEXT, Col.PUBLISHED: _TIME}, _numbered(Col.ITEM))
+# Under `max_age`: the `time` from which each item's age runs.
 ITEM_AGES = _table("item_ages", {Col.ITEM: _NUMBER, Col.TIME: _TIME, Col.TOO_OLD: _FLAG}, _numbered(Col.ITEM))
+# The items of the log that the item file lacks.
 UNLISTED_ITEMS = _table("unlisted_items", {Col.ITEM: _NUMBER}, _unique(Col.ITEM))
 _CELL = {Col.TEXT: _TEXT, Col.NUMBER: pa.Column(pl.Float64, nullable=True), Col.TIME: _TIME}
+# Each cell of `[items] keep`, read in every way that a condition may compare it. An item may have several rows.
 ITEM_COLUMNS = _table(
     "item_columns",
     {Col.COLUMN: _ID, Col.ITEM: _NUMBER, Col.ROW: pa.Column(pl.Int32, _NUMBER.checks, required=False), **_CELL},
@@ -129,6 +137,7 @@ SERVED = _table(
     },
     _holds("a request stands on its first row", (pl.col(Col.POSITION) == 1) == pl.col(Col.K).is_not_null()),
 )
+# Each impression that has a propensity. The whole log's table also has the times of its first click and like.
 IMPRESSIONS = _table(
     "showings",
     {
@@ -142,6 +151,7 @@ IMPRESSIONS = _table(
         **{Col.TIME_OF[flag]: _ANY_TIME for flag in (Col.CLICK, Col.LIKE)},
     },
 )
+# The served requests that are replayed. `known_until` is when their version first served.
 REQUESTS = _table(
     "requests",
     {Col.REQUEST_ID: _ID, Col.USER_ID: _ID, Col.KNOWN_UNTIL: pa.Column(Time), **_ASKED, Col.K: _ANY_POSITION},
@@ -150,9 +160,11 @@ REQUESTS = _table(
 _COUNT = pa.Column(pl.Int64, pa.Check.ge(0))
 _DAILY = dict.fromkeys(("rows", "rows_by_then", "users", "clicks", "engaged", "likes"), _COUNT)
 _DAILY |= dict.fromkeys(("of_busiest_user", "unlisted", "rounded"), _COUNT)
+# For the health check. `rows_by_then` counts up to the newest event's time of day.
 DAYS = _table("days", {Col.DAY: pa.Column(pl.Date), "first": _TIME, "last": _TIME, **_DAILY}, _unique(Col.DAY))
 _HOURLY = dict.fromkeys(("rows", "rows_by_then", "of_known_users", "of_known_items"), _COUNT)
 _HOURLY |= dict.fromkeys(("done_for_the_day", "last_of_user", "last_of_pair"), _COUNT)
+# The same by the hour, with how many users or pairs have their last row in it: of the day, or of all.
 HOURS = _table("hours", {Col.TIME: pa.Column(Time), **_HOURLY}, _unique(Col.TIME))
 RANDOMISED = _table(
     "randomised",
@@ -169,6 +181,7 @@ PAIRS = _table(
     _unique(Col.PART, Col.USER, Col.ITEM),
 )
 _ANY_QUERY = pa.Column(pl.Int64, nullable=True, required=False)
+# The pairs of a held-out part's views. The `query` is the moment in `next`, and the session in `basket`.
 VIEW_ROWS = _table(
     "views",
     {
@@ -182,7 +195,9 @@ VIEW_ROWS = _table(
     _holds("only the slate view has slates", (pl.col(Col.VIEW) == Views.SLATE) == pl.col(Col.SLATE).is_not_null()),
     _unique(Col.VIEW, Col.SLATE, Col.QUERY, Col.USER, Col.ITEM),
 )
+# The pairs that are never ranked.
 PAST = _table("past", _PAIR, _unique(Col.USER, Col.ITEM))
+# The training pairs. Each has the largest propensity of its clicks, and its best position.
 EDGES = _table("edges", {**_PAIR, **_FLAGS, **_OF_POLICY, **_ANY_DISLIKE}, _IMPLIED_CLICK, _ASCENDING_PAIRS)
 CLICK_TIMES = _table(
     "click_times",
@@ -191,12 +206,15 @@ CLICK_TIMES = _table(
     _holds("the first click is not after the last", pl.col(Col.FIRST_CLICK) <= pl.col(Col.LAST_CLICK)),
 )
 _CLICK = {**_PAIR, Col.MOMENT: pa.Column(pl.Int64), Col.ENGAGED: _FLAG, Col.LIKE: _FLAG}
+# The training clicks, in each user's order.
 CLICKS = _table("clicks", {**_CLICK, **_ANY_SESSION, **_ANY_DETAILS})
 _WHERE_SHOWN = {
     Col.SLATE: pa.Column(pl.Int32, _SLATE.checks, nullable=True, required=False),
     Col.POSITION: _ANY_POSITION,
 }
+# The clicks that a held-out period's queries may bring: those `held_out` in it, and those that came before it.
 LATER_CLICKS = _table("later_clicks", {**CLICKS.columns, **_WHERE_SHOWN, Col.HELD_OUT: _FLAG})
+# How often each item was shown and clicked in training, at each position.
 SHOWN = _table("shown", {Col.ITEM: _NUMBER, Col.POSITION: _ANY_POSITION, "rows": _COUNT, "clicks": _COUNT})
 VECTORS = _table(
     "vectors",
@@ -205,6 +223,7 @@ VECTORS = _table(
     *_VECTOR_CHECKS,
 )
 MEDIA_GAPS = _table("media_gaps", {Col.ITEM_ID: _ID, Col.REASON: _ID})
+# Encoded media, by the digest of their `content`.
 CACHED_VECTORS = _table("cached_vectors", {Col.CONTENT: _ID, Col.VECTOR: pa.Column()}, *_VECTOR_CHECKS)
 FILE_DIGESTS = _table("file_digests", {Col.PATH: _ID, Col.STATE: _ID, Col.DIGEST: _ID}, _unique(Col.PATH))
 _RANKING_METRICS = r"^(\w+@\d+|\w*auc)$"

@@ -14,7 +14,7 @@ DATA, VIEW = checkerboard()
 
 
 def naive_scores(m, user, slate):
-    """Steps 2 to 6 of docs/methods.md, one group at a time."""
+    """The formulas at the head of cwmi.py, one group at a time."""
     n = m.project(m.frozen) + m.ids
     history = m.histories.before(torch.tensor([user]), m.histories.counts[[user]])
     past = [(i, age) for i, age in zip(history.items[0].tolist(), history.log_ages[0], strict=True) if i != PADDING]
