@@ -45,6 +45,18 @@ _FAULTS = """scheme => {
 }"""
 
 
+def assert_reads_well(page):
+    """On small phones and a desktop, in light and dark, and with everything unfolded too."""
+    for width, scheme in ((320, "light"), (320, "dark"), (360, "light"), (360, "dark"), (1280, "light")):
+        page.set_viewport_size({"width": width, "height": 740})
+        page.emulate_media(color_scheme=scheme)
+        for is_open in (True, False):
+            page.evaluate("open => document.querySelectorAll('details').forEach(each => each.open = open)", is_open)
+            faults = layout_faults(page, scheme)
+            assert not faults, (width, scheme, is_open, faults)
+        assert page.evaluate("document.documentElement.scrollHeight") <= 12 * 640
+
+
 def layout_faults(page, scheme):
     """Text that is cut off, under 9 px, or below WCAG's contrast of 4.5; and a page that ignores the colour scheme."""
     return page.evaluate(_FAULTS, scheme)

@@ -1,7 +1,9 @@
 """Something that a user should know about their data, their study or a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+_MOST_OF_A_KIND = 3
 
 
 class Finding(NamedTuple):
@@ -23,6 +25,18 @@ class Finding(NamedTuple):
     @property
     def clause(self) -> str:
         return f"{self.sentence[0].lower()}{self.sentence[1:-1]}"
+
+
+def without_echoes(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """A fault that many files share is told once, with a count of the others."""
+    by_kind: dict[str, list[Finding]] = {}
+    for each in findings:
+        by_kind.setdefault(each.kind, []).append(each)
+    for first, *others in by_kind.values():
+        if len(others) < _MOST_OF_A_KIND:
+            yield from (first, *others)
+        else:
+            yield first._replace(sentence=f"{first.sentence} There are {len(others):,} more warnings like this one.")
 
 
 def sentences(findings: Iterable[Finding]) -> list[str]:

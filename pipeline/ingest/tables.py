@@ -11,7 +11,7 @@ from pandera.polars import DataFrameSchema
 from data_contracts import Col, schemas, store
 from data_contracts.store import Sizes
 from pipeline.config.errors import InputError
-from pipeline.config.findings import Finding
+from pipeline.config.findings import Finding, without_echoes
 from pipeline.config.study import FileSpec, Study
 from pipeline.ingest.attributes import read_users, users_without_a_row
 from pipeline.ingest.catalogue import LISTED, catalogue
@@ -213,7 +213,8 @@ def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) 
 
 def _of_files(study: Study, log: IngestedLog) -> Iterator[Finding]:
     read = log.main.total
-    yield from (*read.findings, *log.randomised.total.findings, *(log.joined.record.findings if log.joined else ()))
+    yield from without_echoes([*read.findings, *log.randomised.total.findings])
+    yield from log.joined.record.findings if log.joined else ()
     if study.served and not log.joined:
         yield Finding("nothing served", "[served] names no file yet. `recause serve --log` writes them.")
     if read.rejected:

@@ -1,7 +1,10 @@
 """The commands that start no server."""
 
+import os
+import pty
 import subprocess
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import polars as pl
@@ -9,7 +12,7 @@ import pytest
 
 from flows.cli.export import write_recommendations
 from pipeline.config.errors import InputError
-from tests.flows.processes import recause, shop_in
+from tests.flows.processes import environment, recause, shop_in
 from tests.studies import shop_log, write_study
 
 
@@ -40,6 +43,31 @@ def test_check_counts_and_says_what_can_run(cli, tmp_path):
     shown = cli("check", study, "--methods", "ease,cr")
     for part in ("needs an exposure feature", "Times run from 2023-11-14", "Items include '000'", "The busiest, 'u"):
         assert part in shown
+
+
+def test_check_gives_no_line_to_each_of_many_files(cli, tmp_path):
+    study = shop_in(tmp_path)
+    for day in range(2, 9):
+        shop_log(seed=day).with_columns(note=pl.lit("é")).write_csv(tmp_path / f"day{day}.csv")
+        (tmp_path / f"day{day}.csv").write_bytes((tmp_path / f"day{day}.csv").read_text("utf-8").encode("cp1252"))
+    lines = [line for line in cli("check", study).splitlines() if line.strip()]
+    assert len(lines) == len(set(lines))
+    assert sum("1252" in line for line in lines) == 1
+
+
+def test_a_terminal_gets_one_live_line_which_is_gone_at_the_end(tmp_path):
+    screen, device = pty.openpty()
+    words = [sys.executable, "-m", "recause", "check", shop_in(tmp_path)]
+    variables = environment(TERM="xterm")
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=device, env=variables) as process:
+        os.close(device)
+        shown = b""
+        with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as terminal:
+            while more := terminal.read(4096):
+                shown += more
+    assert (process.returncode, b"Reading the log" in shown) == (0, True)
+    went_up = shown.count(b"\x1b[1A")
+    assert shown.count(b"\n") == went_up == 1
 
 
 def test_too_few_rows_are_counted_in_the_message(cli, tmp_path):

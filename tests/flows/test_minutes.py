@@ -18,7 +18,7 @@ def statuses(summary):
 def test_without_any_time_the_incumbent_is_still_entered_and_the_rest_is_named(cli):
     summary = cli("run", "study.toml", "--methods", "mf,ease,trending", "--minutes", "0.001", "--json")
     assert statuses(summary) == {"mf": "skipped", "ease": "ok", "trending": "skipped"}
-    first_screen = Path(summary["report"]).read_text(encoding="utf-8").partition("<nav")[0]
+    first_screen = Path(summary["report"]).read_text(encoding="utf-8").partition('id="biases"')[0]
     assert "no time for mf and trending" in first_screen
     assert "above 0" in cli("run", "study.toml", "--minutes", "0", status=2)
 

@@ -1,6 +1,7 @@
 """Whole runs, against a real Prefect server and a real MLflow store."""
 
 import json
+import logging
 import re
 import shutil
 import subprocess
@@ -64,7 +65,7 @@ def test_the_summary(summary):
         assert list(summary[part][0]) == ["method", "view", "metric", "users", "value", "low", "high"]
     assert (summary["decision"]["advice"], summary["chance"][0]["method"]) == ("test", "random")
     assert "was not compared with trending and covisit" in summary["decision"]["reason"]
-    assert "It is live now as version 1" in Path(summary["report"]).read_text(encoding="utf-8")
+    assert "Users see it now, as version 1" in Path(summary["report"]).read_text(encoding="utf-8")
     assert all(Path(path).is_file() for path in [summary["report"], *summary["tables"].values()])
 
 
@@ -72,7 +73,8 @@ def test_mlflow_has_a_parent_run_a_child_per_method_and_trial_and_a_version_wort
     registry = open_registry("shop", "workspace")
     client, version = registry.client, registry.champion()
     runs = {run.info.run_name: run for run in client.search_runs([client.get_run(version.run_id).info.experiment_id])}
-    assert re.fullmatch(r"shop \d{4}-\d\d-\d\d \d\d:\d\d:\d\d", parent := client.get_run(version.run_id).info.run_name)
+    parent = client.get_run(version.run_id).info.run_name
+    assert re.fullmatch(r"shop \d{4}-\d\d-\d\d \d\d:\d\d:\d\d", parent)
     assert runs.keys() == {parent, "popularity", "ease", "dice", "dice-interest", "dice trial 1", "dice trial 2"}
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     dice = runs["dice"]
@@ -86,12 +88,20 @@ def test_mlflow_has_a_parent_run_a_child_per_method_and_trial_and_a_version_wort
     assert {"validation/balanced/ndcg_at_20", "test/balanced/ndcg_at_20"} <= dice.data.metrics.keys()
     assert {"report.html", "model"} <= {artifact.path for artifact in client.list_artifacts(version.run_id)}
     assert "report.html" in version.description
+    assert version.description.startswith("Decision: test it online first.")
+    for run in (dice, runs[parent]):
+        first = sorted(run.data.metrics)[:3]
+        assert first == ["0_objective/test", "0_objective/validation", "1_test/balanced/ndcg_at_20"]
+        assert run.data.metrics[first[0]] == run.data.metrics["test/balanced/ndcg_at_20"]
+    assert len(client.get_metric_history(dice.info.run_id, "epoch/validation_balanced_ndcg_at_20")) == 5
     assert (version.tags["reason"], "before_refit/balanced/ndcg_at_20" in version.tags) == ("first version", True)
 
 
-def test_prefect_has_the_verdict_as_an_artifact(summary, with_prefect):
-    artifacts = httpx.post(f"{with_prefect}/artifacts/filter", trust_env=False).json()
-    assert any(summary["verdict"][0] in artifact["data"] for artifact in artifacts)
+def test_prefect_has_the_verdict_as_an_artifact(summary, cli, with_prefect):
+    keyed = {"artifacts": {"key": {"any_": ["shop-verdict"]}}}
+    artifacts = httpx.post(f"{with_prefect}/artifacts/filter", json=keyed, trust_env=False).json()
+    link = f"/runs/{open_registry('shop', 'workspace').champion().run_id}/artifacts/report.html)"
+    assert any(summary["verdict"][0] in artifact["data"] and link in artifact["data"] for artifact in artifacts)
 
 
 def prefect_run(summary, api):
@@ -151,8 +161,9 @@ def test_prefect_has_a_task_for_each_stage_with_its_true_time_and_its_upstream(s
 def test_prefects_logs_give_counts_epochs_scores_the_verdict_the_version_and_a_link(summary, cli, with_prefect):
     run, tasks = prefect_run(summary, with_prefect)
 
-    def logged(task):
+    def logged(task, level=0):
         wanted = {"task_run_id": {"any_": [tasks[task]["id"]]}} if task else {"flow_run_id": {"any_": [run["id"]]}}
+        wanted["level"] = {"ge_": level}
         lines = httpx.post(f"{with_prefect}/logs/filter", json={"logs": wanted}, trust_env=False).json()
         return "\n".join(line["message"] for line in lines)
 
@@ -160,6 +171,8 @@ def test_prefects_logs_give_counts_epochs_scores_the_verdict_the_version_and_a_l
     assert "80 users, 60 items" in logged("ingest")
     assert re.search(r"epoch 5: loss \d.*dice has balanced/ndcg@20 0\.\d+ on validation", logged("train dice"), re.S)
     assert summary["verdict"][0] in logged("report")
+    assert summary["warnings"]
+    assert [each for each in summary["warnings"] if each not in logged(None, logging.WARNING)] == []
     assert f"/runs/{open_registry('shop', 'workspace').champion().run_id}" in logged(None)
 
 
@@ -202,7 +215,10 @@ def test_a_second_run_reuses_every_stage_and_registers_nothing(summary, cli):
     assert [stage["name"] for stage in again["stages"] if not stage["reused"]] == ["register"]
     assert (again["champion"]["version"], again["champion"]["promoted"]) == (1, False)
     assert "Nothing has changed since the last run" in Path(again["report"]).read_text(encoding="utf-8")
-    assert re.search(r"random \(chance\).*The champion is ease.*Decision: test it", cli("run", "study.toml"), re.S)
+    brief = cli("run", "study.toml")
+    assert re.search(r"ease \(winner\).*random \(chance\).*dice.*Decision: test it.*Report: ", brief, re.S)
+    assert len(brief.splitlines()) <= 35
+    assert "The champion is ease" in cli("run", "study.toml", "--verbose")
 
 
 def test_check_gives_the_objective_that_a_run_would_keep(summary, cli):

@@ -6,13 +6,14 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import polars as pl
 import pytest
 
 from flows.mlflow.registry import open_registry
-from tests.browser import browser
+from tests.browser import assert_reads_well, browser
 from tests.flows.processes import METHODS, answers, environment, free_port, kill, recause, running, shop_in, until
 from tests.studies import shop_log
 
@@ -139,7 +140,8 @@ def test_the_addresses_that_ui_prints_open_on_the_runs_the_registry_and_the_grap
     with running(tmp_path, "recause", "ui", "--mlflow-port", ports[0], "--port", ports[1]) as ui, browser() as page:
         printed = next(tmp_path.glob("recause-*.log"))
         until(lambda: "Ctrl-C" in printed.read_text(), ui)
-        runs, registry, prefect = re.findall(r"http://\S+", printed.read_text())
+        assert f"point at http://127.0.0.1:5000, and not here. Put http://127.0.0.1:{ports[0]} " in printed.read_text()
+        runs, registry, prefect = re.findall(r": (http://\S+)", printed.read_text())
         for address, text in ((runs, "shop 20"), (registry, "champion"), (prefect, "shop 20")):
             page.goto(address)
             page.get_by_text(text).first.wait_for(timeout=60_000)
@@ -164,3 +166,7 @@ def test_the_demo_runs_every_causal_method_and_its_champion_beats_mf_and_ease_on
     assert summary["objective"] == "randomised/ndcg@5"
     assert truth[summary["champion"]["method"]] > max(truth["mf"], truth["ease"])
     assert recause(tmp_path, "recommend", "demo", "--user", "u1", "--explain")[0]["parts"]
+    if shutil.which("chromium"):
+        with browser() as page:
+            page.goto(Path(summary["report"]).as_uri())
+            assert_reads_well(page)

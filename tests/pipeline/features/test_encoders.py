@@ -75,6 +75,16 @@ def test_a_model_of_another_kind_or_library_or_without_safetensors_is_refused(tm
             pretrained.load_encoder(kind, str(tmp_path / name), "cpu")
 
 
+def test_pixels_sets_the_side_of_what_an_encoder_sees_or_is_refused(tmp_path):
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 256}, crop_size={"height": 224, "width": 224})
+    saved(tmp_path / "any", transformers.Dinov2Model(transformers.Dinov2Config(**TINY)), processor)
+    encoder = pretrained.load_encoder("image", str(tmp_path / "any"), "cpu", None, 98)
+    assert encoder.prepare(images=[encoder.example()], return_tensors="pt")["pixel_values"].shape[2:] == (98, 98)
+    saved(tmp_path / "fixed", transformers.ViTModel(transformers.ViTConfig(**TINY)), transformers.ViTImageProcessor())
+    with pytest.raises(InputError, match="at 98 pixels"):
+        pretrained.load_encoder("image", str(tmp_path / "fixed"), "cpu", None, 98)
+
+
 def test_the_hub_is_never_asked_to_convert_a_model(tmp_path, monkeypatch):
     """The hub here has a model's config and no safetensors, as an old repository has."""
     bert = transformers.BertModel(transformers.BertConfig(vocab_size=len(WORDS), **TINY))

@@ -8,7 +8,9 @@ import pytest
 
 from benchmarks.common import compare
 from pipeline.config.wording import figure, per_cent
-from pipeline.report.decision import advise, trade_sentence, what_helped
+from pipeline.report.decision import advise
+from pipeline.report.first_screen import first_screen
+from pipeline.report.helped import what_helped
 from pipeline.report.verdict import model_findings, verdict
 from tests.studies import TIMED, job_of, shop_log, write_study
 
@@ -36,7 +38,7 @@ def test_each_view_has_its_own_best_baseline_and_the_gain_is_in_per_cent(clear):
         values = {name: row.value(each.view, each.metric) for name, row in (clear.test | clear.floors).items()}
         best = max(values["weak"], values["popularity"])
         assert (each.against_value, each.difference) == pytest.approx((best, values["ease"] - best))
-        assert per_cent(values["ease"] / best - 1, "+") in trade_sentence(clear)
+        assert per_cent(values["ease"] / best - 1, "+") in [row.change for row in first_screen(clear).gains]
     assert [each.view for each in clear.comparisons.trades] == list(clear.headlines)
 
 
@@ -71,6 +73,18 @@ def test_a_fit_that_kept_its_first_epoch_is_named(tmp_path):
     outcome = outcome_on(tmp_path, shop_log(), methods)
     assert [each.sentence.partition(":")[0] for each in model_findings(outcome)] == ["stuck kept its first epoch"]
     assert [(row.method, row.answer) for row in what_helped(outcome)] == [("stuck", "No")]
+
+
+def test_a_method_that_is_judged_as_its_variant_says_what_that_is_and_how_the_plain_one_did(tmp_path):
+    outcome = outcome_on(tmp_path, shop_log(), {"dice": {"epochs": 8}, "mf": {"epochs": 8}})
+    (own,) = (each for each in outcome.comparisons.methods if (each.method, each.kind) == ("dice", "control"))
+    variant = replace(own, method="dice-interest", outcome="better")
+    methods = [replace(own, outcome="no clear difference"), variant]
+    comparisons = outcome.comparisons._replace(methods=methods, forms={"dice": "dice-interest"})
+    (row,) = what_helped(replace(outcome, comparisons=comparisons))
+    assert (row.form, row.answer, row.detail[0].count("%")) == ("dice-interest", "Yes", 3)
+    assert "dice-interest is dice ranking by interest alone" in row.notes[1]
+    assert row.notes[2].startswith("For plain dice the answer is “not clearly”")
 
 
 def test_random_is_champion_only_when_it_runs_alone(tmp_path):

@@ -1,17 +1,20 @@
 import shutil
+from dataclasses import replace
+from datetime import UTC, datetime
 
 import polars as pl
 import pytest
 
 from benchmarks.common import outcome_of
+from pipeline.experiments.result import ArmResult, ExperimentResult, MeasuredChange, SizeCheck
 from pipeline.fitting.recipe import Incumbent
-from pipeline.report.page import write_final_page, write_report
+from pipeline.report.page import BRIEF, show_experiment, write_final_page, write_report
 from pipeline.report.standing import Standing, Version
 from pipeline.simulator import media
 from pipeline.simulator.files import write_world
 from pipeline.simulator.world import Population, World
-from tests.browser import browser, layout_faults
-from tests.studies import job_of, write_study
+from tests.browser import assert_reads_well, browser, layout_faults
+from tests.studies import job_of, shop_log, write_study
 
 pytestmark = [
     pytest.mark.xdist_group("report"),
@@ -52,12 +55,37 @@ def record_of(outcome):
     return Incumbent(recipe=outcome.winner.recipe, clicks=clicks, objective=str(outcome.dataset.objective), value=value)
 
 
-def page_of(job, folder, methods=None, previous=None):
+def page_of(job, folder, methods=None, previous=None, tested=None):
     """The report of a run, after one whose champion has the record `previous`."""
     outcome = outcome_of(job, methods, previous)
     new, reason = Version(2 if previous else 1, record_of(outcome)), outcome.choice.hold or outcome.choice.reason
     standing = Standing(new, previous and Version(1, previous), 1 if outcome.choice.hold else new.number, reason)
-    return write_final_page(write_report(job, outcome), standing, folder)
+    standing = replace(standing, arm=tested and "challenger")
+    return write_final_page(job, write_report(job, outcome), standing, folder, tested=tested)
+
+
+def experiment(outcome):
+    arms = {"control": (1, "popularity"), "challenger": (2, "ease")}
+    return ExperimentResult(
+        id="test",
+        outcome=outcome,
+        measure="likes",
+        share=0.5,
+        started=datetime.now(UTC),
+        stopped=None,
+        days=3,
+        days_left=9,
+        arms={arm: ArmResult(version=n, method=name, users=900, substituted=0) for arm, (n, name) in arms.items()},
+        changes={"likes": MeasuredChange(control=1, challenger=1.1, change=0.1, low=-0.02, high=0.2)},
+        sizes=SizeCheck(ok=True, p=0.5, p_known=0.5),
+    )
+
+
+@pytest.fixture(scope="module")
+def clicks_alone(tmp_path_factory):
+    study = write_study(tmp_path_factory.mktemp("clicks"), methods={name: {} for name in ("ease", "causalrec", "hcr")})
+    shop_log().write_csv(study.parent / "log.csv")
+    return job_of(study)
 
 
 @pytest.fixture(scope="module")
@@ -74,19 +102,21 @@ def test_it_draws_offline_and_titles_stay_text(job, page, tmp_path):
     page.goto(report.as_uri(), wait_until="networkidle")
 
     assert (requests, complaints) == ([report.as_uri()], [])
+    assert page.locator("a").count() == 0, "a link does nothing inside MLflow's frame"
+    for folded in page.locator("summary").all():
+        folded.click()
     charts = page.locator("figure svg").all()
     assert len(charts) == 4
     assert all(chart.bounding_box()["height"] > 100 and chart.locator("path").count() > 3 for chart in charts)
-    assert page.locator(".cards li").first.inner_text() == TITLE
+    assert page.locator(".cards .title").first.inner_text() == TITLE
     assert page.locator("script").count() == 0
     assert page.locator(".cards img").first.evaluate("image => image.naturalWidth") == 96
-    links = [link.get_attribute("href") for link in page.locator("nav a").all()]
-    assert links == [f"#{heading.get_attribute('id')}" for heading in page.locator("h2[id]").all()]
-    assert all(board.locator("tr.chance").count() == 1 for board in page.locator("table.board").all())
+    assert all(board.locator("tr.role-chance").count() == 1 for board in page.locator("table.board").all())
 
 
 def test_the_clickbait_table_counts_what_the_log_holds(job, page, tmp_path):
     page.goto(page_of(job, tmp_path).as_uri())
+    page.locator("#bias summary").click()
     clicks, rows = pl.read_csv(job.study.folder / "log.csv").filter(click=1), page.locator("#clickbait tr").all()[1:]
     assert rows
     for row in rows:
@@ -96,32 +126,79 @@ def test_the_clickbait_table_counts_what_the_log_holds(job, page, tmp_path):
         assert float(liked.rstrip("%")) == pytest.approx(100 * own["like"].mean(), abs=0.5)
 
 
-@pytest.mark.parametrize(
-    ("methods", "previous", "phrases"),
-    [
-        (
-            None,
-            None,
-            ["live now as version 1", "the first run", "Failed the loss is not finite", "Not run needs a content"],
-        ),
-        (["ease"], None, ["The best model, ease,", "best other baseline", "no causal method"]),
-        (["ease"], {"clicks": 100}, ["live now as version 2", "from 100 clicks", "changed from popularity to ease"]),
-        (["ease"], {"clicks": 10**6}, ["Decision: Hold", "version 1 is still served, because the data shrank"]),
-    ],
-    ids=["a failed method", "a baseline winner", "a second version", "a held promotion"],
-)
-def test_the_first_screen_says_what_happened_and_the_page_reads_well(methods, previous, phrases, job, page, tmp_path):
-    previous = previous and record_of(outcome_of(job, ["popularity"])).but(**previous)
-    page.goto(page_of(job, tmp_path, methods, previous).as_uri())
-    top = " ".join(page.locator("main").inner_text().partition("Contents")[0].split())
+def test_the_picture_the_leaderboard_and_the_lists_show_what_was_measured(job, page, tmp_path):
+    outcome = outcome_of(job)
+    page.goto(page_of(job, tmp_path).as_uri())
+    rows = page.locator("#gains tr").all()
+    drawn = sorted((row.locator("b").bounding_box()["x"], row.locator("td").last.inner_text()) for row in rows)
+    shares = sorted(each.difference / each.against_value for each in outcome.comparisons.trades)
+    assert [float(text.rstrip("%").replace("−", "-")) for _, text in drawn] == pytest.approx(
+        [100 * share for share in shares], abs=0.5
+    )
+    assert rows[0].locator("th").inner_text() == "clicks within a slate"
+
+    name, validation, test = (
+        each.split()[0] for each in page.locator("#leaders tr").nth(1).locator("td").all_inner_texts()
+    )
+    figures = (each[name].objective(outcome.dataset) for each in (outcome.leaderboard.validation, outcome.test))
+    assert (name, [float(validation), float(test)]) == (outcome.winner.name, pytest.approx(list(figures), abs=5e-4))
+
+    log = pl.read_csv(job.study.folder / "log.csv")
+    for sample in page.locator(".sample").all():
+        past, *lists = (
+            [each.strip() for each in one.locator("code").all_text_contents()] for one in sample.locator("ol").all()
+        )
+        marked = set(sample.locator("li:has(.better) code").all_text_contents())
+        users = log.filter(click=1).group_by("user_id").agg("item_id", liked=pl.col("item_id").filter(like=1))
+        assert any(set(past) <= set(had) and marked <= set(liked) for _, had, liked in users.rows())
+        assert [len(set(each) - set(past)) for each in lists] == [5, 5]
+
+
+STATES = {
+    "a failed method": ({}, ["Users see it now, as version 1", "Failed: the loss is not finite", "cr needs a content"]),
+    "test": ({"methods": ["ease", "ctr"]}, ["Decision: Test it online first", "not a forecast", "no causal method"]),
+    "a second version": (
+        {"methods": ["ease"], "previous": {"clicks": 100}},
+        ["as version 2", "from 100 pairs", "changed from popularity to ease"],
+    ),
+    "hold": (
+        {"methods": ["ease"], "previous": {"clicks": 10**6}},
+        ["Decision: Hold", "the data shrank", "version 1 is still served", "recause run study.toml"],
+    ),
+    "a running experiment": (
+        {"methods": ["ease"], "tested": experiment("undecided")},
+        ["Some users see it now", "running, undecided", "recause experiment status study.toml"],
+    ),
+    "ship, on clicks alone": (
+        {},
+        ["Decision: Ship it", "ease won", "recause serve shop", "causalrec needs an image feature; hcr needs likes"],
+    ),
+}
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_the_first_screen_says_what_happened_and_the_page_reads_well(state, job, clicks_alone, page, monkeypatch):
+    (given, phrases), job = STATES[state], clicks_alone if "clicks alone" in state else job
+    monkeypatch.chdir(job.study.folder)
+    if "previous" in given:
+        given = given | {"previous": record_of(outcome_of(job, ["popularity"])).but(**given["previous"])}
+    page.goto((report := page_of(job, job.study.folder, **given)).as_uri())
+    top = " ".join(page.locator("main").inner_text().partition("What would a user see?")[0].split())
     assert [phrase for phrase in phrases if phrase not in top] == []
-    assert page.locator("#decision > p").count() == 5
-    for width, scheme in ((1280, "light"), (720, "dark"), (390, "light"), (390, "dark")):
-        page.set_viewport_size({"width": width, "height": 844})
-        page.emulate_media(color_scheme=scheme)
-        assert layout_faults(page, scheme) == []
-        box = page.locator("#decision").bounding_box()
-        assert box["y"] + box["height"] < 844
+    assert page.locator("#next code").inner_text() in report.with_name(BRIEF).read_text(encoding="utf-8")
+    assert_reads_well(page)
+    page.set_viewport_size({"width": 390, "height": 844})
+    box = page.locator("#decision").bounding_box()
+    assert box["y"] + box["height"] < 844
+
+
+def test_reading_a_test_again_replaces_its_result_and_the_next_command(job, page, tmp_path):
+    report = page_of(job, tmp_path, ["ease"], tested=experiment("undecided"))
+    show_experiment(job, report, experiment("won"))
+    page.goto(report.as_uri())
+    assert "undecided" not in page.locator("#decision").inner_text()
+    assert "the challenger has won" in page.locator("#experiment").inner_text()
+    assert page.locator("#next code").inner_text().startswith("recause experiment stop shop --promote --workspace /")
 
 
 def test_the_layout_check_finds_a_wide_table_and_dark_text_on_a_dark_page(page):

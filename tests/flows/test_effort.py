@@ -1,0 +1,67 @@
+"""How a run spends its time: hopeless fits are stopped, and a small log's fits share two threads."""
+
+import threading
+
+import polars as pl
+import pytest
+import torch
+
+import recause
+from pipeline.fitting.hopeless import owed_equal_effort
+from pipeline.fitting.spec import MethodSpec
+from pipeline.methods.registry import BUILT_IN
+from pipeline.selection import leaderboard
+from tests.studies import TIMED, order_log, shop_log, write_study
+
+pytestmark = [pytest.mark.xdist_group("flows")]
+
+
+@pytest.mark.parametrize(
+    ("given_up", "owed"),
+    [
+        ({"mf", "mf-penalised", "mf-pnsm", "dice", "two-tower"}, []),
+        ({"mf", "mf-pnsm", "two-tower"}, ["mf", "mf-pnsm"]),
+        ({"mf", "dice"}, ["mf", "dice"]),
+    ],
+)
+def test_a_causal_method_and_its_controls_are_all_stopped_or_all_finished(given_up, owed):
+    specs = [MethodSpec.of(name, BUILT_IN[name], {}) for name in ("mf", "mf-penalised", "two-tower", "mf-pnsm", "dice")]
+    assert [each.label for each in owed_equal_effort(specs, given_up)] == owed
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("with_prefect")
+def test_the_default_set_stops_hopeless_fits_and_naming_one_finishes_it(tmp_path, monkeypatch):
+    """Every week has items of its own, which only a method that is counted again can know."""
+    monkeypatch.setattr("pipeline.config.profile.LARGE_LOG", 2500)
+    week = (pl.col("time") // (7 * 86_400)).cast(pl.String)
+    rows = order_log(users=150).with_columns(item=pl.col("item") + "-" + week)
+    study = write_study(tmp_path, {"time": "time"}, split={"period": "1d", "periods": 28})
+    rows.write_csv(tmp_path / "log.csv")
+    study = recause.load_study(study, ["split.periods=4", "split.period=2d", "evaluation.objective=natural/ndcg@10"])
+    monkeypatch.setattr("flows.training.SHARE_OF_THE_LEADER", 0.9)
+    summary = recause.run(study, workspace=tmp_path / "workspace")
+    stopped = {row["method"] for row in summary["methods"] if "was stopped after 5 epochs" in (row["reason"] or "")}
+    assert stopped >= {"mf", "mf-pnsm", "dice"}
+    assert not stopped & {row["method"] for row in summary["results"]}
+    assert any("were stopped" in sentence for sentence in summary["warnings"])
+    named = recause.run(study, workspace=tmp_path / "workspace", methods=["trending", "dice"])
+    assert "dice" in {row["method"] for row in named["results"]}
+
+
+@pytest.mark.usefixtures("with_prefect")
+def test_two_threads_give_the_results_of_one(tmp_path, monkeypatch):
+    methods = {"ease": {}, "blend": {}} | {name: {"epochs": 4} for name in ("mf", "mf-penalised", "dice", "two-tower")}
+    study, threads, train = write_study(tmp_path, TIMED, methods=methods), set(), leaderboard.train_method
+    shop_log().write_csv(tmp_path / "log.csv")
+    monkeypatch.setattr(leaderboard, "train_method", lambda *given: threads.add(threading.get_ident()) or train(*given))
+    before, results = torch.get_num_threads(), {}
+    try:
+        for cores in (1, 2):
+            threads.clear()
+            torch.set_num_threads(cores)
+            results[cores] = recause.run(study, workspace=tmp_path / str(cores))["results"]
+            assert (len(threads), torch.get_num_threads()) == (cores, cores)
+    finally:
+        torch.set_num_threads(before)
+    assert results[1] == results[2]
