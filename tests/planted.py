@@ -24,16 +24,16 @@ IMPERSONAL = ("random", "popularity", "trending", "repeat", "ctr", "ctr-deep", "
 BY_GRADIENT = [name for name, method in BUILT_IN.items() if issubclass(method.settings, TrainingSettings)]
 
 _MODELS = {
-    mf.fit: mf.Mf,
-    dice.fit: dice.Dice,
-    causalrec.fit: causalrec.CausalRec,
-    mmgcn.fit: mmgcn.MmgcnBpr,
-    cr.fit: cr.Cr,
-    hcr.fit: hcr.Hcr,
-    cwmi.fit: cwmi.Cwmi,
-    sasrec.fit: sasrec.Sasrec,
-    funnel.fit: funnel.FunnelModel,
-    two_tower.fit: two_tower.TwoTower,
+    mf.__name__: mf.Mf,
+    dice.__name__: dice.Dice,
+    causalrec.__name__: causalrec.CausalRec,
+    mmgcn.__name__: mmgcn.MmgcnBpr,
+    cr.__name__: cr.Cr,
+    hcr.__name__: hcr.Hcr,
+    cwmi.__name__: cwmi.Cwmi,
+    sasrec.__name__: sasrec.Sasrec,
+    funnel.__name__: funnel.FunnelModel,
+    two_tower.__name__: two_tower.TwoTower,
 }
 
 
@@ -119,7 +119,7 @@ def fitted(name, data, view=None, context=None, **changes):
 def model_of(name, data, **changes):
     """A method's untrained model."""
     settings = settings_of(name, **changes)
-    return build(_MODELS.get(BUILT_IN[name].fit) or visual.FORMS[settings.form], data, settings, seed=0)
+    return build(_MODELS.get(BUILT_IN[name].fit.__module__) or visual.FORMS[settings.form], data, settings, seed=0)
 
 
 def shaken(model):

@@ -59,14 +59,18 @@ class _Handover:
         return matrix
 
 
-def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
-    # No fit follows a refit. A card inverts quickly, and its memory is not estimated.
+def handover(data: TrainingData, settings: EaseSettings, context: FitContext, own_bytes: int) -> _Handover:
+    """No fit follows a refit. A card inverts quickly, and its memory is not estimated."""
     leaves = settings.rescale == 0 and context.validator is not None and data.device.type == "cpu"
-    shared = _Handover(_spare_bytes(data.items) if leaves else 0)
+    return _Handover(_spare_bytes(own_bytes) if leaves else 0)
+
+
+def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
+    shared = handover(data, settings, context, ease_bytes(data.items))
 
     def options(ridges: Sequence[float], half_life: str) -> Iterator[tuple[dict[str, Any], Scorer]]:
         x = weighted_clicks(data, half_life)
-        clicks = _digest(x)
+        clicks = digest_of_clicks(x)
 
         @cache
         def inverse() -> Callable[[float], Tensor]:
@@ -113,17 +117,17 @@ def weighted_clicks(data: TrainingData, half_life: str) -> Tensor:
     return csr(data.clicked.offsets, data.item, weights, data.items)
 
 
-def _spare_bytes(items: int) -> int:
+def _spare_bytes(own_bytes: int) -> int:
     """The room for what a fit leaves. A bare GPU host may lack psutil, and then has none."""
     if not find_spec("psutil"):
         return 0
     from pipeline.storage.limits import memory_limit
 
     limit = memory_limit()
-    return max(0, min(int(limit * _SHARE_OF_MEMORY_TO_LEAVE), limit - 2 * ease_bytes(items)))
+    return max(0, min(int(limit * _SHARE_OF_MEMORY_TO_LEAVE), limit - 2 * own_bytes))
 
 
-def _digest(x: Tensor) -> Hashable:
+def digest_of_clicks(x: Tensor) -> Hashable:
     """Equal for equal matrices on one device."""
     found = hashlib.sha256()
     for part in (x.crow_indices(), x.col_indices(), x.values()):

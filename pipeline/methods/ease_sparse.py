@@ -6,14 +6,15 @@ its constraints. With every other item for a neighbour, that is EASE.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pipeline.methods.declarations.linear import SparseEaseSettings
-from pipeline.methods.ease import EXPONENTS, best_fit, weighted_clicks
+from pipeline.methods.declarations.linear import SparseEaseSettings, sparse_ease_bytes
+from pipeline.methods.ease import EXPONENTS, best_fit, digest_of_clicks, handover, weighted_clicks
 from pipeline.scoring.ragged import Ragged
 from pipeline.scoring.rules.linear import SparseItemToItem
 from pipeline.scoring.scorer import Scorer
@@ -27,16 +28,21 @@ _TARGETS_PER_NEIGHBOUR = 4
 def fit(data: TrainingData, settings: SparseEaseSettings, context: FitContext) -> Fit:
     from pipeline.methods.backbones.neighbourhoods import regressions, sparse_gram
 
+    shared = handover(data, settings, context, sparse_ease_bytes(data.profile, settings))
+
     def options(ridges: Sequence[float], half_life: str) -> Iterator[tuple[dict[str, Any], Scorer]]:
-        gram = sparse_gram(weighted_clicks(data, half_life).cpu(), 2 * settings.neighbours, context.label)
-        a, near = _FIRST_EXPONENT if settings.rescale is None else settings.rescale, gram.near[:, : settings.neighbours]
+        x, count = weighted_clicks(data, half_life).cpu(), settings.neighbours
+        gram, key = cache(partial(sparse_gram, x, 2 * count, context.label)), (digest_of_clicks(x), count)
+        near = shared((key, "near"), lambda: gram().near[:, :count].contiguous())
+        by_ridge = shared((key, tuple(ridges)), lambda: regressions(gram(), count, ridges, context.label))
+        a = _FIRST_EXPONENT if settings.rescale is None else settings.rescale
         scale = (data.popularity + 1.0) ** -a
 
         def scorer_of(weights: Tensor) -> Scorer:
             targets, kept = _by_source(near, weights, (data.popularity.cpu() + 1.0) ** -_FIRST_EXPONENT)
             return SparseItemToItem(targets, kept, scale).to(data.device)
 
-        swept = zip(ridges, map(scorer_of, regressions(gram, settings.neighbours, ridges, context.label)), strict=True)
+        swept = zip(ridges, map(scorer_of, by_ridge), strict=True)
         ridge, best = context.best(swept) if len(ridges) > 1 else next(swept)
         assert isinstance(best, SparseItemToItem)
         for each in EXPONENTS if settings.rescale is None else [a]:

@@ -19,7 +19,7 @@ from pipeline.training.model import FactorModel, Model, S
 from pipeline.training.optimiser import RowAdam
 from pipeline.training.step import Step
 
-CHECKPOINT_SECONDS = 5.0
+CHECKPOINT_SECONDS, _SMALL_CHECKPOINT = 5.0, 50_000_000
 # With fewer examples, a whole fit in torch takes less time than compiling the step.
 _WORTH_COMPILING = 30_000
 
@@ -39,7 +39,7 @@ class Pruned(Exception):
 
 
 class Hopeless(Exception):
-    """The fit was too far behind to go on with. Its checkpoint is kept."""
+    """The fit was too far behind to go on with."""
 
 
 def build(
@@ -94,7 +94,9 @@ def train(
     if context.checkpoints:
         progress.restore(context.checkpoints, data.device)
     step = step_of(model, optimiser) if len(model.examples) >= _WORTH_COMPILING else Step(model, optimiser)
-    next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+    # Large tables are slow to write, and are written less often for it.
+    pause = CHECKPOINT_SECONDS * max(1.0, sum(each.nbytes for each in progress.live.values()) / _SMALL_CHECKPOINT)
+    next_checkpoint = time.monotonic() + pause
 
     while (epoch := len(progress.losses)) < min(sized.epochs, progress.last_epoch(sized.patience)):
         if epoch == sized.patience:
@@ -108,8 +110,7 @@ def train(
         epoch_log.info("%s, epoch %d: loss %.4f%s", context.label, epoch + 1, loss, validated)
         if context.checkpoints and (started := time.monotonic()) >= next_checkpoint:
             progress.save(context.checkpoints)
-            # Large tables are slow to write, and are written less often for it.
-            next_checkpoint = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - started))
+            next_checkpoint = time.monotonic() + max(pause, 20 * (time.monotonic() - started))
 
     # Adam's moments are twice the model's size, and the frozen scorer needs the room.
     del step, optimiser, progress.live
@@ -123,8 +124,6 @@ def train(
 
 def _give_up_if_hopeless(progress: Progress, context: FitContext) -> None:
     if progress.values and context.hopeless_under and max(progress.values) < context.hopeless_under:
-        if context.checkpoints:
-            progress.save(context.checkpoints)
         raise Hopeless(f"after {len(progress.values)} epochs, with {figure(max(progress.values))} on validation")
 
 

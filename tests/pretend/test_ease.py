@@ -86,3 +86,14 @@ def test_a_refit_and_a_fit_on_a_card_leave_nothing():
     with pretend_device():
         fitted("ease", *checkerboard("cuda"))
     assert not ease._left
+
+
+def test_the_sparse_forms_share_their_regressions(work, monkeypatch):
+    from pipeline.methods.backbones import neighbourhoods
+
+    alone, real = fitted("ease-sparse-rescaled", DATA, VIEW), neighbourhoods.sparse_gram
+    monkeypatch.setattr(neighbourhoods, "sparse_gram", lambda *given: work.update(["sparse"]) or real(*given))
+    fitted("ease-sparse", DATA, VIEW)
+    work.clear()
+    assert_same(fitted("ease-sparse-rescaled", DATA, VIEW), alone)
+    assert not work

@@ -40,7 +40,7 @@ class SparseEaseSettings(EaseSettings):
     neighbours: Annotated[int, Field(ge=1, le=2048)] = 128
 
 
-def _ease_sparse_bytes(profile: Profile, settings: SparseEaseSettings) -> int:
+def sparse_ease_bytes(profile: Profile, settings: SparseEaseSettings) -> int:
     return 128 * profile.items * settings.neighbours + 100 * profile.clicks
 
 
@@ -76,7 +76,7 @@ def _ease(form: str, preset: Mapping[str, Any], about: str) -> list[Method[Any]]
             sparse,
             SparseEaseSettings,
             fit_in("ease_sparse"),
-            memory=_ease_sparse_bytes,
+            memory=sparse_ease_bytes,
             about=f"{about}, for a large catalogue",
         ),
     ]
