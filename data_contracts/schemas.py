@@ -42,10 +42,17 @@ _ANY_TIME = pa.Column(Time, nullable=True, required=False)
 
 def _holds(name: str, condition: pl.Expr) -> pa.Check:
     """A check that answers once for the table, since a list of failing rows could be as large as the table."""
-    return _whole(name, lambda table: table.select(condition.all()).collect().item())
+    return whole_table(name, lambda table: answer(table, condition))
 
 
-def _whole(name: str, test: Callable[[pl.LazyFrame], bool]) -> pa.Check:
+def answer(table: pl.LazyFrame, *conditions: pl.Expr) -> bool:
+    """Whether no row fails a condition. The table is in memory, and the streaming engine takes longer to start."""
+    return (
+        table.select(pl.all_horizontal(True, *(each.all() for each in conditions))).collect(engine="in-memory").item()
+    )
+
+
+def whole_table(name: str, test: Callable[[pl.LazyFrame], bool]) -> pa.Check:
     return pa.Check(lambda data: bool(test(data.lazyframe)), name=name, error=name)
 
 
@@ -53,11 +60,11 @@ def _unique(*key: str) -> pa.Check:
     def test(table: pl.LazyFrame) -> bool:
         columns = pl.struct(name for name in key if name in table.collect_schema())
         # Distinct hashes prove distinct keys, in a fraction of the memory. Only a clash needs the keys themselves.
-        hashes = table.select(columns.hash()).collect().to_series().to_numpy(writable=True)
+        hashes = table.select(columns.hash()).collect(engine="in-memory").to_series().to_numpy(writable=True)
         hashes.sort()
         return (hashes[1:] != hashes[:-1]).all() or table.select(columns.n_unique() == pl.len()).collect().item()
 
-    return _whole(f"one row per {' and '.join(key)}", test)
+    return whole_table(f"one row per {' and '.join(key)}", test)
 
 
 def _numbered(column: str) -> pa.Check:
@@ -78,7 +85,7 @@ _ASCENDING_PAIRS = _holds(
     "pairs ascend without repeats", (pl.col(Col.USER).cast(pl.Int64) * 2**31 + pl.col(Col.ITEM)).diff() > 0
 )
 _VECTOR_CHECKS = (
-    _whole("vector is an array of Float32", _is_float_array),
+    whole_table("vector is an array of Float32", _is_float_array),
     _holds("vectors are finite", pl.col(Col.VECTOR).arr.sum().is_finite()),
 )
 

@@ -14,12 +14,12 @@ import pandera.polars as pa
 import polars as pl
 import pyarrow
 import pyarrow.parquet as pq
-from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaError, SchemaErrors
 
 from data_contracts.files import naming
 from data_contracts.names import Col
 from data_contracts.schemas import ViewName
+from data_contracts.validation import validate
 
 FORMAT_VERSION = 1
 # The served log gained `options` and an experiment's columns in its format 2. Files of format 1 are read without them.
@@ -43,8 +43,7 @@ class Sizes(NamedTuple):
 
 def check(schema: pa.DataFrameSchema, table: pl.DataFrame, sizes: Sizes | None = None) -> pl.DataFrame:
     try:
-        with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
-            schema.validate(table)
+        validate(schema, table)
     except (SchemaError, SchemaErrors) as error:
         raise ContractError(f"The {schema.name} table breaks its contract: {str(error)[:400]}") from None
     for key, size in sizes._asdict().items() if sizes else ():

@@ -1,9 +1,12 @@
+import pandera.polars as pa
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
+from pandera.errors import SchemaError, SchemaErrors
 
 from data_contracts import schemas, store
 from data_contracts.store import ContractError, Sizes
+from data_contracts.validation import condensed
 
 SIZES = Sizes(user=2, item=3)
 EDGES = pl.DataFrame(
@@ -34,6 +37,45 @@ def test_a_table_reads_back_as_it_was_written(tmp_path):
 def test_values_and_keys_are_checked(table, tmp_path):
     with pytest.raises(ContractError, match="edges table"):
         store.write(schemas.EDGES, table, tmp_path / "edges.parquet", SIZES)
+
+
+ODD_CELLS = {
+    "number": [None, -1, 0, 1, 2],
+    "float": [None, -0.5, 0.0, 0.5, 1.0, 1.5, float("nan")],
+    "text": [None, "", "model", "catalogue", "control"],
+    "other": [None],
+}
+COLUMNS = {
+    (str(column.dtype), column.nullable, str(column.checks)): column
+    for schema in schemas.ALL
+    for column in schema.columns.values()
+    if column.dtype and not column.regex
+}
+
+
+@pytest.mark.parametrize("key", COLUMNS, ids=str)
+def test_the_condensed_check_passes_exactly_the_cells_that_the_schema_does(key):
+    column, kind = COLUMNS[key], COLUMNS[key].dtype.type
+    schema = pa.DataFrameSchema({"cell": column}, name=str(key))
+    group = (
+        "float"
+        if kind.is_float()
+        else "number"
+        if kind.is_signed_integer()
+        else "text"
+        if kind == pl.String
+        else "other"
+    )
+
+    def passes(schema, cell):
+        try:
+            schema.validate(pl.DataFrame({"cell": [cell]}, {"cell": kind}))
+        except (SchemaError, SchemaErrors):
+            return False
+        return True
+
+    cells = ODD_CELLS[group]
+    assert [passes(condensed(schema), each) for each in cells] == [passes(schema, each) for each in cells]
 
 
 def test_a_table_of_another_format_is_refused(tmp_path, monkeypatch):
