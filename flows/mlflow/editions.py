@@ -1,6 +1,7 @@
 """What is served for an alias: its version's model, with the newest sound clicks and stock that any version holds."""
 
 import logging
+from functools import cache
 from typing import NamedTuple
 
 from flows.mlflow.registry import Registry
@@ -47,12 +48,12 @@ def edition_of(registry: Registry, steering: Steering, number: int) -> Edition:
 
 def load_edition(registry: Registry, edition: Edition) -> tuple[Recommender, str | None]:
     """The model, and any problem. A rollback must work even if the later versions are damaged."""
-    model = registry.load(edition.version)
+    model = (load := cache(registry.load))(edition.version)
     try:
         if edition.clicks:
-            trained, later = registry.load(edition.origin), registry.load(edition.clicks)
+            trained, later = load(edition.origin), load(edition.clicks)
             model = caught_up(trained, later) if can_catch_up(trained, later) else restocked(model, later)
-        return restocked(model, registry.load(edition.stock)) if edition.stock else model, None
+        return restocked(model, load(edition.stock)) if edition.stock else model, None
     except Exception as error:  # A damaged model can fail in any way.
         return model, f"Version {edition.version} lacks the newest clicks or stock, which do not load: {gist(error)}"
 

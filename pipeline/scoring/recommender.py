@@ -112,6 +112,8 @@ class Recommender(Frozen):
             )
         return request.with_defaults(self._controls)
 
+    # A request is hundreds of small calls, and each is quicker without torch's bookkeeping for gradients.
+    @torch.inference_mode()
     def lists(
         self, users: Sequence[str | None], requests: Sequence[Request], explore: Exploration | None = None
     ) -> list[list[Row]]:

@@ -60,8 +60,8 @@ class Covisit(_Sparse):
         return cls(fill, counting, counting.count(history, items), decay, second_hop)
 
     def counts(self, query: Query) -> Tensor:
-        last = query.history.last(_LAST_CLICKS)
-        sums = self.after(last.items, self.decay ** last.later().float())
+        clicks, later = last_clicks(query)
+        sums = self.after(clicks, self.decay**later)
         if not self.second_hop:
             return sums
         shares, stones = largest(sums, min(_STEPPING_STONES, sums.shape[1]))
@@ -131,6 +131,12 @@ class Together(Scorer):
 
     def recounted(self, known: Known) -> Self:
         return replace(self, covisit=self.covisit.recounted(known))
+
+
+def last_clicks(query: Query) -> tuple[Ragged, Tensor]:
+    """The items of each query's last clicks, and for each how many of its moments are later."""
+    last = query.history.last(_LAST_CLICKS)
+    return last.items, last.later().float()
 
 
 def _rows_of(matrix: Tensor) -> Ragged:

@@ -5,7 +5,6 @@ periods, and −1 stands for "never".
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple, Self
 
 import torch
@@ -19,7 +18,7 @@ from ..query import Known, Query
 from ..ragged import PADDING, Ragged
 from ..scorer import among
 from .cohorts import CohortClicks, alike, count_cohorts
-from .recent import Covisit
+from .recent import Covisit, last_clicks
 
 NEVER = -1.0
 # In periods.
@@ -50,12 +49,9 @@ class PairFeatures(NamedTuple):
 
     def matrix(self, names: tuple[str, ...], cells: Tensor) -> Tensor:
         """A row for each candidate that `cells` marks. A feature that is not known any more is 0."""
-        row, column = cells.nonzero().T
-        matrix = torch.zeros(len(names), len(row), device=cells.device)
-        for number, name in enumerate(names):
-            if name in self.columns:
-                matrix[number] = self.columns[name].expand(cells.shape)[row, column]
-        return matrix.T
+        nothing = torch.zeros((), device=cells.device)
+        columns = torch.broadcast_tensors(cells, *(self.columns.get(name, nothing).float() for name in names))[1:]
+        return torch.stack(columns).flatten(1).index_select(1, cells.flatten().nonzero()[:, 0]).T
 
 
 def group_of(feature: str) -> str:
@@ -120,9 +116,13 @@ class Tallies(Frozen):
         return PairFeatures(candidates, columns, prior)
 
     def _following(self, query: Query) -> Iterator[tuple[str, Tensor, Tensor]]:
-        yield f"{FOLLOWS}: the last", replace(self.sequence, decay=0.0).counts(query), self.usual[0]
-        yield f"{FOLLOWS}: the last few", self.sequence.counts(query), self.usual[0]
-        yield f"{GOES_WITH}: of late", self.feed.counts(query), self.usual[1]
+        clicks, later = last_clicks(query)
+        # Nearly every click has no weight here, and is not looked up.
+        is_last = later == 0
+        latest = Ragged.from_sorted(clicks.rows[is_last], clicks.values[is_last], len(query))
+        yield f"{FOLLOWS}: the last", self.sequence.after(latest), self.usual[0]
+        yield f"{FOLLOWS}: the last few", self.sequence.after(clicks, self.sequence.decay**later), self.usual[0]
+        yield f"{GOES_WITH}: of late", self.feed.after(clicks, self.feed.decay**later), self.usual[1]
 
     def _of_users(self, query: Query, own: "_OwnClicks", item_age: Tensor) -> dict[str, Tensor]:
         history, rows = query.history, query.history.items.rows
