@@ -1,6 +1,7 @@
 """This checkout's speed beside an earlier commit's. Each measure runs there and then here, from an empty workspace."""
 
 import argparse
+import compileall
 import json
 import os
 import random
@@ -102,10 +103,11 @@ def main() -> None:
     folder = given.folder.resolve()
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    # Both sides are fresh copies, so that neither has compiled anything yet.
+    # Both sides are as if just installed: they have their bytecode, and numba has compiled nothing.
     for side, commit in (("before", given.commit), ("now", "HEAD")):
         subprocess.run(["git", "archive", "--output", folder / f"{side}.tar", commit], cwd=HERE, check=True)
         shutil.unpack_archive(folder / f"{side}.tar", folder / side)
+        compileall.compile_dir(folder / side, quiet=1)
     measures: dict[str, Callable[[Path, Path], Figures] | None] = {
         "demo": given.demo and demo,
         "check": given.check and partial(check, given.check.resolve()),

@@ -45,9 +45,9 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     dataset = dataset.with_health(tasks.check_health(job, tables, features, records.history(registry)))
     dataset = tasks.record_periods(job, dataset, features)
 
-    if not (budget := _budget(job, choice.minutes) if choice.minutes else None) and plan.suits_threads(dataset):
+    budget = _budget(job, choice.minutes) if choice.minutes else None
+    if not budget and plan.suits_threads(dataset):
         work_side_by_side(job.device)
-
     tuning = tasks.tune(job, dataset, plan.specs) if job.study.tuning.trials else Tuning()
     tracker.log_trials(dataset, plan.specs, tuning)
     by_label = {run.label: tracker.logged(dataset, run) for run in trained(job, dataset, plan, tuning, recipe, budget)}

@@ -51,6 +51,8 @@ from pipeline.splits.stage import split_events
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
 
+log = logging.getLogger("recause")
+
 
 @stage_task("Reading the log")
 def ingest(job: Job) -> Tables:
@@ -68,7 +70,7 @@ def read_experiment(job: Job, registry: Registry, design: Design) -> ExperimentR
     try:
         result = experiments.follow_up(job, registry, design, partial(Alerter.of(job.study).send, DECIDED))
     except InputError as error:
-        logging.getLogger("recause").warning(f"The A/B test cannot be read. {error}")
+        log.warning(f"The A/B test cannot be read. {error}")
         return None
     progress.steps.info(" ".join(result.sentences))
     return result

@@ -199,7 +199,7 @@ def standing_of(registry: Registry, candidate: Candidate, champion: Champion, pr
     """Where a candidate stands now that it has been registered as `champion`."""
     steering, new = Steering.of(registry), Version(champion["version"], candidate.record)
     arms = {number: arm for arm, number in steering.arms.items() if number and steering.experiment}
-    return Standing(new, previous, steering.champion, champion["reason"], arms.get(new.number))
+    return Standing(new, previous, steering.champion, champion["reason"], bool(arms), arms.get(new.number))
 
 
 def _create_version(registry: Registry, tracker: Tracker, candidate: Candidate) -> ModelVersion:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from data_contracts import Col, schemas, store
 from pipeline.config import progress
 from pipeline.config.errors import InputError
-from pipeline.features.media import raise_unless_the_files_fault
+from pipeline.features.media_files import raise_unless_the_files_fault
 from pipeline.sources.remote import File, Remote, here
 from pipeline.storage.digests import digest_of_file
 from pipeline.storage.file_digests import FileChanged, watch

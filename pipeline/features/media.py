@@ -1,6 +1,5 @@
 """Decoding one file of media, within bounds on memory."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby, islice
@@ -30,13 +29,6 @@ def load_text(path: Path) -> str:
     if not text:
         raise ValueError("it is empty")
     return text
-
-
-def load_vector(path: Path) -> NDArray[np.float32]:
-    vector = np.load(path, mmap_mode="r", allow_pickle=False)
-    if not 0 < vector.size <= 2**16 or not np.isfinite(vector).all():
-        raise ValueError("it must hold up to 65,536 finite numbers")
-    return np.array(vector, np.float32).ravel()
 
 
 def load_image(path: Path) -> Image.Image:
@@ -140,12 +132,3 @@ def _shrunk(image: Image.Image) -> Image.Image:
     image = image.crop((left, top, left + width, top + height))
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return image
-
-
-def raise_unless_the_files_fault(error: Exception) -> None:
-    """A file that the machine failed to read is no gap, which would be stored for as long as the file is the same."""
-    of_the_machine = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE, errno.ETIMEDOUT)
-    # FFmpeg reports some damaged files as EIO too.
-    is_disk_fault = type(error) is OSError and error.errno == errno.EIO
-    if isinstance(error, MemoryError) or is_disk_fault or getattr(error, "errno", None) in of_the_machine:
-        raise error

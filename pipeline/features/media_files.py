@@ -1,10 +1,17 @@
-"""Finding each item's media file, on this machine or in a bucket. Each search also gives the reason for each gap."""
+"""Finding each item's media file, on this machine or in a bucket. Each search also gives the reason for each gap.
 
+It imports no decoder, so that `recause check` starts quickly.
+"""
+
+import errno
 import os
 import posixpath
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.config.addresses import public
 from pipeline.config.errors import InputError
@@ -59,3 +66,19 @@ def _found(places: Mapping[str, str | Path], listed: Mapping[str, Remote]) -> Fo
         else:
             gaps[item] = f"there is no file {public(str(place))}"
     return files, gaps
+
+
+def load_vector(path: Path) -> NDArray[np.float32]:
+    vector = np.load(path, mmap_mode="r", allow_pickle=False)
+    if not 0 < vector.size <= 2**16 or not np.isfinite(vector).all():
+        raise ValueError("it must hold up to 65,536 finite numbers")
+    return np.array(vector, np.float32).ravel()
+
+
+def raise_unless_the_files_fault(error: Exception) -> None:
+    """A file that the machine failed to read is no gap, which would be stored for as long as the file is the same."""
+    of_the_machine = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE, errno.ETIMEDOUT)
+    # FFmpeg reports some damaged files as EIO too.
+    is_disk_fault = type(error) is OSError and error.errno == errno.EIO
+    if isinstance(error, MemoryError) or is_disk_fault or getattr(error, "errno", None) in of_the_machine:
+        raise error

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from data_contracts import Col, schemas, store
 from pipeline.config.findings import Finding
 from pipeline.features.cache import VectorCache
-from pipeline.features.media import load_vector, raise_unless_the_files_fault
+from pipeline.features.media_files import load_vector, raise_unless_the_files_fault
 from pipeline.features.sources import Material, encoder_of, gap_findings, gather, require_coverage
 from pipeline.features.tabular import tag_vectors
 from pipeline.ingest.tables import Tables

@@ -18,7 +18,7 @@ from pipeline.selection.outcome import Outcome
 
 Advice = Literal["ship", "test", "hold"]
 
-HEADINGS: dict[Advice, str] = {"ship": "Ship it", "test": "Test it online first", "hold": "Hold"}
+HEADINGS: dict[Advice, str] = {"ship": "Ship it", "test": "Test it online", "hold": "Hold"}
 # A loss that the test part is too small to confirm is still a risk, if it may be this large.
 _RISKY_LOSS = 0.1
 _CHEAP = ("trending", "ctr", "covisit")

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from data_contracts import Views
 from pipeline.config.wording import per_cent
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.comparisons import Comparison
@@ -12,6 +13,7 @@ from pipeline.storage.workspace import Record
 
 # The picture reaches at least this far to each side of no change, and at most this far.
 _NARROWEST, _WIDEST = 0.1, 1.0
+_LESS_BIASED = (Views.RANDOMISED, Views.POST_CLICK, Views.OFF_POLICY)
 
 
 class Gain(NamedTuple):
@@ -81,4 +83,7 @@ def _deciding(dataset: Dataset, trades: list[Comparison]) -> str:
     if not trades or trades[0].view != dataset.objective.view:
         return why
     users = few(trades[0].users) or f"{trades[0].users:,} users"
-    return f"{why} The difference there is {change_with_interval(trades[0])}, on {users}."
+    lost = {each.view for each in trades if each.outcome == "worse"}
+    biased = dataset.objective.view in _LESS_BIASED and lost and not lost & {*_LESS_BIASED, Views.TRUTH}
+    remark = " The red measures also reward the log's biases." * bool(biased)
+    return f"{why} There it has {change_with_interval(trades[0])}, on {users}.{remark}"

@@ -55,7 +55,7 @@ _VIEWS: dict[str, ViewWords] = {
     ),
     Views.RANDOMISED: ViewWords(
         "items shown at random",
-        "no bias of the log chose what those users saw",
+        "a random draw is free of the log's biases",
         "Items shown at random, ranked among themselves. It can credit a correction with no assumption, "
         "but it is small, so its intervals are wide.",
     ),

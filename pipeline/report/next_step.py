@@ -22,6 +22,8 @@ class NextStep(NamedTuple):
 def next_step(job: Job, reasoning: Reasoning, standing: Standing, *, is_baseline: bool) -> NextStep:
     """`is_baseline` says that the winner is the very model that an A/B test would set against it."""
     name, version, is_live = job.study.name, str(standing.new.number), standing.live == standing.new.number
+    if standing.is_testing:
+        return NextStep("read the A/B test that is running", _command(job, "experiment", "status", *_study(job)))
     if reasoning.remedy:
         return NextStep(reasoning.remedy, _command(job, "run", *_study(job), *reasoning.options))
     if reasoning.advice == "hold":
@@ -33,11 +35,13 @@ def next_step(job: Job, reasoning: Reasoning, standing: Standing, *, is_baseline
         return NextStep("make it the champion", _command(job, "promote", name, "--version", version))
     start = "experiment", "start", name, "--challenger", version
     if not is_live:
-        return NextStep("start an A/B test against the champion", _command(job, *start))
+        return NextStep("give it to half of the users, as an A/B test", _command(job, *start))
     if is_baseline:
         does = "serve it with a few random items, so that the next report can estimate its gain"
         return NextStep(does, _command(job, "serve", name, "--explore", "0.1", "--log", "served"))
-    return NextStep("start an A/B test against a standard method", _command(job, *start, "--control", "baseline"))
+    return NextStep(
+        "give half of the users a standard model, as an A/B test", _command(job, *start, "--control", "baseline")
+    )
 
 
 def step_in_a_test(job: Job, result: ExperimentResult) -> NextStep:

@@ -16,13 +16,14 @@ class Version(NamedTuple):
 class Standing:
     """`new` holds this run's winner, and `previous` the last run's. `live` is the number that the alias points to.
 
-    `reason` says why the alias moved or stayed, and `arm` which arm of a running A/B test the winner is.
+    `reason` says why the alias moved or stayed, and `arm` which arm of a running A/B test the winner is, if any.
     """
 
     new: Version
     previous: Version | None
     live: int | None
     reason: str
+    is_testing: bool = False
     arm: str | None = None
 
     def live_sentence(self, advice: str) -> str:
@@ -33,8 +34,8 @@ class Standing:
             # The reason for a hold has just been given.
             why = "" if advice == "hold" else f", because {self.reason}"
             return f"Users do not see it. It is stored as version {self.new.number}, but {stays}{why}."
-        remark = "" if advice == "ship" else " The decision is only advice."
-        return f"Users see it now, as version {self.live}, wherever this study is served.{remark}"
+        remark = "" if advice == "ship" else " Advice alone holds no model back."
+        return f"It is already the champion, as version {self.live}, so servers now show it to all users.{remark}"
 
     def change_sentence(self) -> str:
         assert self.previous is not None

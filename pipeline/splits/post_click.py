@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-from scipy.special import chdtrc, chdtri
 
 from data_contracts import Col
 from pipeline.config.study import Signal, Study
@@ -59,6 +58,9 @@ def unearned_likes(clicks: pl.DataFrame) -> UnearnedLikes:
     share, freedom = float(likes.sum() / max(1, clicks[Col.LIKE].to_numpy().sum())), len(items) - 1
     if not (freedom and 0 < likes.sum() < counts.sum()):
         return UnearnedLikes(share)
+    # Few logs get this far, and importing SciPy is a tenth of `recause check`.
+    from scipy.special import chdtrc, chdtri
+
     rate = likes.sum() / counts.sum()
     pearson = ((likes - rate * counts) ** 2 / counts).sum() / (rate * (1 - rate))
     # The excess over its degrees of freedom, per click, is the share of the variance that lies between items.

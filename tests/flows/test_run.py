@@ -65,7 +65,7 @@ def test_the_summary(summary):
         assert list(summary[part][0]) == ["method", "view", "metric", "users", "value", "low", "high"]
     assert (summary["decision"]["advice"], summary["chance"][0]["method"]) == ("test", "random")
     assert "was not compared with trending and covisit" in summary["decision"]["reason"]
-    assert "Users see it now, as version 1" in Path(summary["report"]).read_text(encoding="utf-8")
+    assert "servers now show it to all users" in Path(summary["report"]).read_text(encoding="utf-8")
     assert all(Path(path).is_file() for path in [summary["report"], *summary["tables"].values()])
 
 
@@ -88,7 +88,7 @@ def test_mlflow_has_a_parent_run_a_child_per_method_and_trial_and_a_version_wort
     assert {"validation/balanced/ndcg_at_20", "test/balanced/ndcg_at_20"} <= dice.data.metrics.keys()
     assert {"report.html", "model"} <= {artifact.path for artifact in client.list_artifacts(version.run_id)}
     assert "report.html" in version.description
-    assert version.description.startswith("Decision: test it online first.")
+    assert version.description.startswith("Decision: test it online.")
     for run in (dice, runs[parent]):
         first = sorted(run.data.metrics)[:3]
         assert first == ["0_objective/test", "0_objective/validation", "1_test/balanced/ndcg_at_20"]

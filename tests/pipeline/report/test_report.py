@@ -129,7 +129,7 @@ def test_the_clickbait_table_counts_what_the_log_holds(job, page, tmp_path):
 def test_the_picture_the_leaderboard_and_the_lists_show_what_was_measured(job, page, tmp_path):
     outcome = outcome_of(job)
     page.goto(page_of(job, tmp_path).as_uri())
-    rows = page.locator("#gains tr").all()
+    rows = page.locator("#gains tr:not(.axis)").all()
     drawn = sorted((row.locator("b").bounding_box()["x"], row.locator("td").last.inner_text()) for row in rows)
     shares = sorted(each.difference / each.against_value for each in outcome.comparisons.trades)
     assert [float(text.rstrip("%").replace("−", "-")) for _, text in drawn] == pytest.approx(
@@ -155,8 +155,11 @@ def test_the_picture_the_leaderboard_and_the_lists_show_what_was_measured(job, p
 
 
 STATES = {
-    "a failed method": ({}, ["Users see it now, as version 1", "Failed: the loss is not finite", "cr needs a content"]),
-    "test": ({"methods": ["ease", "ctr"]}, ["Decision: Test it online first", "not a forecast", "no causal method"]),
+    "a failed method": (
+        {},
+        ["champion, as version 1, so servers now show it", "Failed: the loss is not finite", "cr needs a content"],
+    ),
+    "test": ({"methods": ["ease", "ctr"]}, ["Decision: Test it online", "not a forecast", "no causal method"]),
     "a second version": (
         {"methods": ["ease"], "previous": {"clicks": 100}},
         ["as version 2", "from 100 pairs", "changed from popularity to ease"],
@@ -171,7 +174,12 @@ STATES = {
     ),
     "ship, on clicks alone": (
         {},
-        ["Decision: Ship it", "ease won", "recause serve shop", "causalrec needs an image feature; hcr needs likes"],
+        [
+            "Decision: Ship it",
+            "The winner is ease",
+            "recause serve shop",
+            "causalrec needs an image feature; hcr needs likes",
+        ],
     ),
 }
 
