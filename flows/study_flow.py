@@ -57,6 +57,8 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
     board = leaderboard_of(plan, runs, rival)
+    # Measuring takes little memory, and runs no code of a plug-in's.
+    work_side_by_side(job.device)
     results = tasks.evaluate(job, dataset, board)
     outcome = tasks.select_champion(job, results, board, incumbent, records.reads(registry))
     model = tasks.refit(job, outcome)

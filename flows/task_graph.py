@@ -118,10 +118,10 @@ def has_cluster() -> bool:
 def work_side_by_side(device: str) -> None:
     """From now on, give each of two threads half of the cores, and a piece of work of its own.
 
-    On a small log most calls into torch are too short to share among cores. A third thread would wait for the GIL.
+    Many calls into torch are too short to share among cores, or use only one. A third thread would wait for the GIL.
     """
     graph, cores = _graph.get(), torch.get_num_threads()
-    if graph.cluster is None and device == "cpu" and cores > 1:
+    if not (graph.cluster or graph.threads) and device == "cpu" and cores > 1:
         # A thread takes on the number that was set last, so the run's own thread must end by setting it again.
         graph.stack.callback(torch.set_num_threads, cores)
         graph.threads = ThreadPoolExecutor(2, "recause", torch.set_num_threads, (cores // 2,))

@@ -18,6 +18,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import embedding_bag
 
 from pipeline.config.errors import FitError
+from pipeline.methods.backbones.softmax import LogSumExp
 from pipeline.methods.declarations.sequential import WORTH_SAMPLING, TwoTowerSettings
 from pipeline.methods.method import named_or_all
 from pipeline.scoring.rules.linear import Dot
@@ -94,12 +95,11 @@ class TwoTower(Model[TwoTowerSettings, TowerBatch]):
     def _whole(self, batch: TowerBatch, is_target: Tensor) -> tuple[Tensor, Tensor | float]:
         """The summed loss of the targets under a softmax over the catalogue, and the mean ‖row‖² if it is penalised."""
         u, (v, own) = self._users(batch, self.e, batch.items, is_target), self.item_vectors()
-        # An item that nobody clicked must not learn that being new is bad.
-        logits = torch.addmm(self.offset + self.known.log(), u, v.T)
-        # The history is never listed, so it need not score below the targets. A sample seldom holds any of it.
-        logits.index_put_((batch.row, batch.items), is_target.log(), accumulate=True)
-        chances = logits.log_softmax(1).flatten().index_select(0, batch.row * self.data.items + batch.items)
-        return -chances.masked_fill(batch.in_history, 0).sum(), self.row_penalty and own.square().sum(1).mean()
+        # An item that nobody clicked must not learn that being new is bad. The history is never listed, so it need not
+        # score below the targets. A sample seldom holds any of it.
+        log_sum = LogSumExp.apply(u, v, self.offset + self.known.log(), (batch.row, batch.items), is_target.log())
+        terms = self._terms(batch, is_target, log_sum, u, v, batch.items)
+        return terms, self.row_penalty and own.square().sum(1).mean()
 
     def _sampled(self, batch: TowerBatch, is_target: Tensor) -> tuple[Tensor, Tensor | float]:
         """The same under a softmax over the sample."""
@@ -110,9 +110,15 @@ class TwoTower(Model[TwoTowerSettings, TowerBatch]):
         # Items are drawn in proportion to 1 + p, so the correction for that cancels the offset.
         log_sum = (u @ v.index_select(0, places[count:]).T).logsumexp(1)
         log_sum = log_sum + (self.cumulative[-1] / len(batch.sampled)).log().float()
-        targets = embedding_bag(places[:count], v, batch.starts, mode="sum", per_sample_weights=is_target)
-        terms = (log_sum[batch.row] - self.offset[batch.items]) @ is_target - (u * targets).sum()
+        terms = self._terms(batch, is_target, log_sum, u, v, places[:count])
         return terms, self.row_penalty and own.square().sum(1)[places].mean()
+
+    def _terms(
+        self, batch: TowerBatch, is_target: Tensor, log_sum: Tensor, u: Tensor, v: Tensor, places: Tensor
+    ) -> Tensor:
+        """Each target's log of the softmax's sum, less its logit. The batch's clicks have these `places` in v."""
+        targets = embedding_bag(places, v, batch.starts, mode="sum", per_sample_weights=is_target)
+        return (log_sum[batch.row] - self.offset[batch.items]) @ is_target - (u * targets).sum()
 
     def _users(self, batch: TowerBatch, rows: Tensor, places: Tensor, is_target: Tensor) -> Tensor:
         """u / τ, from the `rows` of e at which the batch's clicks have these `places`."""

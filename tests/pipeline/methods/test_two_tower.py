@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import normalize
 
 from pipeline.config.errors import FitError
+from pipeline.methods.backbones.softmax import LogSumExp
 from tests.planted import batch_of, checkerboard, clicks, fitted, model_of, shaken
 
 DATA, VIEW = checkerboard()
@@ -31,6 +32,12 @@ def test_the_loss_is_a_softmax_over_the_known_items_outside_the_history_with_pop
         logits[history] = -torch.inf
         terms += (-logits.masked_fill(DATA.popularity == 0, -torch.inf).log_softmax(0)[targets]).tolist()
     assert float(m.loss(batch)) == pytest.approx(sum(terms) / len(terms), rel=1e-4)
+
+
+def test_the_softmaxs_own_gradient_is_right():
+    u, v = torch.randn(2, 5, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    offset, cells = u.new_tensor([0, 1, -torch.inf, 2, 0]), (torch.tensor([0, 1]), torch.tensor([1, 3]))
+    assert torch.autograd.gradcheck(LogSumExp.apply, (u, v, offset, cells, u.new_tensor([-torch.inf, 0])))
 
 
 def test_the_sampled_softmax_estimates_the_whole_one_and_learns():
