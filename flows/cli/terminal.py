@@ -81,8 +81,8 @@ def show_check(summary: CheckSummary) -> None:
     say(f"These methods can run: {', '.join(row['method'] for row in summary['methods'] if row['status'] == 'ok')}.")
     others: dict[str, list[str]] = {}
     for row in (row for row in summary["methods"] if row["status"] != "ok"):
-        others.setdefault(f"{row['status']}: {row['reason']}", []).append(row["method"])
-    say(*(f"  {', '.join(methods)}: {why}." for why, methods in others.items()))
+        others.setdefault(row["reason"] or "", []).append(row["method"])
+    say(*["These cannot:"] * bool(others), *(f"  {', '.join(methods)}: {why}." for why, methods in others.items()))
     say(*_warnings(summary))
     if data["rejected"]:
         say(f"Rejected rows: {summary['tables']['rejected']}")

@@ -76,7 +76,7 @@ def what_helped(outcome: Outcome) -> Iterator[Help]:
         if row["status"] == "failed":
             yield Help(label, label, "Failed", [reason], about)
         elif label in board.hopeless:
-            yield Help(label, label, "Unknown", [f"like its controls, it {reason}"], about)
+            yield Help(label, label, "Unknown", ["it was far behind, like its controls", f"it {reason}"], about)
         elif row["status"] == "ok":
             yield _judged(outcome, label, about)
 

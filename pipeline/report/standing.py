@@ -34,7 +34,7 @@ class Standing:
             # The reason for a hold has just been given.
             why = "" if advice == "hold" else f", because {self.reason}"
             return f"Users do not see it. It is stored as version {self.new.number}, but {stays}{why}."
-        remark = "" if advice == "ship" else " Advice alone holds no model back."
+        remark = "" if advice == "ship" else " This advice does not stop that."
         return f"It is already the champion, as version {self.live}, so servers now show it to all users.{remark}"
 
     def change_sentence(self) -> str:
