@@ -28,7 +28,7 @@ class Standing:
 
     def live_sentence(self, advice: str) -> str:
         if self.arm:
-            return f"Some users see it now, as version {self.new.number} and the {self.arm} of an A/B test."
+            return f"Some users see it now, as the {self.arm} of an A/B test. It is version {self.new.number}."
         if self.live != self.new.number:
             stays = f"version {self.live} is still served" if self.live else "nothing is served"
             # The reason for a hold has just been given.
