@@ -193,9 +193,9 @@ def stage_task(
 
 
 def _task(name: str, work: Callable[[], Any]) -> Any:
-    @fastest_products()
     def run() -> Any:
-        return work()
+        with fastest_products():
+            return work()
 
     # Prefect's cache goes stale on paths, and the stage folders already do its job.
     return Task(run, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)

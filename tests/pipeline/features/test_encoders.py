@@ -106,8 +106,8 @@ def test_vectors_are_cached_by_the_models_revision(tmp_path, monkeypatch):
         return extract(tmp_path, TITLES, kind="text", column="title")[0].record.encoded
 
     assert encoded_now() == 4
-    load = pretrained.load_encoder
+    load, revision_of = pretrained.load_encoder, pretrained.revision_of
     monkeypatch.setattr(pretrained, "revision_of", lambda *_: "a later commit")
-    monkeypatch.setattr(pretrained, "load_encoder", lambda *given: load(*given[:3]))
+    monkeypatch.setattr(pretrained, "load_encoder", lambda *given: load(*given[:3], revision_of(*given[:2])))
     assert encoded_now() == 4
     assert len(list(tmp_path.glob("workspace/cache/vectors/*"))) == 2
