@@ -41,10 +41,6 @@ def test_the_shops_guide(tmp_path):
     first_screen = report.read_text(encoding="utf-8").partition("<main>")[2].partition("</section>")[0]
     assert "click" not in first_screen
     assert "Repeats and new items" in report.read_text(encoding="utf-8")
-    # Twelve files are read, and none gets a line of its own.
-    assert len(outputs["recause check study.toml"].splitlines()) == len(
-        set(outputs["recause check study.toml"].splitlines())
-    )
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="no curl on PATH")

@@ -36,9 +36,10 @@ def test_the_default_set_stops_hopeless_fits_and_naming_one_finishes_it(tmp_path
     monkeypatch.setattr("pipeline.config.profile.LARGE_LOG", 2500)
     week = (pl.col("time") // (7 * 86_400)).cast(pl.String)
     rows = order_log(users=150).with_columns(item=pl.col("item") + "-" + week)
-    study = write_study(tmp_path, {"time": "time"}, split={"period": "1d", "periods": 28})
+    tables = {"split": {"period": "2d", "periods": 4}, "evaluation": {"objective": "natural/ndcg@10"}}
+    study = write_study(tmp_path, {"time": "time"}, **tables)
     rows.write_csv(tmp_path / "log.csv")
-    study = recause.load_study(study, ["split.periods=4", "split.period=2d", "evaluation.objective=natural/ndcg@10"])
+    # In so small a catalogue, even chance has over a tenth of the leader's figure.
     monkeypatch.setattr("flows.training.SHARE_OF_THE_LEADER", 0.9)
     summary = recause.run(study, workspace=tmp_path / "workspace")
     stopped = {row["method"] for row in summary["methods"] if "was stopped after 5 epochs" in (row["reason"] or "")}

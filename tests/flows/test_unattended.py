@@ -60,7 +60,8 @@ def test_a_run_killed_in_each_stage_resumes_to_the_results_of_an_unbroken_one(un
         "report",
     ]
     for sign in [
-        *(f"stages/{kind}/*.partial" for kind in kinds),
+        # Not only `.partial`, since a short stage could come and go between two looks.
+        *(f"stages/{kind}/*" for kind in kinds),
         "mlartifacts/**/report.html",
         "mlartifacts/**/MLmodel",
     ]:
