@@ -11,7 +11,7 @@ from pipeline.training import factor_kernels as kernels
 from pipeline.training.batch import Batch
 from pipeline.training.compiled_sampling import CompiledNegatives
 from pipeline.training.model import FactorModel
-from pipeline.training.native import arrays, in_parallel, one_ahead
+from pipeline.training.native import in_parallel, one_ahead
 from pipeline.training.optimiser import BETAS, RowAdam
 from pipeline.training.step import Step
 
@@ -40,10 +40,10 @@ class CompiledStep(Step):
 
     def __call__(self, batch: Batch) -> Tensor:
         model, (count, width) = self._model, batch.items.shape
-        user_rows, user_starts = map(torch.from_numpy, kernels.group_users(batch.users.numpy(), model.data.users))
-        item_rows, item_starts, *cells = kernels.group_items(*arrays(batch.items, user_starts), model.data.items)
+        user_rows, user_starts = kernels.group_users(batch.users.numpy(), model.data.users)
+        item_rows, item_starts, *cells = kernels.group_items(batch.items.numpy(), user_starts, model.data.items)
         loss, extras = self._row_loss(batch)
-        user_extra, user_sides = self._sides(self._users, user_rows, extras)
+        user_extra, user_sides = self._sides(self._users, torch.from_numpy(user_rows), extras)
         item_extra, item_sides = self._sides(self._items, torch.from_numpy(item_rows), extras)
 
         # Fresh memory is slow to touch, so the room for the users' rows is kept from step to step.

@@ -163,32 +163,33 @@ def by_item(
         losses[group] = own * (length + _descend(items[1], rows[group], gradient_2, extra[group], own, adam)) / 2
 
 
-@compiled
 def group_users(users: Numbers, table_rows: int) -> tuple[Numbers, Numbers]:
     """The rows to move, and where each one's examples start. As in `lookup`, a small table moves whole."""
     if table_rows <= len(users):
         return np.arange(table_rows), np.searchsorted(users, np.arange(table_rows + 1))
-    starts = np.concatenate((np.zeros(1, np.int64), np.flatnonzero(users[1:] != users[:-1]) + 1))
+    starts = np.flatnonzero(np.diff(users, prepend=-1))
     return users[starts], np.append(starts, len(users))
 
 
-@compiled
 def group_items(
     batch: Numbers, user_starts: Numbers, table_rows: int
 ) -> tuple[Numbers, Numbers, NDArray[np.int32], Floats]:
     """The same for items. A place has its cell of the batch and its user's group; a row, its share in the penalty."""
-    width, free = batch.shape[1], np.zeros(table_rows, np.int32)
-    for item in batch.flat:
-        free[item] += 1
-    rows = np.arange(table_rows) if table_rows <= batch.size else np.flatnonzero(free)
-    starts, positives = np.zeros(len(rows) + 1, np.int64), np.bincount(batch[:, 0], minlength=table_rows)[rows]
-    for group, row in enumerate(rows):
-        starts[group + 1], free[row] = starts[group] + free[row], starts[group]
-    places = np.empty((batch.size, 2), np.int32)
+    counts = np.bincount(batch.ravel(), minlength=table_rows)
+    rows = np.arange(table_rows) if table_rows <= batch.size else np.flatnonzero(counts)
+    sizes, positives = counts[rows], np.bincount(batch[:, 0], minlength=table_rows)[rows]
+    starts, places = np.append(0, sizes.cumsum()), np.empty((batch.size, 2), np.int32)
+    counts[rows] = starts[:-1]
+    _sort_cells(batch, user_starts, counts, places)
+    return rows, starts, places, (positives + (sizes - positives) / (batch.shape[1] - 1)).astype(np.float32)
+
+
+@compiled
+def _sort_cells(batch: Numbers, user_starts: Numbers, free: Numbers, places: NDArray[np.int32]) -> None:
+    """A counting sort by item, in which `free` has each item's next place."""
     for group in range(len(user_starts) - 1):
         for example in range(user_starts[group], user_starts[group + 1]):
-            for column in range(width):
+            for column in range(batch.shape[1]):
                 item = batch[example, column]
-                places[free[item], 0], places[free[item], 1] = example * width + column, group
+                places[free[item], 0], places[free[item], 1] = example * batch.shape[1] + column, group
                 free[item] += 1
-    return rows, starts, places, (positives + (np.diff(starts) - positives) / (width - 1)).astype(np.float32)

@@ -1,4 +1,8 @@
-"""Compiling loops for a CPU, and running them on torch's number of threads."""
+"""Compiling loops for a CPU, and running them on torch's number of threads.
+
+numba takes seconds to compile each use of NumPy's sorts, masks or assignments to slices, and a new installation waits
+for that. So compiled code keeps to plain loops, and leaves the rest to its caller.
+"""
 
 import hashlib
 import os

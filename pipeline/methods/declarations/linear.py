@@ -77,6 +77,7 @@ def _ease(form: str, preset: Mapping[str, Any], about: str) -> list[Method[Any]]
             SparseEaseSettings,
             fit_in("ease_sparse"),
             memory=sparse_ease_bytes,
+            version=2,
             about=f"{about}, for a large catalogue",
         ),
     ]

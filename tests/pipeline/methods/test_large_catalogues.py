@@ -38,6 +38,16 @@ def test_ease_sparse_keeps_only_its_nearest_neighbours():
     assert ((sources - targets) % 4 == 0).all()
 
 
+@pytest.mark.parametrize("width", [1, 2, 7, 30])
+def test_each_items_neighbours_are_its_best_predictors_in_order(width):
+    random = torch.Generator().manual_seed(0)
+    x = torch.rand(40, 25, generator=random) * (torch.rand(40, 25, generator=random) < 0.2)
+    gram, whole = neighbourhoods.sparse_gram(x.to_sparse_csr(), width, "ease-sparse"), x.T @ x
+    worths, best = (whole / (whole.diagonal() + 20).sqrt()).fill_diagonal_(0).topk(min(width, 25))
+    assert gram.near[:, :25].tolist() == best.masked_fill(worths == 0, -1).tolist()
+    assert_close(gram.values[:, :25], whole.gather(1, best) * (worths > 0))
+
+
 def test_an_item_keeps_only_its_largest_weights():
     near = torch.tensor([[1], *[[0]] * 6, [-1]], dtype=torch.int32)
     weights = torch.tensor([0.5, 0.1, -0.9, 0.2, 0.3, 0.4, 0.0, 0.0])[:, None]
