@@ -1,14 +1,28 @@
-"""Multiplying matrices with the library that is faster on this processor."""
+"""Multiplying large matrices on a CPU, where torch's usual library, MKL, is slow on AMD's processors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
+
+_MANY_ROWS, _COLUMNS_AT_ONCE = 256, 512
+
+
+def times_transposed(rows: Tensor, columns: Tensor) -> Tensor:
+    """`rows @ columns.T`. On AMD, MKL takes up to twice as long over one wide product as over its blocks of columns."""
+    is_plain = rows.is_cpu and rows.dim() == 2 and not (rows.requires_grad or columns.requires_grad)
+    if not is_plain or len(rows) < _MANY_ROWS:
+        return rows @ columns.T
+    product = rows.new_empty(len(rows), len(columns))
+    for some, block in zip(columns.split(_COLUMNS_AT_ONCE), product.split(_COLUMNS_AT_ONCE, 1), strict=True):
+        torch.mm(rows, some.T, out=block)
+    return product
 
 
 @contextmanager
 def fastest_products() -> Iterator[None]:
-    """Torch multiplies with MKL, which on AMD with AVX-512 takes nearly three times as long as oneDNN.
+    """On AMD with AVX-512, MKL takes nearly three times as long as oneDNN.
 
     The public way to oneDNN is to allow it bfloat16. It takes that up only where there is AMX, which AMD lacks.
     """

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from .frozen import Frozen
+from .products import times_transposed
 from .query import Known, Query
 from .ragged import PADDING, Ragged
 
@@ -151,7 +152,7 @@ def powers(scores: Tensor, weights: Tensor | int = 1) -> Tensor:
 def dots(queries: Tensor, items: Tensor, candidates: Tensor | None) -> Tensor:
     """Dot products of `queries` (Q, d) or (Q, K, d) with item vectors: (Q, C) or (Q, K, C)."""
     if candidates is None:
-        return queries @ items.T
+        return times_transposed(queries, items)
     # Rows that share their candidates need only one copy of those vectors.
     if not candidates.stride(0):
         return queries @ items[candidates[0]].T

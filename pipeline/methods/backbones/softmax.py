@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.scoring.products import times_transposed
+
 
 class LogSumExp(torch.autograd.Function):
     """For each user, log Σ exp(u·v + offset) over the items. `cells` are rows and columns that get an `extra` term.
@@ -14,7 +16,7 @@ class LogSumExp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, u: Tensor, v: Tensor, offset: Tensor, cells: tuple[Tensor, Tensor], extra: Tensor) -> Tensor:
-        logits = torch.addmm(offset, u, v.T).index_put_(cells, extra, accumulate=True)
+        logits = times_transposed(u.detach(), v.detach()).add_(offset).index_put_(cells, extra, accumulate=True)
         largest = logits.amax(1, keepdim=True)
         weights = logits.sub_(largest).exp_()
         totals = weights.sum(1, keepdim=True)

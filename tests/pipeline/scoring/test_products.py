@@ -27,3 +27,9 @@ def test_a_processor_that_would_round_keeps_the_usual_library(monkeypatch):
     monkeypatch.setattr(products, "_keeps_every_digit", lambda: False)
     with products.fastest_products():
         assert SETTING.fp32_precision != "bf16"
+
+
+@pytest.mark.parametrize("columns", [1, 512, 1100])
+def test_a_product_in_blocks_is_the_whole_product(columns):
+    left, right = torch.randn(300 + columns, 9, generator=torch.Generator().manual_seed(0)).split([300, columns])
+    torch.testing.assert_close(products.times_transposed(left, right), left @ right.T)
