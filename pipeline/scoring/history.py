@@ -135,6 +135,8 @@ class History(Frozen):
         """Each user's first click on each item, with the marks of all their clicks on it."""
         if not self.may_repeat:
             return self
+        if self.moments.is_cpu and self._is_first.all():
+            return replace(self, may_repeat=False)
         return replace(self, marks=self._pair_marks, may_repeat=False).only(self._is_first)
 
     @cached_property
@@ -162,7 +164,7 @@ class History(Frozen):
         pair = ((self.items.rows << 32) + self.items.values).unique(return_inverse=True)[1]
         return clicks.scatter_reduce(0, pair, clicks, "amin", include_self=False)[pair]
 
-    @property
+    @cached_property
     def _is_first(self) -> Tensor:
         return self._first == torch.arange(len(self.moments), device=self.moments.device)
 

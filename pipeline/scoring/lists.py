@@ -20,6 +20,7 @@ _REUSED_CELLS = 8_000_000
 _CARD_BYTES_PER_CELL = 512
 _MOST_CARD_CELLS = 2**26
 _GROUP = 16
+_FEW_CELLS = 2**16
 _USUAL_TIE = 256
 # Hashing takes many passes, so its rows should stay in the cache.
 _HASHED_AT_ONCE = 2**18
@@ -137,9 +138,11 @@ def _best_columns(scores: Tensor, users: Tensor, candidates: Tensor | None, k: i
         return users[rows], None if candidates is None else candidates[rows]
 
     width = scores.shape[1]
-    values, columns = largest(scores, min(depth, width))
-    best, is_finite = _break_ties(values, columns, users, candidates, k), (values < torch.inf).all(1)
-    is_unsettled = ~is_finite
+    values, columns = (torch.topk if scores.numel() < _FEW_CELLS else largest)(scores, min(depth, width))
+    is_finite = (values < torch.inf).all(1)
+    if scores.is_cpu and is_finite.all() and (values[:, 1:] < values[:, :-1]).all():
+        return columns[:, :k]
+    best, is_unsettled = _break_ties(values, columns, users, candidates, k), ~is_finite
     if depth < width:
         is_unsettled |= (values[:, k - 1] == values[:, -1]) & (values[:, -1] > -torch.inf)
     # One question covers both rare cases, so a chunk that has neither waits for the device only here.

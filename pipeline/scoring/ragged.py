@@ -1,6 +1,7 @@
 """A list of lists, held as two tensors."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import accumulate, chain
 from typing import Self
 
@@ -11,6 +12,8 @@ from torch.nn.functional import embedding_bag
 from .frozen import Frozen
 
 PADDING = -1
+# Up to this many values, a list of lists keeps the row of each. Those of a whole log would take too much memory.
+_FEW_VALUES = 2**20
 
 
 def spanned(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,7 +45,7 @@ class Ragged(Frozen):
     def from_sorted(cls, rows: Tensor, values: Tensor, count: int) -> Self:
         return cls(torch.searchsorted(rows, torch.arange(count + 1, device=rows.device)), values)
 
-    @property
+    @cached_property
     def sizes(self) -> Tensor:
         """The length of every row."""
         return self.offsets.diff()
@@ -50,6 +53,13 @@ class Ragged(Frozen):
     @property
     def rows(self) -> Tensor:
         """The row of every value."""
+        return self._kept_rows if len(self.values) <= _FEW_VALUES else self._rows()
+
+    @cached_property
+    def _kept_rows(self) -> Tensor:
+        return self._rows()
+
+    def _rows(self) -> Tensor:
         return torch.repeat_interleave(self.sizes, output_size=len(self.values))
 
     def lengths(self, rows: Tensor) -> Tensor:
@@ -57,6 +67,10 @@ class Ragged(Frozen):
 
     def places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Where in `values` each value of these rows is, beside the index in `rows` that it belongs to."""
+        if len(rows) == 1 and rows.is_cpu and (row := int(rows)) != PADDING:
+            # One request at a time is the usual case in a server, where each call into torch counts.
+            places = torch.arange(*self.offsets[row : row + 2].tolist(), device=rows.device)
+            return torch.zeros_like(places), places
         return spanned(self.offsets[rows], self.lengths(rows))
 
     def pairs(self, rows: Tensor) -> tuple[Tensor, Tensor]:

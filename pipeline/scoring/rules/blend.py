@@ -15,6 +15,8 @@ from .counts import ItemValues, Popularity
 PENALTY = "popularity_penalty"
 # With more seen items than this in a chunk, looking them all up costs more than one product with the catalogue.
 _MOST_SEEN = 2**15
+# So few scores cost less than the calls that standardise them, so all members share those calls.
+_FEW_CELLS = 2**18
 
 
 class Blend(Scorer):
@@ -56,14 +58,21 @@ class Blend(Scorer):
         return torch.stack(terms).sum(0) if terms else None
 
     def _terms(self, query: Query, candidates: Tensor | None) -> Iterator[Tensor]:
-        for member, weight in zip(self.members, self.weights, strict=True):
-            yield standardised(member, query, candidates, weight)
+        if (
+            candidates is None
+            and query.users.is_cpu
+            and len(query) * query.known.items * len(self.members) <= _FEW_CELLS
+        ):
+            centred, _, scale = _over_the_catalogue(torch.stack([each.score(query) for each in self.members]), query)
+            return iter(centred.mul_(scale * scale.new_tensor(self.weights)[:, None, None]))
+        pairs = zip(self.members, self.weights, strict=True)
+        return (standardised(member, query, candidates, weight) for member, weight in pairs)
 
 
 def standardised(scorer: Scorer, query: Query, candidates: Tensor | None, weight: float = 1.0) -> Tensor:
     """Scores with mean 0 and this deviation over each query's unseen catalogue."""
     if candidates is None and not isinstance(scorer, ItemValues):
-        centred, _, scale = _over_the_catalogue(scorer, query)
+        centred, _, scale = _over_the_catalogue(scorer.score(query), query)
         return centred.mul_(scale * weight)
     mean, scale = _mean_and_scale(scorer, query)
     return scorer.score(query, candidates).sub_(mean).mul_(scale * weight)
@@ -80,7 +89,7 @@ def _mean_and_scale(scorer: Scorer, query: Query) -> tuple[Tensor, Tensor]:
     seen, unseen = query.seen.padded(), _unseen(query)
     is_worth_it = query.known.items > LARGE_CATALOGUE and seen.numel() <= _MOST_SEEN
     if (totals := scorer.totals(query) if is_worth_it or isinstance(scorer, ItemValues) else None) is None:
-        _, mean, scale = _over_the_catalogue(scorer, query)
+        _, mean, scale = _over_the_catalogue(scorer.score(query), query)
         return mean[inverse], scale[inverse]
     mean, square = ((totals - powers(scorer.score(query, seen).masked_fill_(seen == PADDING, 0))) / unseen).split(1, 1)
     variance = square - mean.square()
@@ -88,13 +97,19 @@ def _mean_and_scale(scorer: Scorer, query: Query) -> tuple[Tensor, Tensor]:
     return mean.float()[inverse], _scale(mean, deviation).float()[inverse]
 
 
-def _over_the_catalogue(scorer: Scorer, query: Query) -> tuple[Tensor, Tensor, Tensor]:
-    """The scores less their mean, that mean, and the factor that gives them a deviation of 1."""
-    scores, at, unseen = scorer.score(query), (query.seen.rows, query.seen.values), _unseen(query)
-    seen_scores, zero = scores[at], scores.new_zeros(())
-    mean = scores.index_put_(at, zero).sum(1, keepdim=True) / unseen
-    deviation = scores.sub_(mean).index_put_(at, zero).norm(dim=1, keepdim=True) / unseen.sqrt()
-    return scores.index_put_(at, seen_scores - mean[at[0], 0]), mean, _scale(mean, deviation)
+def _over_the_catalogue(scores: Tensor, query: Query) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores less their mean, in place; that mean; and the factor that gives them a deviation of 1.
+
+    The scores may be one scorer's, or a stack of several.
+    """
+    seen, unseen = (..., query.seen.rows, query.seen.values), _unseen(query)
+    of_seen, zero = scores[seen], scores.new_zeros(())
+    scores[seen] = zero
+    mean = scores.sum(-1, keepdim=True) / unseen
+    scores.sub_(mean)[seen] = zero
+    deviation = torch.linalg.vector_norm(scores, dim=-1, keepdim=True) / unseen.sqrt()
+    scores[seen] = of_seen - mean[..., query.seen.rows, 0]
+    return scores, mean, _scale(mean, deviation)
 
 
 def _unseen(query: Query) -> Tensor:

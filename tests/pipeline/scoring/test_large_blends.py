@@ -65,3 +65,12 @@ def test_candidates_get_their_scores_in_the_catalogue_without_it_being_scored(
         assert rows.pop()["item_id"] == CANDIDATES[-1]
     expected = [whole[row["item_id"]] for row in rows]
     assert [row["score"] for row in rows] == pytest.approx(expected, rel=tolerance, abs=tolerance)
+
+
+def test_members_that_are_standardised_together_score_as_they_do_one_by_one(monkeypatch):
+    model = large_blend(nonlinear=True, stand_ins=2)
+    query, parts = model.known.query(torch.tensor([0])), []
+    for cells in (0, 3 * ITEMS):
+        monkeypatch.setattr("pipeline.scoring.rules.blend._FEW_CELLS", cells)
+        parts.append(model.scorer.explain(query) | {"all": model.scorer.score(query)})
+    torch.testing.assert_close(*parts, atol=1e-4, rtol=1e-4)
