@@ -15,12 +15,12 @@ from flows.mlflow.steering import Steering
 from flows.mlflow.store import open_store
 from flows.mlflow.tracking import Tracker
 from flows.summary import RunSummary, artifact_key, as_markdown
-from flows.task_graph import task_graph, work_side_by_side
+from flows.task_graph import side_by_side, task_graph
 from flows.training import combined, trained
 from pipeline.config import progress
 from pipeline.dataset.assembly import assemble
 from pipeline.fitting.budget import Budget
-from pipeline.fitting.plan import MethodChoice, plan_for
+from pipeline.fitting.plan import MethodChoice, plan_for, suit_threads
 from pipeline.fitting.tuning import Tuning
 from pipeline.selection.leaderboard import features_needed, leaderboard_of, require_a_model
 from pipeline.storage.atomic import write_json
@@ -46,20 +46,19 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     dataset = tasks.record_periods(job, dataset, features)
 
     budget = _budget(job, choice.minutes) if choice.minutes else None
-    if not budget and plan.suits_threads(dataset):
-        work_side_by_side(job.device)
-    tuning = tasks.tune(job, dataset, plan.specs) if job.study.tuning.trials else Tuning()
-    tracker.log_trials(dataset, plan.specs, tuning)
-    by_label = {run.label: tracker.logged(dataset, run) for run in trained(job, dataset, plan, tuning, recipe, budget)}
-    runs = [by_label[spec.label] for spec in plan.specs]
-    require_a_model(runs)
-    runs += [tracker.logged(dataset, run) for run in combined(job, dataset, plan, runs, budget)]
+    with side_by_side(job.device, wanted=not (budget or dataset.profile.large) and suit_threads(dataset, plan.specs)):
+        tuning = tasks.tune(job, dataset, plan.specs) if job.study.tuning.trials else Tuning()
+        tracker.log_trials(dataset, plan.specs, tuning)
+        ended = {run.label: tracker.logged(dataset, run) for run in trained(job, dataset, plan, tuning, recipe, budget)}
+        runs = [ended[spec.label] for spec in plan.specs]
+        require_a_model(runs)
+        runs += [tracker.logged(dataset, run) for run in combined(job, dataset, plan, runs, budget)]
     rival = tracker.logged(dataset, tasks.train_incumbent(job, dataset, plan, recipe, runs)) if recipe else None
 
     board = leaderboard_of(plan, runs, rival)
     # Measuring takes little memory, and runs no code of a plug-in's.
-    work_side_by_side(job.device)
-    results = tasks.evaluate(job, dataset, board)
+    with side_by_side(job.device):
+        results = tasks.evaluate(job, dataset, board)
     outcome = tasks.select_champion(job, results, board, incumbent, records.reads(registry))
     model = tasks.refit(job, outcome)
     report = tasks.report(job, outcome)

@@ -39,9 +39,8 @@ _RECORDING_SECONDS = 20
 
 @dataclass
 class TaskGraph:
-    """The finished tasks of one flow run, by their stage's function. `stack` is closed when the run ends."""
+    """The finished tasks of one flow run, by their stage's function, and what runs them side by side."""
 
-    stack: ExitStack
     cluster: TaskRunner[Any] | None = None
     threads: ThreadPoolExecutor | None = None
     states: dict[Callable[..., Any], list[State[Any]]] = field(default_factory=dict)
@@ -103,7 +102,7 @@ def task_graph(dask: str | None, device: str = "cpu", *, server_stops: bool) -> 
         server_stops: Whether Prefect's server stops when the run ends, and so has to be waited for.
     """
     with ExitStack() as stack:
-        graph = TaskGraph(stack, stack.enter_context(_dask_runner(dask, device)) if dask else None)
+        graph = TaskGraph(stack.enter_context(_dask_runner(dask, device)) if dask else None)
         stack.callback(_graph.reset, _graph.set(graph))
         stack.enter_context(fastest_products())
         if server_stops:
@@ -115,17 +114,21 @@ def has_cluster() -> bool:
     return _graph.get().cluster is not None
 
 
-def work_side_by_side(device: str) -> None:
-    """From now on, give each of two threads half of the cores, and a piece of work of its own.
+@contextmanager
+def side_by_side(device: str, *, wanted: bool = True) -> Iterator[None]:
+    """Inside this block, each of two threads has half of the cores, and a piece of work of its own.
 
     Many calls into torch are too short to share among cores, or use only one. A third thread would wait for the GIL.
     """
     graph, cores = _graph.get(), torch.get_num_threads()
-    if not (graph.cluster or graph.threads) and device == "cpu" and cores > 1:
-        # A thread takes on the number that was set last, so the run's own thread must end by setting it again.
-        graph.stack.callback(torch.set_num_threads, cores)
-        graph.threads = ThreadPoolExecutor(2, "recause", torch.set_num_threads, (cores // 2,))
-        graph.stack.callback(graph.threads.shutdown, wait=False, cancel_futures=True)
+    with ExitStack() as stack:
+        if wanted and not (graph.cluster or graph.threads) and device == "cpu" and cores > 1:
+            # A thread takes on the number that was set last, so the run's own thread must end by setting it again.
+            stack.callback(torch.set_num_threads, cores)
+            graph.threads = ThreadPoolExecutor(2, "recause", torch.set_num_threads, (cores // 2,))
+            stack.callback(setattr, graph, "threads", None)
+            stack.callback(graph.threads.shutdown, wait=False, cancel_futures=True)
+        yield
 
 
 def _here(calls: Sequence[Callable[[], T]]) -> Iterator[T]:

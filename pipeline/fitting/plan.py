@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypedDict
 from pydantic import Field
 
 from pipeline.config.errors import InputError, suggest
-from pipeline.config.profile import Profile
+from pipeline.config.profile import VERY_LARGE_LOG, Profile
 from pipeline.config.settings import Settings
 from pipeline.config.study import Study
 from pipeline.config.study_file import DEFAULT_METHODS
@@ -88,11 +88,12 @@ class Plan:
     causal: dict[str, Method[Any]]
     is_default: bool = False
 
-    def suits_threads(self, dataset: Dataset) -> bool:
-        """Whether two fits may share a process. A plug-in may not allow it, and a large log has no memory to spare."""
-        are_ours = all(spec.method is BUILT_IN.get(spec.method.name) for spec in self.specs)
-        largest = max(spec.method.memory(dataset.profile, spec.settings) for spec in self.specs)
-        return are_ours and not dataset.profile.large and not shortfall(2 * largest)
+
+def suit_threads(dataset: Dataset, specs: Sequence[MethodSpec]) -> bool:
+    """Whether two of these fits may share a process. A plug-in may not allow it, and both need room."""
+    are_ours = all(spec.method is BUILT_IN.get(spec.method.name) for spec in specs)
+    largest = max((spec.method.memory(dataset.profile, spec.settings) for spec in specs), default=0)
+    return are_ours and dataset.profile.clicks <= VERY_LARGE_LOG and not shortfall(2 * largest)
 
 
 def plan_methods(

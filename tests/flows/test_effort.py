@@ -1,4 +1,4 @@
-"""How a run spends its time: hopeless fits are stopped, and a small log's fits share two threads."""
+"""How a run spends its time: hopeless fits are stopped, and fits share two threads."""
 
 import threading
 
@@ -48,6 +48,29 @@ def test_the_default_set_stops_hopeless_fits_and_naming_one_finishes_it(tmp_path
     assert any("were stopped" in sentence for sentence in summary["warnings"])
     named = recause.run(study, workspace=tmp_path / "workspace", methods=["trending", "dice"])
     assert "dice" in {row["method"] for row in named["results"]}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("with_prefect")
+def test_on_a_large_log_only_the_fits_by_gradient_share_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.config.profile.LARGE_LOG", 100)
+    study, threads, train = write_study(tmp_path, {}), {}, leaderboard.train_method
+    shop_log().write_csv(tmp_path / "log.csv")
+
+    def noting(job, dataset, spec):
+        threads[spec.label] = threading.current_thread()
+        return train(job, dataset, spec)
+
+    monkeypatch.setattr(leaderboard, "train_method", noting)
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(2)
+        recause.run(study, workspace=tmp_path / "workspace")
+    finally:
+        torch.set_num_threads(before)
+    assert threads["ease"] is threads["ease-rescaled"] is threading.current_thread()
+    assert len({threads[name] for name in ("mf", "two-tower", "mf-pnsm", "dice")}) == 2
+    assert list(threads)[-1] == "mf-penalised"
 
 
 @pytest.mark.usefixtures("with_prefect")
