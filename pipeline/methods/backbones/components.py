@@ -15,5 +15,10 @@ def principal_components(data: TrainingData, names: Sequence[str], count: int) -
         present = feature.present[:, None]
         centred.append((feature.vectors - feature.vectors.sum(0) / present.sum().clamp(min=1)) * present)
     x = torch.cat(centred, 1)
-    x = x @ torch.linalg.eigh((x.T @ x).double()).eigenvectors[:, -count:].float()
+    if len(x) < x.shape[1]:
+        # With fewer items than columns, the items' own Gram matrix gives the same components far sooner.
+        variances, vectors = torch.linalg.eigh(x.double() @ x.double().T)
+        x = (vectors * variances.clamp(min=0).sqrt())[:, -count:].float()
+    else:
+        x = x @ torch.linalg.eigh((x.T @ x).double()).eigenvectors[:, -count:].float()
     return x / x.square().sum(1).mean().sqrt().clamp(min=1e-6)

@@ -11,6 +11,7 @@ from benchmarks.common import compare, ready_to_train
 from benchmarks.funnel import oracle
 from benchmarks.planted_bias import FIGURE, WORLDS
 from pipeline.dataset import tensors
+from pipeline.methods.backbones.components import principal_components
 from pipeline.methods.declarations.funnel import FunnelSettings
 from pipeline.methods.funnel import fit
 from pipeline.scoring.recommender import FILE_NAME, Recommender
@@ -18,7 +19,19 @@ from pipeline.selection.refit import refit_winner
 from pipeline.simulator.files import write_world
 from pipeline.simulator.world import Population
 from pipeline.training import MAIN, FitContext
+from pipeline.training.data import Feature
+from tests.planted import ITEMS, checkerboard
 from tests.studies import job_in, job_of, shop_log, write_study
+
+
+@pytest.mark.parametrize("columns", [12, 50])
+def test_the_components_are_the_leading_ones_of_narrow_and_of_wide_features(columns):
+    x = torch.randn(ITEMS, columns, generator=torch.Generator().manual_seed(0))
+    data = replace(checkerboard()[0], features={"f": Feature(x, torch.ones(ITEMS, dtype=torch.bool))})
+    found, (u, s, _) = principal_components(data, ["f"], 3), torch.linalg.svd(x - x.mean(0))
+    wanted = u[:, :3] * s[:3] / (s[:3].square().sum() / ITEMS).sqrt()
+    assert 12 < ITEMS < 50
+    torch.testing.assert_close(found @ found.T, wanted @ wanted.T, atol=1e-3, rtol=0)
 
 
 def fitted(folder, rows, log, **settings):
