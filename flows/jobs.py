@@ -127,7 +127,7 @@ def _ready(
             with suppress(InputError, OSError):
                 _alert_outside_a_flow(job, "FAILED", str(error))
             raise
-        with prefect_api(workspace, meanwhile=partial(_warm_up, workspace)) as api:
+        with prefect_api(workspace, meanwhile=partial(_warm_up, study, workspace)) as api:
             yield replace(job, device=chosen_device()), api.is_ours
 
 
@@ -142,11 +142,13 @@ def _alert_outside_a_flow(job: Job, event: Literal["FAILED", "DECIDED"], message
             alerts.Alerter.of(job.study).send(getattr(alerts, event), message)
 
 
-def _warm_up(workspace: Workspace) -> None:
-    """Importing the flow and creating the store take about as long as Prefect takes to start."""
+def _warm_up(study: Study, workspace: Workspace) -> None:
+    """What can be done while Prefect starts. That takes longest in a new workspace, where no media is encoded yet."""
     import flows.study_flow  # noqa: F401
     from flows.mlflow.store import open_store
+    from pipeline.features.stage import import_encoders_if_new
 
+    import_encoders_if_new(study, workspace)
     # A user's store may be down, and is first tried in the flow, where a failure raises an alert.
     if not os.environ.get("MLFLOW_TRACKING_URI"):
         with suppress(InputError, OSError):

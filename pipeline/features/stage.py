@@ -11,20 +11,22 @@ from numpy.typing import NDArray
 
 from data_contracts import Col, schemas, store
 from pipeline.config.findings import Finding
+from pipeline.config.study import Study
 from pipeline.features.cache import VectorCache
 from pipeline.features.media_files import load_vector, raise_unless_the_files_fault
-from pipeline.features.sources import Material, encoder_of, gap_findings, gather, require_coverage
+from pipeline.features.sources import DEFAULT_ENCODERS, Material, encoder_of, gap_findings, gather, require_coverage
 from pipeline.features.tabular import tag_vectors
 from pipeline.ingest.tables import Tables
 from pipeline.sources.remote import File, here
 from pipeline.storage.digests import digest_of
 from pipeline.storage.file_digests import file_digests, rereading, watch
 from pipeline.storage.job import Executor, Job, in_turn
-from pipeline.storage.workspace import Record, Stage
+from pipeline.storage.workspace import Record, Stage, Workspace
 
 SHARD_ITEMS = 2048
 # Raise it when the same encoder comes to give other vectors.
 _CACHE_VERSION = 2
+_VECTORS = "cache/vectors"
 
 Vectors = dict[str, NDArray[np.float32]]
 
@@ -47,6 +49,13 @@ class Features:
 def build_features(job: Job, tables: Tables, names: Collection[str], executor: Executor = in_turn) -> Features:
     """A vector per item for each of these features. Only media that no earlier run has seen is encoded."""
     return Features({name: _feature_stage(job, tables, name, executor) for name in job.study.features if name in names})
+
+
+def import_encoders_if_new(study: Study, workspace: Workspace) -> None:
+    """Their libraries take seconds to import. Where vectors have been kept, they may not be needed at all."""
+    has_media = any(spec.kind in DEFAULT_ENCODERS for spec in study.features.values())
+    if has_media and not (workspace.root / _VECTORS).exists():
+        import sentence_transformers  # noqa: F401
 
 
 @rereading
@@ -98,7 +107,7 @@ def _cache_for(job: Job, name: str) -> VectorCache | None:
         revision = revision_of(kind, encoder)
     pixels, identity = job.study.features[name].pixels, [kind, revision, None if isinstance(encoder, Path) else encoder]
     name = digest_of([_CACHE_VERSION, *identity, *filter(None, [pixels])])
-    return VectorCache(job.workspace.root / "cache" / "vectors" / name, kind, str(encoder), revision, pixels)
+    return VectorCache(job.workspace.root / _VECTORS / name, kind, str(encoder), revision, pixels)
 
 
 def _encoded(
