@@ -9,17 +9,16 @@ import shutil
 import subprocess
 import sys
 import time
-import tomllib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import polars as pl
 
-from benchmarks.common import write_study
-from benchmarks.dice_table import movielens_study
+from benchmarks.dice_table import default_study
 from benchmarks.live_feed import globo_study
 from benchmarks.measuring import print_table
 from benchmarks.serving import milliseconds
@@ -35,7 +34,10 @@ def timed(code: Path, folder: Path, *words: object) -> tuple[float, str]:
     """The seconds and the output of `python -m`, with the packages of this checkout."""
     folder.mkdir(parents=True, exist_ok=True)
     started, command = time.perf_counter(), [sys.executable, "-m", *map(str, words)]
-    done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(code)}, stdout=subprocess.PIPE)
+    # As after an installation, numba has compiled nothing, whatever was measured before.
+    with TemporaryDirectory() as compiled:
+        env = os.environ | {"PYTHONPATH": str(code), "NUMBA_CACHE_DIR": compiled}
+        done = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE)
     if done.returncode:
         print(done.stdout.decode()[-3000:], file=sys.stderr)
     done.check_returncode()
@@ -76,9 +78,12 @@ def check(data: Path, code: Path, folder: Path) -> Figures:
 
 
 def movielens(matrix: Path, code: Path, folder: Path) -> Figures:
-    keys = tomllib.loads(movielens_study(matrix, folder).read_text(encoding="utf-8"))
-    study = write_study(folder, keys | {"methods": {}})
-    return whole_run(code, folder, "run", study) | requests(code, folder, keys["name"])
+    return whole_run(code, folder, "run", default_study(matrix, folder)) | requests(code, folder, "ml10m")
+
+
+def two_minutes(matrix: Path, folder: Path) -> Figures:
+    """The earlier release has no such flag."""
+    return whole_run(folder.with_name("now"), folder, "run", default_study(matrix, folder), "--minutes", 2)
 
 
 def globo(clicks: Path, code: Path, folder: Path) -> Figures:
@@ -103,7 +108,7 @@ def main() -> None:
     folder = given.folder.resolve()
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    # Both sides are as if just installed: they have their bytecode, and numba has compiled nothing.
+    # An installed package has its bytecode.
     for side, commit in (("before", given.commit), ("now", "HEAD")):
         subprocess.run(["git", "archive", "--output", folder / f"{side}.tar", commit], cwd=HERE, check=True)
         shutil.unpack_archive(folder / f"{side}.tar", folder / side)
@@ -122,6 +127,8 @@ def main() -> None:
             yield from ([f"{name}, {key}", before[key], now[key], now[key] / before[key]] for key in before)
 
     print_table(["Measure", given.commit, "Now", "Ratio"], rows())
+    if given.matrix:
+        print_table(["With --minutes 2", "Now"], two_minutes(given.matrix.resolve(), folder / "minutes").items())
 
 
 if __name__ == "__main__":

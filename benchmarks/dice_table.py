@@ -1,6 +1,7 @@
 """DICE's table: Recall@20 on the authors' MovieLens-10M, under the intervened split and the paper's averaging."""
 
 import argparse
+import tomllib
 from pathlib import Path
 
 import polars as pl
@@ -49,6 +50,12 @@ def movielens_study(matrix: Path, folder: Path) -> Path:
         "methods": methods,
     }
     return write_study(folder, study)
+
+
+def default_study(matrix: Path, folder: Path) -> Path:
+    """The same protocol, with the default set of methods."""
+    keys = tomllib.loads(movielens_study(matrix, folder).read_text(encoding="utf-8"))
+    return write_study(folder, keys | {"methods": {}})
 
 
 class Protocol:

@@ -6,14 +6,12 @@ import shutil
 import subprocess
 import sys
 import time
-import tomllib
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from benchmarks.common import write_study
-from benchmarks.dice_table import movielens_study
+from benchmarks.dice_table import default_study
 from benchmarks.live_feed import globo_study
 from benchmarks.measuring import print_table
 
@@ -57,8 +55,7 @@ def main() -> None:
     arguments = parser.parse_args()
     shutil.rmtree(arguments.folder, ignore_errors=True)
     if arguments.matrix:
-        keys = tomllib.loads(movielens_study(arguments.matrix, arguments.folder / "ml10m").read_text(encoding="utf-8"))
-        report("MovieLens-10M", write_study(arguments.folder / "ml10m", keys | {"methods": {}}))
+        report("MovieLens-10M", default_study(arguments.matrix, arguments.folder / "ml10m"))
     if arguments.globo:
         shutil.copytree(arguments.globo, arguments.folder / "globo" / "clicks")
         report("Globo", globo_study(arguments.folder / "globo"))
