@@ -1,11 +1,15 @@
 """Imports only pytest and the standard library, so that `tests/gpu` runs on a bare GPU host."""
 
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
 import flows  # noqa: F401 (turns telemetry off)
+
+# As in the `recause` command, the collector would otherwise keep going through the million objects of the imports.
+gc.set_threshold(100_000)
 
 # Tests run side by side, and must never reach the servers of whoever runs them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -22,7 +22,8 @@ from pipeline.fitting.recipe import Recipe
 from pipeline.methods.registry import Methods
 from tests.released import store as archive
 
-pytestmark = pytest.mark.xdist_group("released")
+# Each worker starts its own Prefect server, so the quick tests that need one share a worker.
+QUICK = pytest.mark.xdist_group("flows")
 
 FIRST, SECOND = "f7dca95", "67537e2"
 FIRST_RULES = "ItemScores ItemToItem Dot VisualEffect ExposureEffect FrontDoor Interests Reranked Blend"
@@ -33,7 +34,7 @@ VERSIONS = {"answers": 1, "refreshed": 2}
 
 def cases(release, quick):
     """Every rule of a release, with all but the `quick` ones marked slow."""
-    return [pytest.param(release, rule, marks=[] if rule in quick else pytest.mark.slow) for rule in RULES[release]]
+    return [pytest.param(release, rule, marks=QUICK if rule in quick else pytest.mark.slow) for rule in RULES[release]]
 
 
 @pytest.fixture(scope="module")
@@ -181,9 +182,9 @@ def test_its_tables_of_views_open():
 @pytest.mark.parametrize(
     ("release", "rule"),
     [
-        (FIRST, "Blend"),
+        pytest.param(FIRST, "Blend", marks=QUICK),
         *(pytest.param(FIRST, rule, marks=pytest.mark.slow) for rule in ("ItemToItem", "Reranked", "Interests")),
-        (SECOND, "Blend"),
+        pytest.param(SECOND, "Blend", marks=QUICK),
         *(pytest.param(SECOND, rule, marks=pytest.mark.slow) for rule in ("Penalised", "Reranked", "Interests")),
     ],
 )
@@ -202,7 +203,7 @@ def test_the_next_run_carries_on_from_its_champion(rule, expected):
 @pytest.mark.parametrize(
     ("release", "name", "methods", "users"),
     [
-        (FIRST, "Blend", ["popularity", "ease", "mf", "blend"], 40),
+        pytest.param(FIRST, "Blend", ["popularity", "ease", "mf", "blend"], 40, marks=QUICK),
         pytest.param(SECOND, "Served", ["ease"], 60, marks=pytest.mark.slow),
     ],
 )
