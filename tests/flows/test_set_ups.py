@@ -204,6 +204,8 @@ def test_a_signal_ends_a_run_and_its_server_and_the_next_run_works(state, stop, 
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: stuck\nVersion: 1.0\n")
     (package / "entry_points.txt").write_text("[recause.methods]\nstuck = stuck:STUCK\n")
     (tmp_path / "stuck.py").write_text(STUCK)
+    # A shell starts a background job deaf to Ctrl-C, and the run would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sign = {"starting": "workspace/prefect-server.log", "migrating": "workspace/prefect/prefect.db"}.get(state, state)
     with running(tmp_path, "recause", "run", shop_in(tmp_path), "--methods", "stuck") as run:
         (server,) = until(lambda: (tmp_path / sign).exists() and servers_of(run), run, pause=0.05)
