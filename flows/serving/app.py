@@ -55,7 +55,7 @@ def build_app(follower: Follower, options: ServerOptions) -> FastAPI:
     app.add_middleware(Counted, metrics)
 
     def refuses(client: str) -> bool:
-        if is_full := desk.workers.is_full:
+        if is_full := not desk.lets_in():
             metrics.note(client, "POST", ROUTE, 503, 0.0)
         return is_full
 

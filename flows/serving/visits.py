@@ -19,6 +19,8 @@ from pipeline.scoring.request import Request
 
 # nginx's status for a client that has left. Nobody receives it, but the metrics count it.
 ABANDONED = 499
+# The event loop alone needs about the longest wait for so many.
+MOST_ARRIVALS = 128
 _MOST_BYTES_HELD = 16 * MOST_BYTES
 _SMALL_BODY = 2**14
 
@@ -27,7 +29,20 @@ class Desk:
     """What the requests in progress share: the workers, and a limit on the bytes that they hold."""
 
     def __init__(self) -> None:
-        self.workers, self.bytes_held = Workers(), 0
+        self.workers, self.bytes_held, self._arrivals = Workers(), 0, 0
+
+    def lets_in(self) -> bool:
+        """Whether there is room for a request that has just arrived.
+
+        Those that arrive in one turn of the event loop reach the workers' queue only later. Unless they are counted
+        here, a flood is let in whole, and parsed until all of its clients have left.
+        """
+        if self.workers.is_full or self._arrivals >= MOST_ARRIVALS:
+            return False
+        if not self._arrivals:
+            asyncio.get_running_loop().call_soon(setattr, self, "_arrivals", 0)
+        self._arrivals += 1
+        return True
 
     @contextmanager
     def visit(self, http: HttpRequest) -> Iterator["Visit"]:

@@ -1,5 +1,6 @@
 """The server under too many, too slow and vanishing clients."""
 
+import http.client
 import json
 import logging
 import socket
@@ -24,7 +25,7 @@ from benchmarks.overload import flood
 from flows.mlflow.editions import Edition, edition_of
 from flows.mlflow.registry import Registry
 from flows.mlflow.steering import Steering
-from flows.serving import connections, served_log
+from flows.serving import connections, page, served_log, visits
 from flows.serving.app import ServerOptions, build_app
 from flows.serving.follower import Live, Loaded
 from flows.serving.served_log import ServedLog
@@ -82,6 +83,13 @@ def connect(client, first_bytes=b""):
     return connection
 
 
+def status_on(connection):
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        response.read()
+        return response.status
+
+
 def is_closed_in_the_end(connection):
     with suppress(ConnectionError):
         while connection.recv(2**16):
@@ -116,6 +124,22 @@ def test_under_ten_times_its_load_it_refuses_at_once_and_logs_only_what_it_sent(
     assert (outcome.statuses.keys(), set(outcome.health)) == ({200, 503}, {200})
     assert outcome.statuses[503] > 5 * outcome.statuses[200] > 100
     assert set(pl.read_parquet(tmp_path).drop_nulls("user_id")["request_id"]) == outcome.received
+
+
+def test_requests_that_pile_up_unread_are_refused_though_the_workers_are_idle(monkeypatch):
+    monkeypatch.setattr(visits, "MOST_ARRIVALS", 4)
+    stalled, go_on, response = threading.Event(), threading.Event(), page.response
+    monkeypatch.setattr(page, "response", lambda: stalled.set() or (go_on.wait(60) and response()))
+    with serving() as client, ExitStack() as stack:
+        crowd = [stack.enter_context(connect(client, b"GET /health HTTP/1.1\r\nHost: here\r\n\r\n")) for _ in range(7)]
+        assert [status_on(each) for each in crowd] == [200] * 7
+        stack.enter_context(connect(client, b"GET / HTTP/1.1\r\nHost: here\r\n\r\n"))
+        stalled.wait(60)
+        for each in crowd:
+            each.sendall(HEAD % 2 + b"\r\n{}")
+        go_on.set()
+        assert Counter(map(status_on, crowd)) == {200: 4, 503: 3}
+        assert client.post("/recommend", json={}).status_code == 200
 
 
 def test_a_refusal_skips_exactly_its_own_body_and_the_connection_goes_on(monkeypatch):
