@@ -85,7 +85,6 @@ def run_fit(
     context = FitContext(
         seed=seed,
         validator=validated if validator else None,
-        randomised=criterion.objective.view == Views.RANDOMISED,
         label=spec.label,
         checkpoints=folder / CHECKPOINTS,
         prune=prune,

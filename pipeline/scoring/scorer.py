@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 from .frozen import Frozen
 from .products import times_transposed
 from .query import Known, Query
-from .ragged import PADDING, Ragged
+from .ragged import PADDING
 
 # Above this many items, a figure about all of a query's scores may be estimated from a sample of them.
 LARGE_CATALOGUE = 16_384
@@ -99,8 +99,7 @@ class Learnt(Scorer):
         """The vectors by whose cosine two items are alike."""
         return None
 
-    def score(self, query: Query | Tensor, candidates: Tensor | None = None) -> Tensor:
-        query = self._as_query(query)
+    def score(self, query: Query, candidates: Tensor | None = None) -> Tensor:
         if (stand_ins := query.known.stand_ins) is None:
             return self.trained_scores(query, candidates)
         if candidates is None:
@@ -114,8 +113,7 @@ class Learnt(Scorer):
         lowest = torch.cat([others, scores.masked_fill(trained == PADDING, torch.inf)], 1).amin(1, keepdim=True)
         return torch.where(unknown, lowest, mixed(scores))
 
-    def explain(self, query: Query | Tensor, candidates: Tensor | None = None) -> dict[str, Tensor]:
-        query = self._as_query(query)
+    def explain(self, query: Query, candidates: Tensor | None = None) -> dict[str, Tensor]:
         if (stand_ins := query.known.stand_ins) is None:
             return self.trained_parts(query, candidates)
         trained, mixed = (None, stand_ins.scores) if candidates is None else stand_ins.for_candidates(candidates)
@@ -129,13 +127,6 @@ class Learnt(Scorer):
             return None
         weighted = trained * stand_ins.weights[places, None]
         return stand_ins.scores(trained.new_zeros(len(items), trained.shape[1]).index_add_(0, row, weighted))
-
-    def _as_query(self, query: Query | Tensor) -> Query:
-        """A plug-in may ask its own `Dot`, `ItemScores` or `ItemToItem` by the row numbers of training's users."""
-        if isinstance(query, Query):
-            return query
-        clicked = getattr(self, "history", None) or Ragged(query.new_zeros(1), query[:0])
-        return Known.of_pairs(clicked, clicked, 0).query(query)
 
     @cached_property
     def _directions(self) -> Tensor | None:

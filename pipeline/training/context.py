@@ -37,7 +37,6 @@ class FitContext:
     Attributes:
         seed: For every random choice.
         validator: Says how good a scorer is on validation. The refit has none, since nothing is left to choose.
-        randomised: Whether the validator reads a randomised log.
         label: The method's name in progress messages.
         checkpoints: A folder that survives a crash.
         prune: Called with the epoch and the best value so far. If it returns true, tuning ends this fit.
@@ -50,7 +49,6 @@ class FitContext:
 
     seed: int = 0
     validator: Callable[[Scorer], float] | None = None
-    randomised: bool = False
     label: str = "fit"
     checkpoints: Path | None = None
     prune: Callable[[int, float], bool] | None = None
@@ -59,11 +57,6 @@ class FitContext:
     stop_on: str = MAIN
     replay: Replay | None = None
     hopeless_under: float = 0.0
-
-    @property
-    def judge(self) -> Callable[[Scorer], float] | None:
-        """Another name for `validator`, which plug-ins may use."""
-        return self.validator
 
     def best(self, options: Iterable[tuple[Choice, Scorer]]) -> tuple[Choice, Scorer]:
         """The option whose scorer does best on validation. The first wins a tie, or if there is no validator."""

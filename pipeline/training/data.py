@@ -104,11 +104,6 @@ class TrainingData:
         return History.of(user, item, moment, marks, self.users, events.timed, session)
 
     @property
-    def passed_over(self) -> Ragged:
-        """Another name for `non_clicks`, which plug-ins may use."""
-        return self.non_clicks
-
-    @property
     def users(self) -> int:
         return self.profile.users
 

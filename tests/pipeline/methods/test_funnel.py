@@ -20,7 +20,7 @@ from pipeline.simulator.files import write_world
 from pipeline.simulator.world import Population
 from pipeline.training import MAIN, FitContext
 from pipeline.training.data import Feature
-from tests.planted import ITEMS, checkerboard
+from tests.planted import ITEMS, asked, checkerboard
 from tests.studies import job_in, job_of, shop_log, write_study
 
 
@@ -93,7 +93,7 @@ def test_the_score_is_the_two_log_probabilities(tmp_path):
     data, rule = fitted(tmp_path, shop_log(), {"like": "rating >= 4"})
     taste = rule.users[:5] @ rule.items.T
     deep, click = (taste + rule.quality + rule.offsets[:5, :1]), (taste + rule.lure + rule.offsets[:5, 1:])
-    scores = replace(rule, click_weight=0.25).score(torch.arange(5))
+    scores = replace(rule, click_weight=0.25).score(asked(data, range(5)))
     torch.testing.assert_close(scores, deep.sigmoid().log() + 0.25 * click.sigmoid().log())
     assert scores.shape == (5, data.items)
 

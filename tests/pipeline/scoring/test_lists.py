@@ -23,7 +23,7 @@ def random_dot(users, items):
 @pytest.mark.parametrize("coarse", [False, True], ids=["distinct", "many ties"])
 def test_top_k_is_the_head_of_a_full_sort(items, coarse):
     users = torch.arange(30)
-    scores = random_dot(30, items).score(users)
+    scores = random_dot(30, items).score(nothing_known(items).query(users))
     scores = scores.round() if coarse else scores
     top = lists.top_k(scores, users, 20)
     assert torch.equal(top.scores, scores.sort(descending=True).values[:, :20])
@@ -38,7 +38,8 @@ def test_any_chunk_size_gives_the_figures_of_a_brute_force_ranking(queries, monk
     scorer, recalls = random_dot(data.users, data.items), []
     for user in view.queries[:, None]:
         seen, relevant = (set(lists.pairs(user)[1].tolist()) for lists in (data.seen, view.relevant))
-        best = [item for item in scorer.score(user)[0].argsort(descending=True).tolist() if item not in seen][:10]
+        ranked = scorer.score(view.known.query(user))[0].argsort(descending=True).tolist()
+        best = [item for item in ranked if item not in seen][:10]
         recalls.append(len(relevant.intersection(best)) / len(relevant))
     figures = Evaluator([10], 10, data.popularity).measure(scorer, {"natural": view})["natural"]
     assert figures.per_user["recall@10"].tolist() == pytest.approx(recalls)
