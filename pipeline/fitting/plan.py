@@ -20,8 +20,6 @@ from pipeline.storage.limits import shortfall
 
 BLEND, STACK, RANKER = "blend", "stack", "ranker"
 WITHOUT_CAUSAL = "no-causal"
-# A study that spells out an earlier default set still gets its substitutes.
-_JOINED_LATER = {"repeat", "covisit", "sasrec", "funnel-deep-only", "funnel", RANKER}
 _VARIANTS = {f"{name}-{variant.suffix}": name for name, method in BUILT_IN.items() for variant in method.readings} | {
     f"{name}-{WITHOUT_CAUSAL}": name for name in (STACK, RANKER)
 }
@@ -78,7 +76,7 @@ class Plan:
 
     `combiners` are the blends, stacks and rankers, which follow them.
     `causal` has each causal method that was asked for, by label, whether or not it can run.
-    `is_default` says that nobody named these methods one by one.
+    `is_default` says that the run has the whole default set, which is then adapted to the size of the data.
     """
 
     specs: tuple[MethodSpec, ...]
@@ -111,7 +109,7 @@ def plan_methods(
     if choice.only is not None:
         labels = dict.fromkeys(_label_of(name, listed, choice.known) for name in choice.only)
         asked = {label: listed.get(label) or _spec(label, {}, choice.known) for label in labels}
-    is_default = choice.only is None and listed.keys() >= set(DEFAULT_METHODS) - _JOINED_LATER
+    is_default = choice.only is None and listed.keys() >= set(DEFAULT_METHODS)
     asked, replaced = _with_substitutes(asked, study, profile) if is_default else (asked, {})
     candidates = [spec for spec in asked.values() if isinstance(spec, MethodSpec)]
     for spec in candidates:
@@ -167,7 +165,7 @@ def _spec(label: str, keys: Mapping[str, Any], known: Methods) -> MethodSpec | C
     name = str(settings.pop("method", label))
     if name in _VARIANTS and name not in known.names():
         raise InputError(f"'{name}' is a variant of '{_VARIANTS[name]}'. List that method, and both are reported.")
-    if name == BLEND or (name in _COMBINERS and name not in known.names()):
+    if name in _COMBINERS and name not in known.names():
         return _COMBINERS[name].parse(settings, f"[methods.{label}]")
     if name not in BUILT_IN and name not in known.names():
         hint = "" if "method" in keys else ' A label of your own needs a key such as method = "dice".'

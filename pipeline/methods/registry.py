@@ -20,17 +20,14 @@ BUILT_IN: dict[str, Method[Any]] = {
     for module in iter_modules(declarations.__path__, f"{declarations.__name__}.")
     for method in getattr(import_module(module.name), "METHODS", ())
 }
-# The first release's methods. A package may have taken any other name before it was built in, and then keeps it.
-_RESERVED = (
-    *("popularity", "ease", "ease-rescaled", "mf", "mf-penalised", "lightgcn", "ips", "dice", "mf-pnsm"),
-    *("vbpr", "deepstyle", "amr", "dvbpr", "causalrec", "cr", "hcr", "cwmi", "multi-interest", "mean-history"),
-    *("mmgcn", "mmgcn-frozen", "mmgcn-cft", "mmgcn-ipw", "mmgcn-ct", "mmgcn-nr"),
-)
 
 
 @dataclass(frozen=True)
 class Methods:
-    """The methods that one run can name: the built-in ones, installed ones, and `Method` objects passed to it."""
+    """The methods that one run can name: the built-in ones, installed ones, and `Method` objects passed to it.
+
+    A user's method takes the place of a built-in one of the same name, so a new built-in method never displaces it.
+    """
 
     passed: Mapping[str, Method[Any]] = field(default_factory=dict)
 
@@ -39,7 +36,7 @@ class Methods:
         """A notebook redefines a method without raising its `version`, so a passed method's fits are never reused."""
         passed: dict[str, Method[Any]] = {}
         for method in methods:
-            if method.name in _RESERVED or passed.setdefault(method.name, method) is not method:
+            if passed.setdefault(method.name, method) is not method:
                 raise InputError(f"Another method is already called '{method.name}'. Give yours a name of its own.")
         return cls({name: replace(method, version=uuid.uuid4().int) for name, method in passed.items()})
 
@@ -57,7 +54,7 @@ def _installed_names() -> list[str]:
 @cache
 def _find_installed(name: str) -> Method[Any]:
     """A package's method is imported only when it is named, so a broken one harms no other study."""
-    for point in () if name in _RESERVED else entry_points(group=ENTRY_POINT_GROUP, name=name):
+    for point in entry_points(group=ENTRY_POINT_GROUP, name=name):
         try:
             method = point.load()
         except Exception as error:

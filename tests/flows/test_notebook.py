@@ -15,6 +15,8 @@ from tests.studies import TIMED, shop_log
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("notebook")]
 
+TWO_OF_ONE_NAME = [recause.Method("mine", recause.MethodSettings, fit) for fit in (print, repr)]
+
 
 def study_of(frame, **tables):
     return {"name": "shop", "log": {"path": frame, "user": "user", "item": "item", **TIMED}, **tables}
@@ -57,7 +59,7 @@ def test_ids_that_mix_numbers_and_text_are_text():
         (study_of(shop_log(), evalution={}), None, "Did you mean 'evaluation'"),
         (study_of(shop_log()) | {"name": "../up"}, None, "letters, digits"),
         (study_of(shop_log()), "ease", "must be a list"),
-        (study_of(shop_log()), [recause.Method("ease", recause.MethodSettings, print)], "already called 'ease'"),
+        (study_of(shop_log()), TWO_OF_ONE_NAME, "already called 'mine'"),
     ],
 )
 def test_a_mistake_is_an_input_error(study, methods, message):

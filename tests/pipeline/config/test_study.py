@@ -1,10 +1,13 @@
 import pytest
 
 from pipeline.config.errors import InputError
+from pipeline.config.method_settings import MethodSettings
 from pipeline.config.profile import FeatureType, Profile
 from pipeline.config.study import EvaluationSettings
 from pipeline.config.study_file import DEFAULT_METHODS, load_study
 from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.methods.method import Method
+from pipeline.methods.registry import Methods
 from tests.studies import write_study
 
 PLAIN = Profile(users=100, items=50, clicks=1000)
@@ -81,6 +84,20 @@ def test_the_default_set_takes_ease_sparse_on_a_large_catalogue(items, gigabytes
     assert ridges == {"ease-sparse": 7, "ease-sparse-rescaled": None}
     assert next(row["reason"] for row in planned.statuses if row["method"] == "ease").startswith(why)
     assert "ease-sparse" not in {spec.label for spec in plan(tmp_path, only=["ease", "mf"], profile=large).specs}
+
+
+def test_a_study_that_lists_its_methods_runs_them_as_listed_on_a_large_catalogue(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECAUSE_MEMORY_GB", "1000")
+    study = load_study(write_study(tmp_path, methods={name: {} for name in DEFAULT_METHODS if name != "sasrec"}))
+    planned = plan_methods(study, Profile(users=100, items=46_000, clicks=1000), MethodChoice())
+    assert [spec.label for spec in planned.specs if spec.label.startswith("ease")] == ["ease", "ease-rescaled"]
+
+
+@pytest.mark.parametrize("name", ["ease", "covisit", "blend", "ranker"])
+def test_a_users_method_takes_the_place_of_a_built_in_one_of_its_name(name, tmp_path):
+    choice = MethodChoice([name], Methods.including([Method(name, MethodSettings, print)]))
+    planned = plan_methods(load_study(write_study(tmp_path)), PLAIN, choice)
+    assert [(spec.label, spec.method.fit) for spec in planned.specs] == [(name, print)]
 
 
 def test_methods_named_outright_run_whether_or_not_the_study_lists_them(tmp_path):
