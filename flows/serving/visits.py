@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from flows.serving.messages import BUSY, MOST_BYTES, Question
-from flows.serving.workers import Overloaded, Task, Workers
+from flows.serving.workers import Failure, Overloaded, Task, Workers
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.recommender import Recommender, Row
@@ -82,20 +82,21 @@ class Visit:
         self, model: Recommender, user_id: str | None, request: Request, explore: Exploration | None
     ) -> list[Row]:
         """Raises `ClientDisconnect` as soon as the client leaves, and never returns a list for one that has left."""
-        listed = asyncio.wrap_future(
-            self._desk.workers.submit(Task(model, user_id, model.completed(request, explore), explore))
-        )
+        task = Task(model, user_id, model.completed(request, explore), explore)
+        listed = asyncio.wrap_future(self._desk.workers.submit(task))
         left = asyncio.ensure_future(self._leaving())
         both: list[asyncio.Future[Any]] = [listed, left]
         try:
             await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
             if left.done() or self._http.state.has_left():
                 raise ClientDisconnect
-            return listed.result()
         finally:
             left.cancel()
-            if not listed.cancel():
-                listed.exception()  # Or asyncio would log an error that nobody has asked for.
+            listed.cancel()
+        outcome = listed.result()
+        if isinstance(outcome, Failure):
+            raise outcome.error_type(outcome.message)
+        return outcome
 
     async def _leaving(self) -> None:
         while (await self._http.receive())["type"] != "http.disconnect":

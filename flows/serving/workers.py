@@ -2,9 +2,11 @@
 
 import threading
 import time
+import traceback
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from pipeline.scoring.errors import RequestError
 from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.lists import queries_per_chunk
 from pipeline.scoring.recommender import Recommender, Row
@@ -20,6 +22,20 @@ _SMOOTHING = 0.2
 
 class Overloaded(Exception):
     """The request would wait too long."""
+
+
+class Failure(NamedTuple):
+    """Why a request got no list, as the type and the message of the error to raise.
+
+    An exception would not do. Its traceback leads to the future that holds it, and that cycle would keep the query
+    and the model in memory until the garbage collector runs.
+    """
+
+    error_type: type[Exception]
+    message: str
+
+
+Outcome = list[Row] | Failure
 
 
 class Task(NamedTuple):
@@ -44,7 +60,7 @@ class Workers:
     def __init__(self) -> None:
         self._lanes = _Lane(), _Lane()
 
-    def submit(self, task: Task) -> "Future[list[Row]]":
+    def submit(self, task: Task) -> Future[Outcome]:
         """Cancel the future, and a task that is still waiting is never scored."""
         return self._lanes[task.may_be_slow].submit(task)
 
@@ -56,12 +72,12 @@ class Workers:
 
 class _Lane:
     def __init__(self) -> None:
-        self._waiting: dict[Future[list[Row]], tuple[Task, float]] = {}
+        self._waiting: dict[Future[Outcome], tuple[Task, float]] = {}
         self._changed, self._seconds_each = threading.Condition(), 0.005
         threading.Thread(target=self._work, daemon=True).start()
 
-    def submit(self, task: Task) -> "Future[list[Row]]":
-        future = Future[list[Row]]()
+    def submit(self, task: Task) -> Future[Outcome]:
+        future = Future[Outcome]()
         with self._changed:
             if self.is_full:
                 raise Overloaded
@@ -78,7 +94,7 @@ class _Lane:
             _, since = next(iter(self._waiting.values()))
             return max(time.monotonic() - since, len(self._waiting) * self._seconds_each) > MOST_WAIT_SECONDS
 
-    def _forget(self, future: "Future[list[Row]]") -> None:
+    def _forget(self, future: Future[Outcome]) -> None:
         with self._changed:
             self._waiting.pop(future, None)
 
@@ -103,14 +119,27 @@ class _Lane:
         return max(1, min(most, int(MOST_WAIT_SECONDS / 2 / self._seconds_each)))
 
 
-def _answer(tasks: "dict[Future[list[Row]], Task]") -> None:
-    (model, *_), users, requests, (explore, *_) = zip(*tasks.values(), strict=True)
-    try:
-        lists = model.lists(users, requests, explore)
-    except Exception as error:
-        # One request's fault must not fail the others.
-        for future, task in tasks.items():
-            future.set_exception(error) if len(tasks) == 1 else _answer({future: task})
-    else:
+def _answer(tasks: dict[Future[Outcome], Task]) -> None:
+    """Give each future its outcome. The tasks are all of one batch."""
+    lists = _make_lists(list(tasks.values()))
+    if not isinstance(lists, Failure):
         for future, rows in zip(tasks, lists, strict=True):
             future.set_result(rows)
+    elif len(tasks) == 1:
+        (future,) = tasks
+        future.set_result(lists)
+    else:
+        # One request's fault must not fail the others.
+        for future, task in tasks.items():
+            _answer({future: task})
+
+
+def _make_lists(tasks: list[Task]) -> list[list[Row]] | Failure:
+    users = [task.user_id for task in tasks]
+    requests = [task.request for task in tasks]
+    try:
+        return tasks[0].model.lists(users, requests, tasks[0].explore)
+    except RequestError as error:
+        return Failure(RequestError, str(error))
+    except Exception:
+        return Failure(RuntimeError, f"The model failed to make a list.\n{traceback.format_exc()}")

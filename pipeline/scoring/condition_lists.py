@@ -17,8 +17,12 @@ class Cells:
     """A table's columns, and beside them the answers to those parts of a condition that test lists."""
 
     def __init__(self, rows: int, read: Reader) -> None:
-        self._rows, self._read, self._answers = rows, cache(read), dict[str, pl.Series]()
-        self._values = cache(lambda name: _values_in(self._read(name, "list")))
+        read_once = cache(read)
+        self._rows = rows
+        self._read = read_once
+        self._answers: dict[str, pl.Series] = {}
+        # A closure over `self` would make a cycle, which keeps the columns until the garbage collector runs.
+        self._values = cache(lambda name: _values_in(read_once(name, "list")))
 
     def read(self, name: str, use: Use) -> pl.Series:
         return self._answers[name] if name in self._answers else self._read(name, use)

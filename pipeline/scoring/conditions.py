@@ -7,6 +7,7 @@ Only conditions need polars and sqlglot, so this module is imported when a condi
 """
 
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -191,6 +192,10 @@ def _refusing(subject: str, problem: str = "") -> Iterator[None]:
     except RequestError:
         raise
     except (Exception, pl.exceptions.PanicException) as error:
+        # sqlglot keeps its errors in the frames that raise them, and those cycles would hold every caller's locals.
+        traceback.clear_frames(error.__traceback__)
+        if error.__cause__ is not None:
+            traceback.clear_frames(error.__cause__.__traceback__)
         if isinstance(error.__cause__ or error, RecursionError):
             problem = "it is nested too deeply."
         problem = problem or str(error).partition("\n")[0][:500]

@@ -130,11 +130,16 @@ class History(Frozen):
             found.update(b"" if each is None else each.cpu().contiguous().numpy().data)
         return found.digest()
 
-    @cached_property
+    @property
     def distinct(self) -> "History":
         """Each user's first click on each item, with the marks of all their clicks on it."""
+        # Caching `self` would make a cycle, which keeps the clicks in memory until the garbage collector runs.
         if not self.may_repeat:
             return self
+        return self._without_repeats
+
+    @cached_property
+    def _without_repeats(self) -> "History":
         if self.moments.is_cpu and self._is_first.all():
             return replace(self, may_repeat=False)
         return replace(self, marks=self._pair_marks, may_repeat=False).only(self._is_first)

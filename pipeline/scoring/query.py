@@ -152,15 +152,29 @@ class Query:
         """As a server has them: a stranger who brings clicks is `PADDING`, whatever their number in a view."""
         return self.known.stored(self.users) if self.has_fresh else self.users
 
-    @cached_property
+    @property
     def once_per_user(self) -> tuple["Query", Tensor | slice]:
         """The distinct queries, and where among them each of these is. A user's slates in one context ask the same."""
-        asked = self.users if self.cohorts is None else torch.column_stack([self.users, self.cohorts.long()])
-        users, inverse = asked.unique(return_inverse=True, dim=None if self.cohorts is None else 0)
-        if self.has_fresh or len(users) == len(self):
+        # Caching `self` would make a cycle, which keeps the histories in memory until the garbage collector runs.
+        if self._deduplicated is None:
             return self, slice(None)
-        rows = torch.arange(len(self), device=users.device)
-        return self.take(rows.new_empty(len(users)).scatter_(0, inverse, rows)), inverse
+        return self._deduplicated
+
+    @cached_property
+    def _deduplicated(self) -> tuple["Query", Tensor] | None:
+        """What `once_per_user` returns, or None if no two queries are known to be the same."""
+        if self.has_fresh:
+            return None
+        if self.cohorts is None:
+            distinct, inverse = self.users.unique(return_inverse=True)
+        else:
+            users_in_context = torch.column_stack([self.users, self.cohorts.long()])
+            distinct, inverse = users_in_context.unique(return_inverse=True, dim=0)
+        if len(distinct) == len(self):
+            return None
+        rows = torch.arange(len(self), device=self.users.device)
+        representatives = rows.new_empty(len(distinct)).scatter_(0, inverse, rows)
+        return self.take(representatives), inverse
 
     @cached_property
     def trained_users(self) -> Tensor:

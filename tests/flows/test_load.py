@@ -9,6 +9,7 @@ import time
 import tracemalloc
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -16,6 +17,7 @@ import httpx
 import polars as pl
 import pytest
 import sqlalchemy
+import torch
 import uvicorn
 from mlflow import MlflowClient
 from mlflow.store.model_registry.dbmodels.models import SqlModelVersion
@@ -33,8 +35,10 @@ from flows.serving.server import settings_for
 from flows.serving.workers import Workers
 from pipeline.scoring.recommender import Recommender
 from pipeline.scoring.request import Request
+from pipeline.scoring.rules.linear import ItemScores
+from tests.cycles import no_tensor_left_in_a_cycle
 from tests.flows.processes import until
-from tests.pipeline.scoring.test_controls import SHOP
+from tests.pipeline.scoring.test_controls import SHOP, shop
 
 HEAD = b"POST /recommend HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n"
 
@@ -53,11 +57,15 @@ def scored(monkeypatch):
     return users
 
 
+def follower_of(model):
+    """What the app reads of a `Follower`, for a model in memory."""
+    return SimpleNamespace(name="shop", live=Live(Loaded(Edition(1, 1), model), {}, None), problems=[])
+
+
 @contextmanager
-def serving(**options):
+def serving(follower=None, **options):
     """The real app and connections around a model in memory. Gives a client."""
-    live = Live(Loaded(Edition(1, 1), SHOP), {}, None)
-    app = build_app(SimpleNamespace(name="shop", live=live, problems=[]), ServerOptions(**options))
+    app = build_app(follower or follower_of(SHOP), ServerOptions(**options))
     server, listener = uvicorn.Server(settings_for(app)), socket.create_server(("127.0.0.1", 0))
     (thread := threading.Thread(target=server.run, args=[[listener]])).start()
     try:
@@ -181,6 +189,37 @@ def test_large_bodies_that_stall_cannot_fill_the_memory_or_keep_small_requests_o
             stack.enter_context(connect(client, HEAD % 2**21 + b"\r\n" + b" " * (2**21 - 1)))
         until(lambda: metrics(client).get("recause_requests_total 503", 0) >= 24, seconds=8, pause=0.05)
         assert client.post("/recommend", json={}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("question", "status"),
+    [
+        ({"history": ["5"], "explain": True, "where": "price > 3"}, 200),
+        ({"k": 0}, 422),
+        ({"where": "colour = 1"}, 422),
+        ({"where": "price >"}, 422),
+        ({"where": "no_such_function(price) > 1"}, 422),
+        ({"max_per": {"colour": 1}}, 422),
+    ],
+    ids=str,
+)
+def test_a_request_leaves_neither_its_query_nor_a_replaced_model_in_a_cycle(question, status, tmp_path):
+    SHOP.recommend(["u1"], where="price > 1")  # The first condition imports modules, which leaves cycles of its own.
+    follower = follower_of(SHOP)
+    with serving(follower, served=ServedLog(tmp_path)) as client, no_tensor_left_in_a_cycle():
+        follower.live = follower_of(shop()).live
+        assert client.post("/recommend", json={"user_id": "u1", **question}).status_code == status
+        follower.live = follower_of(SHOP).live
+        assert client.post("/recommend", json={"user_id": "u1"}).status_code == 200
+
+
+def test_a_model_that_fails_gives_status_500_and_its_traceback_is_logged(caplog):
+    broken = replace(SHOP, scorer=ItemScores(torch.full((SHOP.known.items,), torch.nan)))
+    with serving(follower_of(broken)) as client, ExitStack() as stack:
+        logging.getLogger("uvicorn.error").addHandler(caplog.handler)
+        stack.callback(logging.getLogger("uvicorn.error").removeHandler, caplog.handler)
+        assert client.post("/recommend", json={"user_id": "u1"}).status_code == 500
+        until(lambda: "FloatingPointError: the scores are not finite" in caplog.text, seconds=10, pause=0.01)
 
 
 def test_the_backlog_of_an_unwritable_log_is_bounded_in_bytes(tmp_path, monkeypatch):

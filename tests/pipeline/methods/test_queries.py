@@ -10,15 +10,19 @@ from torch.testing import assert_close
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.validator import Validator
 from pipeline.placing.stand_ins import stand_ins
+from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.history import History
+from pipeline.scoring.item_columns import ItemColumn
 from pipeline.scoring.lists import rank
 from pipeline.scoring.query import Known
 from pipeline.scoring.ragged import PADDING
+from pipeline.scoring.recommender import Recommender
 from pipeline.scoring.rules.blend import Blend, log_popularity
 from pipeline.scoring.rules.linear import Dot
 from pipeline.scoring.scorer import Scorer
 from pipeline.training import fold_in
 from pipeline.training.context import MAIN
+from tests.cycles import no_tensor_left_in_a_cycle
 from tests.planted import BLOCKS, IMPERSONAL, ITEMS, USERS, checkerboard, fitted
 
 DATA, VIEW = checkerboard()
@@ -122,6 +126,40 @@ def test_the_click_that_weighs_most_is_of_the_items_own_block(name):
     listed = rank(scorer, query, 6).items[0]
     weightiest = query.history.items.values[scorer.influence(query, listed).argmax(0)]
     assert (weightiest % BLOCKS == listed % BLOCKS).sum() >= 5
+
+
+def recommender_with(scorer):
+    """A model whose ids are its row numbers, and whose items have their numbers as prices."""
+    item_ids = tuple(map(str, range(ITEMS)))
+    prices = ItemColumn("price", item_ids, torch.arange(ITEMS).double(), torch.zeros(ITEMS))
+    # As in a stored model of a log without repeats.
+    known = replace(KNOWN, history=replace(KNOWN.history, may_repeat=False))
+    modelled, available = torch.ones(USERS, dtype=torch.bool), torch.ones(ITEMS, dtype=torch.bool)
+    return Recommender(tuple(map(str, range(USERS))), item_ids, scorer, known, modelled, available, columns=(prices,))
+
+
+def ask_in_every_way(model):
+    requests = [
+        {"users": ["1"]},
+        {"users": ["1", "1", "2", "stranger"], "candidates": ["4", "5", "unknown"]},
+        {"users": ["1"], "history": ["7", {"item_id": "9", "time": 2e9, "like": True}], "explain": True},
+        {"users": ["1"], "now": 2e9, "repeats": "only", "exclude": ["5"]},
+        {"users": ["1"], "pin": ["3"], "max_per": {"price": 1}, "diversity": 0.5, "explore": Exploration(0.5)},
+        {"users": ["1"], "where": "price > 9", "boost": {"where": "price > 40", "share": 0.5}},
+        {"similar_to": "4"},
+    ]
+    for request in requests:
+        assert model.recommend(k=4, **request)
+
+
+@pytest.mark.parametrize("name", [*BUILT_IN, "blend"])
+def test_answering_leaves_no_tensor_in_a_cycle(name):
+    scorers = variants(name).values()
+    # The first answers import modules, which leaves cycles of its own.
+    ask_in_every_way(recommender_with(variants(name)[MAIN]))
+    with no_tensor_left_in_a_cycle():
+        for scorer in scorers:
+            ask_in_every_way(recommender_with(scorer))
 
 
 def test_the_fold_in_solves_its_ridge_regression(monkeypatch):

@@ -2,13 +2,16 @@
 
 import subprocess
 import sys
+import weakref
 from collections import Counter
 from functools import cache
 from pathlib import Path
 
+import polars as pl
 import pytest
 import torch
 
+from pipeline.scoring.condition_lists import Cells
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.item_columns import ItemColumn, items_where
 from tests.random_conditions import ANSWERED, REFUSED, random_conditions
@@ -72,3 +75,10 @@ def test_costly_conditions_are_refused_and_random_ones_raise_nothing_else():
     root = Path(__file__).parents[3]
     done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_the_columns_that_a_condition_has_read_are_freed_at_once():
+    cells = Cells(1, lambda name, use: pl.Series([1.0]))
+    column = weakref.ref(cells.read("price", "number"))
+    del cells
+    assert column() is None

@@ -19,12 +19,14 @@ from pipeline.dataset.replay import replayed
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from pipeline.fitting.recipe import Incumbent, Recipe
 from pipeline.ingest.tables import ids_of
+from pipeline.metrics.validator import Validator
 from pipeline.report.page import write_report
 from pipeline.scoring.exposure import Exposure
 from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.scoring.request import Request
 from pipeline.scoring.rules.tallies import DUE, Tallies
 from pipeline.selection.refit import recommender_of, refit_winner
+from tests.cycles import no_tensor_left_in_a_cycle
 from tests.studies import DAY, FEED_START, feed_items, feed_log, job_of, shop_log, visit_log, write_study
 
 MICROSECONDS = 10**6
@@ -126,6 +128,23 @@ def test_it_is_stored_without_pickle_fills_a_filtered_list_and_explains_itself(f
     strongest = next(iter(outcome.test["ranker"].model.trees.fits[0].record.diagnostics))
     for words in ("What the ranker goes by", f"<td>{escape(strongest)}", "<summary>group", "<summary>device"):
         assert words in page
+
+
+def test_neither_answering_nor_measuring_leaves_a_tensor_in_a_cycle(feed):
+    dataset, ranker = feed[2].dataset, feed[2].test["ranker"].model
+    (period,) = dataset.split.periods["test"]
+
+    def answer_and_measure():
+        model = recommender_of(dataset, ranker)
+        assert model.recommend(["u4"], history=["a80"], context={"device": 1}, explain=True)
+        assert model.recommend(["u4", "u4", "stranger"], candidates=["a80", "a81"], repeats="include")
+        view = held_out.load_views(dataset, period, "cpu")["next"]
+        assert Validator(view, "ndcg@10")(model.scorer.current(view.known)) > 0
+
+    # The first time imports modules, which leaves cycles of its own.
+    answer_and_measure()
+    with no_tensor_left_in_a_cycle():
+        answer_and_measure()
 
 
 def test_items_outside_the_short_list_follow_it_and_are_all_listed(tmp_path):
