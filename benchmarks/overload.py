@@ -35,7 +35,7 @@ def flood(port: int, bodies: list[dict], per_second: float, seconds: float, pati
     """Requests leave at a fixed rate, however earlier ones fare. Bare sockets keep the client from falling behind."""
 
     def message(line: str, body: str = "") -> bytes:
-        return f"{line} HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        return f"{line} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
     def finish(connection: socket.socket, status: int, body: bytes = b"") -> None:
         _, is_a_look, _ = waiting.pop(connection)

@@ -14,6 +14,7 @@ from starlette.requests import Request as HttpRequest
 
 from flows.serving import page
 from flows.serving.follower import Follower
+from flows.serving.local_only import LocalOnly
 from flows.serving.messages import ROUTE, Answer, Question, Refusal, ServerHealth
 from flows.serving.metrics import Counted, Metrics
 from flows.serving.served_log import ServedLog
@@ -21,12 +22,15 @@ from flows.serving.visits import Desk
 from pipeline.scoring.exploration import Exploration
 
 _BODY = {"required": True, "content": {"application/json": {"schema": Question.model_json_schema()}}}
-_REFUSALS: dict[int | str, dict[str, Any]] = {status: {"model": Refusal} for status in (401, 413, 422, 503)}
+_REFUSALS: dict[int | str, dict[str, Any]] = {status: {"model": Refusal} for status in (401, 403, 413, 422, 503)}
 
 
 @dataclass(frozen=True)
 class ServerOptions:
-    """With a `token`, every route that shows users or items needs it as a bearer token."""
+    """With a `token`, every route that shows users or items needs it as a bearer token.
+
+    Without one, the server answers only at a loopback name, and no web page but its own.
+    """
 
     explore: Exploration | None = None
     served: ServedLog | None = None
@@ -47,11 +51,14 @@ def build_app(follower: Follower, options: ServerOptions) -> FastAPI:
             advice = "Send the server's token in the header `Authorization: Bearer TOKEN`."
             raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
 
-    desk, metrics, guarded = (
-        Desk(),
-        Metrics(follower, problems, options.access_log),
-        [Depends(authorised)] if options.token else [],
-    )
+    desk = Desk()
+    metrics = Metrics(follower, problems, options.access_log)
+    guarded = []
+    if options.token:
+        guarded.append(Depends(authorised))
+    else:
+        app.add_middleware(LocalOnly)
+    # The middleware that is added last sees a request first, so refusals are counted too.
     app.add_middleware(Counted, metrics)
 
     def refuses(client: str) -> bool:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from pipeline.scoring import request
 
 ROUTE = "/recommend"
+TOKEN_VARIABLE = "RECAUSE_TOKEN"
 BUSY = "The server has more requests than it can answer."
 MOST_ITEMS = 1000
 MOST_BYTES = 2 * 2**20

@@ -18,11 +18,11 @@ from flows.mlflow.registry import current_registry
 from flows.serving.app import ServerOptions, build_app
 from flows.serving.connections import IDLE_SECONDS, TimedConnection
 from flows.serving.follower import Follower
+from flows.serving.messages import TOKEN_VARIABLE
 from flows.serving.served_log import FLUSH_SECONDS, ServedLog
 from pipeline.config.errors import InputError
 from pipeline.scoring.exploration import Exploration
 
-TOKEN_VARIABLE = "RECAUSE_TOKEN"
 FOLLOW_SECONDS = 2
 
 

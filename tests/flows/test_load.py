@@ -40,7 +40,7 @@ from tests.cycles import no_tensor_left_in_a_cycle
 from tests.flows.processes import until
 from tests.pipeline.scoring.test_controls import SHOP, shop
 
-HEAD = b"POST /recommend HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n"
+HEAD = b"POST /recommend HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n"
 
 
 @pytest.fixture
@@ -139,9 +139,11 @@ def test_requests_that_pile_up_unread_are_refused_though_the_workers_are_idle(mo
     stalled, go_on, response = threading.Event(), threading.Event(), page.response
     monkeypatch.setattr(page, "response", lambda: stalled.set() or (go_on.wait(60) and response()))
     with serving() as client, ExitStack() as stack:
-        crowd = [stack.enter_context(connect(client, b"GET /health HTTP/1.1\r\nHost: here\r\n\r\n")) for _ in range(7)]
+        crowd = [
+            stack.enter_context(connect(client, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")) for _ in range(7)
+        ]
         assert [status_on(each) for each in crowd] == [200] * 7
-        stack.enter_context(connect(client, b"GET / HTTP/1.1\r\nHost: here\r\n\r\n"))
+        stack.enter_context(connect(client, b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"))
         stalled.wait(60)
         for each in crowd:
             each.sendall(HEAD % 2 + b"\r\n{}")
@@ -152,10 +154,10 @@ def test_requests_that_pile_up_unread_are_refused_though_the_workers_are_idle(mo
 
 def test_a_refusal_skips_exactly_its_own_body_and_the_connection_goes_on(monkeypatch):
     monkeypatch.setattr(Workers, "is_full", True)
-    body = b"GET /metrics HTTP/1.1\r\nHost: here\r\n\r\n"
+    body = b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n"
     with serving() as client, connect(client, HEAD % len(body) + b"\r\n" + body[:9]) as connection:
         assert connection.recv(1000).startswith(b"HTTP/1.1 503")
-        connection.sendall(body[9:] + b"GET /health HTTP/1.1\r\nHost: here\r\nConnection: close\r\n\r\n")
+        connection.sendall(body[9:] + b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
         assert connection.makefile("rb").read().count(b"HTTP/1.1 ") == 1
         refused = client.post("/recommend", json={})
         assert (refused.status_code, refused.headers["Retry-After"], list(refused.json())) == (503, "1", ["error"])
@@ -169,7 +171,7 @@ def test_stalled_connections_are_closed_without_a_traceback_and_idle_ones_are_ke
     with serving(token="sesame") as client, ExitStack() as stack:
         logging.getLogger("uvicorn.error").addHandler(caplog.handler)
         stack.callback(logging.getLogger("uvicorn.error").removeHandler, caplog.handler)
-        idle = stack.enter_context(connect(client, b"GET /health HTTP/1.1\r\nHost: here\r\n\r\n"))
+        idle = stack.enter_context(connect(client, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"))
         connect(client, stalls[3]).close()
         stalled = [stack.enter_context(connect(client, stalls[number % 4])) for number in range(300)]
         with connect(client, HEAD % 10**6 + token + b"\r\n") as trickling, pytest.raises(ConnectionError):  # noqa: PT012
@@ -177,7 +179,7 @@ def test_stalled_connections_are_closed_without_a_traceback_and_idle_ones_are_ke
                 trickling.sendall(b" ")
                 time.sleep(0.05)
         assert all(map(is_closed_in_the_end, stalled))
-        idle.sendall(b"GET /health HTTP/1.1\r\nHost: here\r\nConnection: close\r\n\r\n")
+        idle.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
         assert idle.makefile("rb").read().count(b"200 OK") == 2
     assert not [record for record in caplog.records if record.exc_info]
     assert settings_for(Mock()).timeout_keep_alive > 60
