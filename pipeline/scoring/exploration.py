@@ -7,6 +7,8 @@ item of rank r for position p, both counted from 0 in a list of K, is
     ε / M + (1 − ε) Σ_b Σ_a Bin(b; p, ε) Bin(a; K − 1 − p, ε) · C(r, d) C(M − r − 1, a + b − d) / C(M, a + b)
 
 where b and a positions are explored before and after p, and d = r − (p − b) of the r better items must have been drawn.
+
+Pinned items lead a list. They are left out of all this: of the positions, of the pool and of the ranks.
 """
 
 import random
@@ -37,7 +39,7 @@ class Exploration:
     """How a recommender explores.
 
     Args:
-        share: The chance that each position goes to a random item.
+        share: The chance that each position goes to a random item. That of a pinned item never does.
         short_list: Draw from this many of the model's best items, or from k if that is more. By default the draw is
             from all that may be served.
         generator: The source of the draws. Give one with a seed to repeat them.
@@ -53,17 +55,24 @@ class Exploration:
         if self.short_list is not None and self.short_list < 1:
             raise RequestError(f"A short list must have at least 1 item, not {self.short_list}.")
 
-    def positions(self, k: int, servable: int) -> list[Position]:
-        """Draw one list of up to k positions, for a request that may be given this many items."""
-        length, pool = min(k, servable), min(servable, max(k, self.short_list or servable))
+    def positions(self, k: int, servable: int, pinned: int = 0) -> list[Position]:
+        """Draw one list of up to k positions, for a request that may be given `servable` items.
+
+        The first `pinned` of those items keep their positions for certain, and are never drawn.
+        """
+        length = min(k, servable) - pinned
+        pool = min(servable, max(k, self.short_list or servable)) - pinned
         explored = [self.generator.random() < self.share for _ in range(length)]
         drawn = self.generator.sample(range(pool), sum(explored))
-        draws, others = iter(drawn), iter(sorted({*range(length)} - {*drawn}))
-        ranks = [next(draws if is_drawn else others) for is_drawn in explored]
-        return [
-            Position(rank, propensity(position, min(rank, length), length, pool, self.share), explored[position])
-            for position, rank in enumerate(ranks)
-        ]
+        draws = iter(drawn)
+        best_undrawn = (rank for rank in range(length) if rank not in drawn)
+
+        positions = [Position(rank, propensity=1.0, is_drawn=False) for rank in range(pinned)]
+        for position, is_drawn in enumerate(explored):
+            rank = next(draws) if is_drawn else next(best_undrawn)
+            chance = propensity(position, min(rank, length), length, pool, self.share)
+            positions.append(Position(pinned + rank, chance, is_drawn))
+        return positions
 
 
 def with_sample(top: Ranking, scores: Tensor, generator: random.Random) -> Ranking:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .attributes import with_context
 from .catalogue import Catalogue
 from .errors import RequestError
-from .exploration import MOST_POSITIONS, Exploration, with_sample
+from .exploration import MOST_POSITIONS, Exploration, Position, with_sample
 from .fresh_clicks import with_fresh_clicks
 from .frozen import Builder, Frozen
 from .ids import IdRows
@@ -75,8 +75,8 @@ class Recommender(Frozen):
         Args:
             users: Whom to answer. With `history`, `context` or `similar_to` it may be empty, for a `user_id` of None.
             k: The most items for each user.
-            explore: Give some positions to random items. k may then be up to 100. Each row gains its `propensity`, and
-                `drawn_from`: `catalogue`, `subset`, or None if it was not drawn.
+            explore: Give some positions to random items, but never those of pinned ones. k may then be up to 100. Each
+                row gains its `propensity`, and `drawn_from`: `catalogue`, `subset`, or None if it was not drawn.
             request: Any other field of `recause.Request`, which describes each.
 
         Returns:
@@ -205,27 +205,42 @@ class Recommender(Frozen):
     def _answer(
         self, scorer: Scorer, query: Query, offer: Offer, requests: list[Request], explore: Exploration | None
     ) -> Iterator[list[Row]]:
-        scores, first = scorer.score(query, offer.to_score), requests[0]
+        """Yield each query's rows. Without exploration, unknown candidates may take them past k."""
+        first = requests[0]
+        scores = scorer.score(query, offer.to_score)
         top = make_lists(scores, query, offer, first.k)
-        lengths = counts = (top.items != PADDING).sum(1).tolist()
-        # The whole catalogue is too long to rank for a draw, so a random sample stands for all that is not listed.
-        is_sampled = explore is not None and _draws_from_all(first, explore)
-        if explore:
-            depth, counts = self._depth(first, explore), scores.isfinite().sum(1).tolist()
-            top = (
-                with_sample(top, scores, explore.generator)
-                if is_sampled
-                else continued(top, scores, query, offer, depth)
-            )
-        pool = CATALOGUE if is_sampled and not first.where and first.repeats != "only" else SUBSET
+        if explore is None:
+            for rows, request in zip(self._rows(scorer, query, offer, top, first.explain), requests, strict=True):
+                yield rows + self._unknown_rows(request, rows)
+            return
+
+        lengths = (top.items != PADDING).sum(1).tolist()
+        rankable_counts = scores.isfinite().sum(1).tolist()
+        if _draws_from_all(first, explore):
+            # The whole catalogue is too long to rank for a draw, so a random sample stands for all that is not listed.
+            top = with_sample(top, scores, explore.generator)
+        else:
+            top = continued(top, scores, query, offer, self._depth(first, explore))
+        pinned_ids = {self.item_ids[item] for item in self.catalogue.rows.known(first.pin or ())}
         listed = self._rows(scorer, query, offer, top, first.explain)
-        for rows, request, length, count in zip(listed, requests, lengths, counts, strict=True):
-            unknown = self._unknown_candidates(request)
-            last = {"score": rows[-1]["score"] if rows else 0.0, "source": "fallback"}
-            rows += [{"item_id": item, **last} | (_explanation({}, []) if first.explain else {}) for item in unknown]
+        for rows, request, length, rankable in zip(listed, requests, lengths, rankable_counts, strict=True):
+            unknown = self._unknown_rows(request, rows)
             # A list that `max_per` has cut short stays so.
-            k = length if length < min(first.k, count) else first.k
-            yield _explored(rows, count + len(unknown), k, explore, is_sampled, pool) if explore else rows
+            k = length if length < min(first.k, rankable) else first.k
+            pinned = sum(row["item_id"] in pinned_ids for row in rows[:length])
+            positions = explore.positions(k, rankable + len(unknown), pinned)
+            yield _explored(rows + unknown, positions, request, explore)
+
+    def _unknown_rows(self, request: Request, known_rows: list[Row]) -> list[Row]:
+        """Return the rows of the candidates that the model does not know. They share the last known row's score."""
+        score = known_rows[-1]["score"] if known_rows else 0.0
+        rows = []
+        for item_id in self._unknown_candidates(request):
+            row = {"item_id": item_id, "score": score, "source": "fallback"}
+            if request.explain:
+                row |= _explanation({}, [])
+            rows.append(row)
+        return rows
 
     def _unknown_candidates(self, request: Request) -> list[str]:
         """Those that may be listed. Only the request's own history can tell that one is a repeat."""
@@ -312,10 +327,17 @@ def _draws_from_all(request: Request, explore: Exploration) -> bool:
     return explore.short_list is None and request.candidates is None
 
 
-def _explored(rows: list[Row], servable: int, k: int, explore: Exploration, is_sampled: bool, pool: str) -> list[Row]:
-    sample = iter(rows[k:])
-    return [
-        (next(sample) if is_sampled and position.rank >= k else rows[position.rank])
-        | {"propensity": position.propensity, "drawn_from": pool if position.is_drawn else None}
-        for position in explore.positions(k, servable)
-    ]
+def _explored(rows: list[Row], positions: list[Position], request: Request, explore: Exploration) -> list[Row]:
+    """Return the row for each position. `rows` has the model's list, and then the pool's rest or a sample of it."""
+    is_sampled = _draws_from_all(request, explore)
+    # Like `exclude`, pins only take a few named items out of a draw that is otherwise from the whole catalogue.
+    is_whole_catalogue = is_sampled and not request.where and request.repeats != "only"
+    pool = CATALOGUE if is_whole_catalogue else SUBSET
+    sample = iter(rows[len(positions) :])
+    explored = []
+    for position in positions:
+        is_from_sample = is_sampled and position.rank >= len(positions)
+        row = next(sample) if is_from_sample else rows[position.rank]
+        drawn_from = pool if position.is_drawn else None
+        explored.append(row | {"propensity": position.propensity, "drawn_from": drawn_from})
+    return explored

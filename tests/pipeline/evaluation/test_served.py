@@ -134,7 +134,8 @@ def test_replayed_lists_are_those_that_serving_gives(serve, tmp_path):
         assert [item_ids[item] for item in listed if item >= 0] == served
 
 
-def test_the_model_that_served_is_estimated_to_get_what_it_got(serve, tmp_path):
+@pytest.mark.parametrize("pins", [[], pytest.param(["003"], marks=pytest.mark.slow)], ids=["plain", "pinned"])
+def test_the_model_that_served_is_estimated_to_get_what_it_got(pins, serve, tmp_path):
     rows = shop_log(200).with_columns(time=pl.lit(START) - pl.duration(seconds=pl.col("time") - 1_699_999_999))
     rows.write_csv(tmp_path / "log.csv")
     cuts = [START - timedelta(hours=3), START - timedelta(hours=1)]
@@ -146,8 +147,8 @@ def test_the_model_that_served_is_estimated_to_get_what_it_got(serve, tmp_path):
     for second in range(1500):
         user = f"u{second % 200}"
         past = rows.filter(user=user)["item"].to_list()
-        items = model.recommend([user], 3, exclude=past, explore=Exploration(0.1, 5, rng))
-        serve(second, items, user_id=user)
+        items = model.recommend([user], 3, exclude=past, pin=pins, explore=Exploration(0.1, 5, rng))
+        serve(second, items, user_id=user, pin=pins)
         answers += [
             (user, row["item_id"], START + timedelta(seconds=second + 5), 1) for row in items if rng.random() < 0.2
         ]

@@ -122,10 +122,11 @@ def test_propensities_stay_exact_under_controls(short_list, k):
     for row in rows:
         seen[key := (row["rank"], row["item_id"])] += 1
         assert stated.setdefault(key, row["propensity"]) == row["propensity"]
+    assert (seen[1, "405"], stated.pop((1, "405"))) == (draws, 1.0)
     for key, chance in stated.items():
         assert abs(seen[key] - draws * chance) < 4.5 * math.sqrt(draws * chance * (1 - chance))
-    likeliest = [max((key for key in stated if key[0] == rank), key=stated.get)[1] for rank in (1, 2, 3)]
-    assert list(map(int, likeliest)) == listed(k=3, **request)
+    likeliest = [max((key for key in stated if key[0] == rank), key=stated.get)[1] for rank in (2, 3)]
+    assert [405, *map(int, likeliest)] == listed(k=3, **request)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,39 @@ def test_stated_propensities_agree_with_frequencies(lists, user, short_list, opt
     assert len({(number // min(4, len(pool)), row["item_id"]) for number, row in enumerate(rows)}) == len(rows)
 
 
+@pytest.mark.parametrize(
+    ("short_list", "options", "pool", "label"),
+    [
+        (None, {}, "bdeghijklno", "catalogue"),
+        (6, {}, "bdeg", "subset"),
+        (None, {"candidates": [*"Zapkcbm"]}, "Zbk", "subset"),
+    ],
+)
+def test_pinned_items_keep_their_positions_and_the_others_have_exact_propensities(short_list, options, pool, label):
+    """Of the pins, only m and c may be listed."""
+    lists, explore = 3000, Exploration(0.4, short_list, random.Random(0))
+    rows = MODEL.recommend(["u"] * lists, 4, explore=explore, pin=[*"mapc", "unknown"], **options)
+    pinned = {(row["rank"], row["item_id"], row["propensity"], row["drawn_from"]) for row in rows if row["rank"] <= 2}
+    assert pinned == {(1, "m", 1.0, None), (2, "c", 1.0, None)}
+
+    others = [row for row in rows if row["rank"] > 2]
+    counts = Counter((row["rank"], row["item_id"], row["propensity"]) for row in others)
+    assert sorted((rank, item) for rank, item, _ in counts) == sorted(product([3, 4], pool))
+    seen, stated = np.array([(count, key[2]) for key, count in counts.items()]).T
+    assert stated.sum() == pytest.approx(2)
+    assert np.minimum(binom.cdf(seen, lists, stated), binom.sf(seen - 1, lists, stated)).min() > 1e-4
+    assert {row["drawn_from"] for row in others} == {label, None}
+
+
+def test_the_studys_pins_can_fill_a_list_and_a_pin_counts_only_for_users_who_may_be_given_it():
+    model, explore = replace(MODEL, controls='{"pin": ["a", "m", "c"]}'), Exploration(1.0)
+    rows = model.recommend(["u"], 2, explore=explore)
+    assert [(row["item_id"], row["propensity"]) for row in rows] == [("m", 1.0), ("c", 1.0)]
+    two_users = replace(model, user_ids=("u", "new"), modelled=torch.tensor([True, True]))
+    rows = two_users.recommend(["u", "new"], 3, explore=explore)
+    assert [row["propensity"] for row in rows] == [1.0, 1.0, 1 / 11, 1.0, 1.0, 1.0]
+
+
 def test_a_drawn_item_has_its_own_score_and_is_never_from_the_history():
     rows = MODEL.recommend(["u"], 12, history=["b"], explain=True, explore=Exploration(1.0))
     assert sorted(row["item_id"] for row in rows) == [*"cdeghijklmno"]
