@@ -26,14 +26,22 @@ from pipeline.splits.split import Period
 
 OWN_ITEM = "own_item"
 _NUMBER = "number"
+# Raise it when `replay` gives other lists, so that only the evaluations with this view are made again.
+_REPLAY_VERSION = 2
 
 
 def logged_inputs(dataset: Dataset, part: str) -> object:
-    """Digests of what `replay` reads, beside what the other views do."""
-    return Views.OFF_POLICY in dataset.views(part) and [
-        [each.split.digest(f"{each.name}_showings", f"{each.name}_requests"), each.tables.digest(*PACKED_TABLES)]
-        for each in dataset.split.periods[part]
+    """Return what identifies the result of `replay`, beside what the other views read, or False without that view."""
+    if Views.OFF_POLICY not in dataset.views(part):
+        return False
+    digests = [
+        [
+            period.split.digest(f"{period.name}_showings", f"{period.name}_requests"),
+            period.tables.digest(*PACKED_TABLES),
+        ]
+        for period in dataset.split.periods[part]
     ]
+    return [_REPLAY_VERSION, digests]
 
 
 def served_in(

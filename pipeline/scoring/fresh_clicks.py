@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 import torch
 
@@ -13,38 +15,70 @@ from .ragged import Ragged
 from .request import Click, Request, microseconds, session_key
 
 
+class _FreshClick(NamedTuple):
+    """A click that the model does not hold yet. `row` is its query's."""
+
+    row: int
+    item: int
+    moment: int
+    session: int
+    marks: list[bool]
+    value: float
+
+
 def with_fresh_clicks(query: Query, requests: Sequence[Request], item_rows: Mapping[str, int]) -> Query:
-    """Each query with its request's history and time. Unknown items are skipped, and untimed ones are its basket."""
+    """Return each query with its request's history and time.
+
+    Unknown items are skipped, and the entries without a time are the query's basket. A first click on an item has the
+    marks that its entry leaves out, or a model that reads only likes would never see it. That is for scoring alone:
+    under exclude = "liked", an item is hidden only if its entry says that it was liked.
+    """
     stored, newest = query.history, query.known.newest
-    items, moments, marks = stored.items.values.tolist(), stored.moments.tolist(), stored.marks.clone()
-    fresh: list[tuple[int, ...]] = []
-    nows, baskets, values = [], [], []
+    stored_marks = stored.marks.clone()
+    fresh: list[_FreshClick] = []
+    nows, baskets, hidden = [], [], []
     for row, (request, (start, end)) in enumerate(zip(requests, pairwise(stored.items.offsets.tolist()), strict=True)):
         clicks = [click for click in request.clicks if click.item_id in item_rows]
         now = microseconds("now", request.now)
-        now = max([newest, *(click.time for click in clicks if click.time is not None)]) if now is None else now
-        past = items[start:end]
-        had, at = set(past), {(items[number], moments[number]): number for number in range(start, end) if clicks}
-        ordered = sorted(_after_overlap(clicks, past, item_rows), key=lambda click: _time_of(click, now))
+        if now is None:
+            now = max([newest, *(click.time for click in clicks if click.time is not None)])
+        nows.append(now if stored.timed else newest)
+        baskets.append(sorted({item_rows[click.item_id] for click in clicks if click.time is None}))
+        hidden.append([item_rows[click.item_id] for click in clicks if query.known.hides(liked=bool(click.like))])
+        if not clicks:
+            continue
+
+        past_items = stored.items.values[start:end].tolist()
+        past_moments = stored.moments[start:end].tolist()
+        clicked_before = set(past_items)
+        stored_numbers = dict(zip(zip(past_items, past_moments, strict=True), range(start, end), strict=True))
+        ordered = sorted(_after_overlap(clicks, past_items, item_rows), key=partial(_time_of, now=now))
         for click, moment in zip(ordered, _moments(ordered, now, None if stored.timed else newest), strict=True):
             item = item_rows[click.item_id]
-            # What is not said of a first click is assumed, or a model that reads only likes would never see it.
-            said = [item not in had if (mark := getattr(click, name)) is None else mark for name in MARKS]
-            if stored.timed and (item, click.time) in at:
-                marks[at[item, click.time]] |= marks.new_tensor(said)
+            marks = _marks_of(click, unstated=item not in clicked_before)
+            if stored.timed and (item, click.time) in stored_numbers:
+                stored_marks[stored_numbers[item, click.time]] |= stored_marks.new_tensor(marks)
             else:
-                fresh.append((row, item, moment, session_key(click.session), *said))
-                values.append(click.value or 0.0)
-        nows.append(now if stored.timed else newest)
-        baskets.append({item_rows[click.item_id] for click in clicks if click.time is None})
-    table = query.users.new_tensor(fresh).view(-1, 4 + len(MARKS))
-    whose, which, when, session = table[:, :4].T.contiguous()
-    flags, worth = table[:, 4:].to(torch.bool), table.new_tensor(values, dtype=torch.float32)
-    brought = History.of(whose, which, when, flags, len(query), stored.timed, session, values=worth)
-    basket = Ragged.of(map(sorted, baskets), query.users.device)
-    return replace(query, history=replace(stored, marks=marks)).followed_by(
-        brought, query.users.new_tensor(nows), basket
+                fresh.append(_FreshClick(row, item, moment, session_key(click.session), marks, click.value or 0.0))
+
+    device = query.users.device
+    query = replace(query, history=replace(stored, marks=stored_marks))
+    return query.followed_by(
+        _as_history(fresh, query), query.users.new_tensor(nows), Ragged.of(baskets, device), Ragged.of(hidden, device)
     )
+
+
+def _marks_of(click: Click, unstated: bool) -> list[bool]:
+    stated = [getattr(click, name) for name in MARKS]
+    return [unstated if mark is None else mark for mark in stated]
+
+
+def _as_history(clicks: list[_FreshClick], query: Query) -> History:
+    table = query.users.new_tensor([(click.row, click.item, click.moment, click.session) for click in clicks])
+    rows, items, moments, sessions = table.view(-1, 4).T.contiguous()
+    marks = table.new_tensor([click.marks for click in clicks], dtype=torch.bool).view(-1, len(MARKS))
+    values = table.new_tensor([click.value for click in clicks], dtype=torch.float32)
+    return History.of(rows, items, moments, marks, len(query), query.history.timed, sessions, values=values)
 
 
 def _moments(ordered: list[Click], now: int, last_row: int | None) -> Iterator[int]:

@@ -132,15 +132,25 @@ class Query:
         assert self.cohorts is not None
         return self.cohorts[:, [each.name for each in self.known.attributes].index(attribute)].long()
 
-    def followed_by(self, fresh: History, now: Tensor, basket: Ragged | None = None) -> "Query":
-        """With the clicks that the requests brought. They count as seen by the same rule as stored ones."""
-        history, seen = self.history.merged(fresh), self.seen.union(self.known.hidden_among(fresh))
-        return replace(self, history=history, seen=seen, now=now, has_fresh=True, basket=basket)
+    def followed_by(
+        self, fresh: History, now: Tensor, basket: Ragged | None = None, hidden: Ragged | None = None
+    ) -> "Query":
+        """Return the queries with the clicks that their requests brought.
+
+        The `hidden` items join those that are `seen`. By default the clicks hide items as stored ones do.
+        """
+        if hidden is None:
+            hidden = self.known.hidden_among(fresh)
+        history = self.history.merged(fresh)
+        return replace(self, history=history, seen=self.seen.union(hidden), now=now, has_fresh=True, basket=basket)
 
     @property
     def had(self) -> Ragged:
-        """The items that would be repeats: the user's clicks, or under exclude = "liked" their likes."""
-        return self.known.hidden_among(self.history) if self.known.exclude == "liked" else self.history.items
+        """The items that would be repeats: the user's clicks, or under exclude = "liked" those that are `seen`."""
+        if self.known.exclude == "liked":
+            # The history's marks cannot tell, since they include the likes that are only assumed for scoring.
+            return self.seen
+        return self.history.items
 
     @property
     def disliked(self) -> Ragged:

@@ -243,16 +243,20 @@ class Recommender(Frozen):
         return rows
 
     def _unknown_candidates(self, request: Request) -> list[str]:
-        """Those that may be listed. Only the request's own history can tell that one is a repeat."""
-        if not request.candidates:
+        """Return those that may be listed. Only the request's own history can tell that one is a repeat."""
+        if not request.candidates or request.where:
             return []
-        counts_all = self.known.exclude != "liked"
-        had = {click.item_id for click in request.clicks if counts_all or click.like is not False}
-        rule = request.repeats or ("include" if self.known.exclude == "none" else "exclude")
-        offered = () if request.where else dict.fromkeys(request.candidates)
-        wanted = (item for item in offered if rule == "include" or (item in had) == (rule == "only"))
+        had = {click.item_id for click in request.clicks if click.like or self.known.exclude != "liked"}
         left_out = {*(request.exclude or ()), request.similar_to}
-        return [item for item in wanted if item not in self.catalogue.rows and item not in left_out]
+        offered = dict.fromkeys(request.candidates)
+        unknown = [item for item in offered if item not in self.catalogue.rows and item not in left_out]
+
+        repeats = request.repeats or ("include" if self.known.exclude == "none" else "exclude")
+        if repeats == "only":
+            return [item for item in unknown if item in had]
+        if repeats == "exclude":
+            return [item for item in unknown if item not in had]
+        return unknown
 
     def _rows(self, scorer: Scorer, query: Query, offer: Offer, top: Ranking, explain: bool) -> Iterator[list[Row]]:
         source = "fallback" if scorer is self._fallback else "model"

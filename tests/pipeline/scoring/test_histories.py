@@ -1,5 +1,6 @@
 """The events that a query holds: those that are stored, and those that a request brings."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
@@ -65,6 +66,41 @@ def test_clicks_with_times_fall_into_order_and_may_bring_a_late_like():
     history = [{"item_id": "e", "time": 25}, {"item_id": "b", "time": 20, "like": True}, {"item_id": "d", "time": 5}]
     assert spelt(query_for(history=history).history) == "D5 a10 B20 E25 A30"
     assert spelt(query_for(history=["e", "d", "e"], user=None).history) == "E50 D50 E50"
+
+
+def model_that_hides_likes():
+    clicked = model()
+    liked = clicked.known.history.only(clicked.known.history.marks[:, 1]).items
+    return replace(clicked, known=replace(clicked.known, seen=liked, exclude="liked"))
+
+
+@pytest.mark.parametrize(
+    ("history", "had"),
+    [
+        (["d", "Z"], "a"),
+        ([{"item_id": "d", "time": 60}, {"item_id": "Z", "engaged": True}], "a"),
+        ([{"item_id": "b", "time": 20}, {"item_id": "a", "time": 30, "like": False}], "a"),
+        ([{"item_id": "d", "like": True}, {"item_id": "Z", "like": True}, "e"], "Zad"),
+        ([{"item_id": "b", "time": 20, "like": True}], "ab"),
+    ],
+    ids=["bare ids", "objects", "stored clicks", "stated likes", "a late like of a stored click"],
+)
+def test_where_likes_are_hidden_only_a_stated_like_hides_an_entrys_item(history, had):
+    """Z is a candidate that the model does not know."""
+
+    def listed(**request):
+        rows = model_that_hides_likes().recommend(["u"], history=history, **request)
+        return {row["item_id"] for row in rows}
+
+    offered = [*IDS, "Z"]
+    assert listed() == listed(repeats="exclude") == set(IDS) - set(had)
+    assert listed(candidates=offered) == listed(candidates=offered, repeats="exclude") == set(offered) - set(had)
+    assert listed(candidates=offered, repeats="only") == set(had)
+
+
+def test_an_unstated_like_still_counts_for_scoring():
+    query, _ = model_that_hides_likes().ask(["u"], [Request(history=["d"])])
+    assert spelt(query.history) == "a10 b20 A30 D50"
 
 
 def test_in_a_log_without_times_those_of_a_request_only_give_the_order():
