@@ -82,7 +82,7 @@ def build_app(follower: Follower, options: ServerOptions) -> FastAPI:
         if served:
             # The team's own log is joined to this one by ids as the study spells them.
             user_id = user_id and model.user_rows.spelling(user_id)
-            served.add(request_id, edition.version, user_id, request, items, assignment)
+            served.add(request_id, edition.version, user_id, request, items, assignment, visit.clock)
         return JSONResponse(answer | {"arm": assignment.arm} if assignment else answer)
 
     @app.post("/try", include_in_schema=False, dependencies=guarded)

@@ -23,6 +23,7 @@ MOST_BYTES_WAITING = 64 * 2**20
 # What Python takes for a row, and for an id besides its letters.
 _ROW_BYTES, _ID_BYTES = 600, 60
 _FILE_BYTES = 8 * 2**20
+_EPOCH = datetime(1970, 1, 1)
 _FILE_AGE = timedelta(hours=1)
 _COLUMNS = {name: column.dtype.type for name, column in schemas.SERVED.columns.items()}
 
@@ -64,10 +65,17 @@ class ServedLog:
         request: Request,
         items: list[Row],
         assignment: Assignment | None = None,
+        clock: int | None = None,
     ) -> None:
-        """A request that got no items has one row without an item."""
-        shared = {Col.REQUEST_ID: request_id, Col.TIME: _now(), Col.VERSION: version, Col.USER_ID: user_id}
-        shared |= assignment._asdict() if assignment else {}
+        """Queue a row for each item, or one without an item if the request got none.
+
+        `clock` is the time that the list was made with, in microseconds since 1970. It becomes the rows' `time`, from
+        which the off-policy replay asks again. By default that is the present.
+        """
+        time = _now() if clock is None else _EPOCH + timedelta(microseconds=clock)
+        shared = {Col.REQUEST_ID: request_id, Col.TIME: time, Col.VERSION: version, Col.USER_ID: user_id}
+        if assignment:
+            shared |= assignment._asdict()
         shown = ({key: item[key] for key in item.keys() & _COLUMNS.keys()} for item in items or [{}])
         rows = [{Col.PROPENSITY: 1.0, Col.POSITION: n, **item, **shared} for n, item in enumerate(shown, 1)]
         rows[0] |= request.logged()

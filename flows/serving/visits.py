@@ -12,6 +12,7 @@ from starlette.requests import Request as HttpRequest
 
 from flows.serving.messages import BUSY, MOST_BYTES, Question
 from flows.serving.workers import Failure, Overloaded, Task, Workers
+from pipeline.scoring.clock import read_clock
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.exploration import Exploration
 from pipeline.scoring.recommender import Recommender, Row
@@ -63,8 +64,13 @@ class Desk:
 
 
 class Visit:
+    """One request. `clock` is when it arrived, which both its list and the served log go by."""
+
     def __init__(self, desk: Desk, http: HttpRequest) -> None:
-        self._desk, self._http, self.body = desk, http, bytearray()
+        self._desk = desk
+        self._http = http
+        self.body = bytearray()
+        self.clock = read_clock()
 
     async def question(self) -> tuple[str | None, Request]:
         """FastAPI would read a body of any size, and before it looks at the token."""
@@ -82,7 +88,7 @@ class Visit:
         self, model: Recommender, user_id: str | None, request: Request, explore: Exploration | None
     ) -> list[Row]:
         """Raises `ClientDisconnect` as soon as the client leaves, and never returns a list for one that has left."""
-        task = Task(model, user_id, model.completed(request, explore), explore)
+        task = Task(model, user_id, model.completed(request, explore), explore, self.clock)
         listed = asyncio.wrap_future(self._desk.workers.submit(task))
         left = asyncio.ensure_future(self._leaving())
         both: list[asyncio.Future[Any]] = [listed, left]

@@ -39,10 +39,13 @@ Outcome = list[Row] | Failure
 
 
 class Task(NamedTuple):
+    """`clock` is when the request arrived, in microseconds since 1970."""
+
     model: Recommender
     user_id: str | None
     request: Request
     explore: Exploration | None
+    clock: int
 
     @property
     def batch(self) -> object:
@@ -137,8 +140,9 @@ def _answer(tasks: dict[Future[Outcome], Task]) -> None:
 def _make_lists(tasks: list[Task]) -> list[list[Row]] | Failure:
     users = [task.user_id for task in tasks]
     requests = [task.request for task in tasks]
+    clocks = [task.clock for task in tasks]
     try:
-        return tasks[0].model.lists(users, requests, tasks[0].explore)
+        return tasks[0].model.lists(users, requests, tasks[0].explore, clocks)
     except RequestError as error:
         return Failure(RequestError, str(error))
     except Exception:

@@ -25,9 +25,10 @@ from pipeline.scoring.scorer import Scorer
 from pipeline.splits.split import Period
 
 OWN_ITEM = "own_item"
-_NUMBER = "number"
+_NUMBER, _CLOCK = "number", "clock"
+_END_OF_TIME = 2**62
 # Raise it when `replay` gives other lists, so that only the evaluations with this view are made again.
-_REPLAY_VERSION = 2
+_REPLAY_VERSION = 3
 
 
 def logged_inputs(dataset: Dataset, part: str) -> object:
@@ -55,32 +56,61 @@ def served_in(
 def replay(period: Period, model: Recommender) -> pl.DataFrame:
     """The period's impressions, each with the `item` that was shown and the model's `OWN_ITEM` for that position.
 
-    Either is `PADDING` if the model does not know the item, or would have left the position empty.
+    Either is `PADDING` if the model does not know the item, or would have left the position empty. Each request is
+    asked with the clock at its own logged time, so the result does not depend on the day of the replay.
     """
     rows = store.read(schemas.IMPRESSIONS, period.impressions)
     if rows.is_empty():
         return rows
-    if period.requests.exists():
-        key, logged = Col.REQUEST_ID, store.read(schemas.REQUESTS, period.requests).drop(Col.KNOWN_UNTIL)
-    else:
-        key, logged = Col.USER_ID, rows.select(Col.USER_ID).unique(maintain_order=True)
-    # Requests that ask the same thing are answered once.
-    fields = [name for name in logged.columns if name not in (Col.REQUEST_ID, Col.USER_ID)]
-    asked = logged.group_by(Col.USER_ID, *fields, maintain_order=True).agg(keys=key).with_row_index(_NUMBER)
-    rows = rows.join(asked.select(_NUMBER, pl.col("keys").alias(key)).explode(key), key, maintain_order="left")
+    asked, rows = _distinct_requests(period, rows, model)
     position, device = rows[Col.POSITION].to_numpy() - 1, str(model.available.device)
     k = int(position.max()) + 1
-    requests = [Request.from_logged({"k": k} | each) for each in asked.drop("keys").iter_rows(named=True)]
+    requests = [Request.from_logged({"k": k} | cells) for cells in asked.iter_rows(named=True)]
 
     past = store.read(schemas.PAST, period.past)
     past_items = tensors.lists(past, max(len(model.user_ids), past[Col.USER].to_numpy().max(initial=0) + 1), device)
-    lists = _lists(model, asked[Col.USER_ID].to_list(), requests, past_items, k)
+    lists = _lists(model, asked[Col.USER_ID].to_list(), requests, asked[_CLOCK].to_list(), past_items, k)
     shown = rows_of(rows[Col.ITEM_ID], ids_of(period.tables)[1]).fill_null(PADDING).cast(pl.Int64)
     own = pl.Series(OWN_ITEM, lists.cpu().numpy()[rows[_NUMBER].to_numpy(), position])
     return rows.with_columns(shown.alias(Col.ITEM), own)
 
 
-def _lists(model: Recommender, users: list[str], requests: list[Request], past: Ragged, k: int) -> Tensor:
+def _distinct_requests(period: Period, rows: pl.DataFrame, model: Recommender) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Return each request that asks something of its own, and the impressions with the number of theirs."""
+    is_served = period.requests.exists()
+    rows = rows.with_columns(_logged_clock(model, may_have_histories=is_served).alias(_CLOCK))
+    if not is_served:
+        asked = rows.select(Col.USER_ID, _CLOCK).unique(maintain_order=True).with_row_index(_NUMBER)
+        return asked, rows.join(asked, [Col.USER_ID, _CLOCK], maintain_order="left")
+
+    clocks = rows.group_by(Col.REQUEST_ID).agg(pl.min(_CLOCK))
+    logged = store.read(schemas.REQUESTS, period.requests).drop(Col.KNOWN_UNTIL)
+    logged = logged.join(clocks, Col.REQUEST_ID, maintain_order="left")
+    fields = [name for name in logged.columns if name != Col.REQUEST_ID]
+    asked = logged.group_by(fields, maintain_order=True).agg(Col.REQUEST_ID).with_row_index(_NUMBER)
+    numbers = asked.select(_NUMBER, Col.REQUEST_ID).explode(Col.REQUEST_ID)
+    return asked.drop(Col.REQUEST_ID), rows.join(numbers, Col.REQUEST_ID, maintain_order="left")
+
+
+def _logged_clock(model: Recommender, *, may_have_histories: bool) -> pl.Expr:
+    """Return each impression's time in microseconds. One without a time comes after every publication.
+
+    Times that the model cannot tell apart become one, so that a user's requests at those times are answered once.
+    """
+    known = model.known
+    clock = pl.col(Col.TIME).dt.epoch("us").fill_null(_END_OF_TIME).clip(lower_bound=known.newest)
+    if may_have_histories and model.horizon:
+        # The horizon runs from a history's last click, however late that is.
+        return clock
+    last_change = known.newest + model.horizon
+    if known.published is not None:
+        last_change = max(last_change, int(known.published.nan_to_num(0).max()))
+    return clock.clip(upper_bound=last_change)
+
+
+def _lists(
+    model: Recommender, users: list[str], requests: list[Request], clocks: list[int], past: Ragged, k: int
+) -> Tensor:
     """The first k items of each request, without the `past` ones. A `where` that the model cannot test lists none."""
     controls = json.loads(model.controls)
     requests = [request.with_defaults(controls) for request in requests]
@@ -91,12 +121,18 @@ def _lists(model: Recommender, users: list[str], requests: list[Request], past: 
     lists = model.known.clicks.new_full((len(users), k), PADDING)
     for _, group in groupby(sorted(range(len(users)), key=kind), kind):
         numbers = list(group)
-        step = queries_per_chunk(max(model.known.items, *(32 * len(requests[n].candidates or ()) for n in numbers)))
+        first = requests[numbers[0]]
+        most_candidates = max(len(requests[number].candidates or ()) for number in numbers)
+        step = queries_per_chunk(max(model.known.items, 32 * most_candidates))
         with suppress(RequestError):
-            for some in (numbers[start : start + step] for start in range(0, len(numbers), step)):
-                query, offer = model.ask([users[n] for n in some], [requests[n] for n in some])
-                if requests[some[0]].repeats is None:
+            for start in range(0, len(numbers), step):
+                chunk = numbers[start : start + step]
+                chunk_users = [users[number] for number in chunk]
+                chunk_requests = [requests[number] for number in chunk]
+                chunk_clocks = [clocks[number] for number in chunk]
+                query, offer = model.ask(chunk_users, chunk_requests, chunk_clocks)
+                if first.repeats is None:
                     offer = offer._replace(excluded=query.seen.union(past.take(query.users)))
-                top = rank(model.scorer_for(requests[some[0]]), query, requests[some[0]].k, offer).items[:, :k]
-                lists[some, : top.shape[1]] = top
+                top = rank(model.scorer_for(first), query, first.k, offer).items[:, :k]
+                lists[chunk, : top.shape[1]] = top
     return lists

@@ -12,7 +12,7 @@ from .history import History
 from .names import MARKS
 from .query import Query
 from .ragged import Ragged
-from .request import Click, Request, microseconds, session_key
+from .request import Click, Request, session_key
 
 
 class _FreshClick(NamedTuple):
@@ -26,23 +26,22 @@ class _FreshClick(NamedTuple):
     value: float
 
 
-def with_fresh_clicks(query: Query, requests: Sequence[Request], item_rows: Mapping[str, int]) -> Query:
-    """Return each query with its request's history and time.
+def with_fresh_clicks(
+    query: Query, requests: Sequence[Request], nows: Sequence[int], item_rows: Mapping[str, int]
+) -> Query:
+    """Return each query with its request's history. The entries without a time happen at its time in `nows`.
 
-    Unknown items are skipped, and the entries without a time are the query's basket. A first click on an item has the
-    marks that its entry leaves out, or a model that reads only likes would never see it. That is for scoring alone:
-    under exclude = "liked", an item is hidden only if its entry says that it was liked.
+    Those entries are also the query's basket, and unknown items are skipped. A first click on an item has the marks
+    that its entry leaves out, or a model that reads only likes would never see it. That is for scoring alone: under
+    exclude = "liked", an item is hidden only if its entry says that it was liked.
     """
     stored, newest = query.history, query.known.newest
     stored_marks = stored.marks.clone()
     fresh: list[_FreshClick] = []
-    nows, baskets, hidden = [], [], []
-    for row, (request, (start, end)) in enumerate(zip(requests, pairwise(stored.items.offsets.tolist()), strict=True)):
+    baskets, hidden = [], []
+    spans = pairwise(stored.items.offsets.tolist())
+    for row, (request, now, (start, end)) in enumerate(zip(requests, nows, spans, strict=True)):
         clicks = [click for click in request.clicks if click.item_id in item_rows]
-        now = microseconds("now", request.now)
-        if now is None:
-            now = max([newest, *(click.time for click in clicks if click.time is not None)])
-        nows.append(now if stored.timed else newest)
         baskets.append(sorted({item_rows[click.item_id] for click in clicks if click.time is None}))
         hidden.append([item_rows[click.item_id] for click in clicks if query.known.hides(liked=bool(click.like))])
         if not clicks:
@@ -63,9 +62,8 @@ def with_fresh_clicks(query: Query, requests: Sequence[Request], item_rows: Mapp
 
     device = query.users.device
     query = replace(query, history=replace(stored, marks=stored_marks))
-    return query.followed_by(
-        _as_history(fresh, query), query.users.new_tensor(nows), Ragged.of(baskets, device), Ragged.of(hidden, device)
-    )
+    brought = _as_history(fresh, query)
+    return query.followed_by(brought, query.now, Ragged.of(baskets, device), Ragged.of(hidden, device))
 
 
 def _marks_of(click: Click, unstated: bool) -> list[bool]:

@@ -1,17 +1,17 @@
 """A scorer that answers in the original ids: what is registered and served."""
 
 import json
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .attributes import with_context
 from .catalogue import Catalogue
+from .clock import default_now, horizon_of, read_clock
 from .errors import RequestError
 from .exploration import MOST_POSITIONS, Exploration, Position, with_sample
 from .fresh_clicks import with_fresh_clicks
@@ -36,6 +36,7 @@ _REASONS = 3
 _CLICKS_EXPLAINED = 100
 
 Row = dict[str, Any]
+T = TypeVar("T")
 
 
 class Recommender(Frozen):
@@ -99,8 +100,10 @@ class Recommender(Frozen):
             asked = [None]
         # A row of the answer weighs about as much as 64 scores.
         step = queries_per_chunk(max(self.known.items, 64 * min(self._depth(request, explore), self.known.items)))
+        clock = read_clock()
         for start in range(0, len(asked), step):
-            yield [row for rows in self.lists(asked[start : start + step], [request], explore) for row in rows]
+            lists = self.lists(asked[start : start + step], [request], explore, [clock])
+            yield [row for rows in lists for row in rows]
 
     def completed(self, request: Request, explore: Exploration | None = None) -> Request:
         """The request with the study's controls where it gives none. Raises if this model cannot answer it."""
@@ -115,21 +118,30 @@ class Recommender(Frozen):
     # A request is hundreds of small calls, and each is quicker without torch's bookkeeping for gradients.
     @torch.inference_mode()
     def lists(
-        self, users: Sequence[str | None], requests: Sequence[Request], explore: Exploration | None = None
+        self,
+        users: Sequence[str | None],
+        requests: Sequence[Request],
+        explore: Exploration | None = None,
+        clocks: Sequence[int] | None = None,
     ) -> list[list[Row]]:
-        """Each user's rows. There is a `completed` request for each user, all of one `batch`, or one for all."""
-        alike = None if requests[0].similar_to is None else self._alike(requests[0].similar_to)
-        of_each, rows = [*requests] * (len(users) // len(requests)), self._rows_of(users)
-        is_modelled, groups = ((rows != PADDING) & self.modelled[rows]).tolist(), dict[Scorer, list[int]]()
-        for number, (request, is_known) in enumerate(zip(of_each, is_modelled, strict=True)):
-            is_personal = is_known or any(click.item_id in self.catalogue.rows for click in request.clicks)
-            scorer = alike or (self.scorer_for(request) if is_personal else self._fallback)
-            groups.setdefault(scorer, []).append(number)
+        """Return each user's rows.
+
+        Args:
+            users: Whom to answer.
+            requests: A `completed` request for each user, all of one `batch`, or one for all.
+            explore: As for `recommend`.
+            clocks: What the clock said at each request, in microseconds since 1970. By default it is read now.
+        """
+        clocks = clocks or [read_clock()] * len(requests)
+        user_requests, user_clocks = _for_each_user(requests, users), _for_each_user(clocks, users)
         answers: dict[int, list[Row]] = {}
-        for scorer, numbers in groups.items():
-            asked = [of_each[n] for n in numbers]
-            query, offer = self.ask([users[n] for n in numbers], asked[: len(requests)])
-            answers.update(zip(numbers, self._answer(scorer, query, offer, asked, explore), strict=True))
+        for scorer, numbers in self._group_by_scorer(users, user_requests).items():
+            group_users = [users[number] for number in numbers]
+            group_requests = [user_requests[number] for number in numbers]
+            group_clocks = [user_clocks[number] for number in numbers]
+            # A request that is for all stays one, so that its filters are worked out once.
+            query, offer = self.ask(group_users, group_requests[: len(requests)], group_clocks[: len(requests)])
+            answers.update(zip(numbers, self._answer(scorer, query, offer, group_requests, explore), strict=True))
         return [
             [
                 {"user_id": user, "item_id": row["item_id"], "rank": rank} | row
@@ -138,31 +150,34 @@ class Recommender(Frozen):
             for number, user in enumerate(users)
         ]
 
-    def ask(self, users: Sequence[str | None], requests: Sequence[Request]) -> tuple[Query, Offer]:
-        """What to ask the scorer for these users, and what may be listed. The requests are as for `lists`."""
-        query, first, catalogue = self.known.query(self._rows_of(users)), requests[0], self.catalogue
-        of_each = [*requests] * (len(users) // len(requests))
-        if query.cohorts is not None:
-            query = replace(query, cohorts=self._cohorts(query.cohorts, users, of_each))
-        if any(request.clicks or request.now is not None for request in requests):
-            query = with_fresh_clicks(query, of_each, catalogue.rows)
+    def ask(
+        self, users: Sequence[str | None], requests: Sequence[Request], clocks: Sequence[int] | None = None
+    ) -> tuple[Query, Offer]:
+        """Return what to ask the scorer for these users, and what may be listed. The arguments are as for `lists`."""
+        clocks = clocks or [read_clock()] * len(requests)
+        query = self._query(users, requests, clocks)
+        first, catalogue = requests[0], self.catalogue
         candidates = None
         if first.candidates is not None:
-            candidates = catalogue.lists(each.candidates or () for each in requests).padded().expand(len(users), -1)
+            candidates = catalogue.lists(request.candidates or () for request in requests).padded()
+            candidates = candidates.expand(len(users), -1)
         listable = self.available & catalogue.meeting(first.where) if first.where else self.available
-        hidden = ~listable | self.unpublished(requests)
-        if any(each.exclude or each.similar_to for each in requests):
-            left_out = catalogue.lists([*(each.exclude or ()), each.similar_to] for each in requests)
+        hidden = ~listable | self.unpublished(requests, clocks)
+        if any(request.exclude or request.similar_to for request in requests):
+            left_out = catalogue.lists([*(request.exclude or ()), request.similar_to] for request in requests)
             hidden[left_out.rows, left_out.values] = True
         offer = Offer(self.known.items, candidates, query.seen, hidden, catalogue.controls(first))
         return query, offer.under(first.repeats, query)
 
-    def unpublished(self, requests: Sequence[Request]) -> Tensor:
-        """For each request, the items whose publication is later than the log, the clock and its own `now`."""
+    def unpublished(self, requests: Sequence[Request], clocks: Sequence[int] | None = None) -> Tensor:
+        """Mark for each request the items whose publication is later than the log, its clock and its own `now`."""
         if self.known.published is None:
             return self.available.new_zeros(len(requests), self.known.items)
-        present = max(self.known.newest, time.time_ns() // 1000)
-        moments = [[max(present, microseconds("now", each.now) or 0)] for each in requests]
+        clocks = clocks or [read_clock()] * len(requests)
+        moments = [
+            [max(self.known.newest, clock, microseconds("now", request.now) or 0)]
+            for request, clock in zip(requests, clocks, strict=True)
+        ]
         return self.known.published > self.known.published.new_tensor(moments)
 
     def scorer_for(self, request: Request) -> Scorer:
@@ -187,6 +202,49 @@ class Recommender(Frozen):
     @cached_property
     def user_rows(self) -> IdRows:
         return IdRows(self.user_ids)
+
+    @cached_property
+    def horizon(self) -> int:
+        """How long after the newest click, in microseconds, a request without `now` still follows the clock."""
+        return horizon_of(self.scorer)
+
+    def _group_by_scorer(self, users: Sequence[str | None], requests: Sequence[Request]) -> dict[Scorer, list[int]]:
+        """Return the numbers of the users whom each scorer answers. There is a request for each user."""
+        if requests[0].similar_to is not None:
+            return {self._alike(requests[0].similar_to): list(range(len(users)))}
+        rows = self._rows_of(users)
+        are_modelled = ((rows != PADDING) & self.modelled[rows]).tolist()
+        groups: dict[Scorer, list[int]] = {}
+        for number, (request, is_modelled) in enumerate(zip(requests, are_modelled, strict=True)):
+            is_personal = is_modelled or any(click.item_id in self.catalogue.rows for click in request.clicks)
+            scorer = self.scorer_for(request) if is_personal else self._fallback
+            groups.setdefault(scorer, []).append(number)
+        return groups
+
+    def _query(self, users: Sequence[str | None], requests: Sequence[Request], clocks: Sequence[int]) -> Query:
+        """Return the users' stored clicks, with the context, the time and the history of each one's request."""
+        query = self.known.query(self._rows_of(users))
+        user_requests = _for_each_user(requests, users)
+        if query.cohorts is not None:
+            query = replace(query, cohorts=self._cohorts(query.cohorts, users, user_requests))
+        nows = [self._now(request, clock) for request, clock in zip(requests, clocks, strict=True)]
+        user_nows = _for_each_user(nows, users)
+        if self.known.history.timed and any(now != self.known.newest for now in nows):
+            query = replace(query, now=self._tensor(user_nows), has_fresh=True)
+        if any(request.clicks for request in requests):
+            query = with_fresh_clicks(query, user_requests, user_nows, self.catalogue.rows)
+        return query
+
+    def _now(self, request: Request, clock: int) -> int:
+        """Return the request's `now`, or else the default, for which the clicks of its history count too."""
+        now = microseconds("now", request.now)
+        if now is not None:
+            return now
+        newest_click = self.known.newest
+        for click in request.clicks:
+            if click.time is not None and click.time > newest_click and click.item_id in self.catalogue.rows:
+                newest_click = click.time
+        return default_now(clock, newest_click, self.horizon)
 
     def _cohorts(self, stored: Tensor, users: Sequence[str | None], requests: Sequence[Request]) -> Tensor:
         rows = stored.tolist()
@@ -321,6 +379,13 @@ class Recommender(Frozen):
     @cached_property
     def _newcomer_rows(self) -> IdRows:
         return IdRows(self.newcomers)
+
+
+def _for_each_user(values: Sequence[T], users: Sequence[str | None]) -> list[T]:
+    """Return a value for each user, from either that or one value for all."""
+    if len(values) == 1:
+        return [values[0]] * len(users)
+    return list(values)
 
 
 def _explanation(parts: dict[str, float], because: list[str]) -> Row:

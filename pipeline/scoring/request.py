@@ -70,7 +70,9 @@ class Request:
     history: Entries | None = field(
         default=None, metadata={"about": "what the visitor has just clicked, oldest first: ids, or objects with times"}
     )
-    now: Time | None = field(default=None, metadata={"about": "when this is asked; by default, at the newest click"})
+    now: Time | None = field(
+        default=None, metadata={"about": "when this is asked; by default the clock, as far as the model can follow it"}
+    )
     similar_to: Id | None = field(default=None, metadata={"about": "list the items most like this one"})
     candidates: Ids | None = field(default=None, metadata={"about": "rank only these items", "flag": "--candidate"})
     exclude: Ids | None = field(default=None, metadata={"about": "leave these items out"})

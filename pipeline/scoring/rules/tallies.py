@@ -38,6 +38,8 @@ REPEATED, FOLLOWS, GOES_WITH = (
     "goes with their history",
 )
 OWN, DUE, ACTIVITY = "they have had it before", "time since they last had it", "how active they are"
+_SINCE_REFRESH = "time since the refresh"
+SINCE_REFRESH_FEATURE = f"{ACTIVITY}: {_SINCE_REFRESH}"
 
 
 class PairFeatures(NamedTuple):
@@ -138,7 +140,7 @@ class Tallies(Frozen):
             "clicks of late": total(_faded(own.ages)),
             "clicks since the refresh": total(history.moments > query.known.newest),
             "time since the last click": _least(rows, own.ages, len(query)),
-            "time since the refresh": ((query.now - query.known.newest) / self.period).clamp(min=0),
+            _SINCE_REFRESH: ((query.now - query.known.newest) / self.period).clamp(min=0),
             "share of repeats": 1 - own.items.sizes / clicks.clamp(min=1),
         }
         columns = {f"{ACTIVITY}: {name}": values[:, None].float() for name, values in of_each.items()}

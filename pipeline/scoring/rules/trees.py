@@ -10,7 +10,7 @@ from torch import Tensor
 from ..query import Known, Query
 from ..ragged import PADDING
 from ..scorer import Scorer
-from .tallies import PairFeatures, Tallies, group_of
+from .tallies import SINCE_REFRESH_FEATURE, PairFeatures, Tallies, group_of
 
 # Every item of the short list scores above this, and every other item below it.
 _FLOOR = 0.01
@@ -51,6 +51,19 @@ class Trees(Scorer):
 
     def recounted(self, known: Known) -> Self:
         return replace(self, tallies=Tallies.of(known, self.tallies.period, self.tallies.memory))
+
+    @cached_property
+    def horizon(self) -> int:
+        """The longest time after its record's newest click, in microseconds, at which a training query was asked.
+
+        That is about one period. It is 0 if the trees learnt only from views that are asked as a period starts.
+        """
+        name = self._booster.feature_name()[self.features.index(SINCE_REFRESH_FEATURE)]
+        # LightGBM keeps the range of each feature that varied in training.
+        ranges = self._booster.dump_model(num_iteration=1)["feature_infos"]
+        if name not in ranges:
+            return 0
+        return round(ranges[name]["max_value"] * self.tallies.period)
 
     def _predicted(self, found: PairFeatures, **options: bool) -> Tensor:
         rows = found.matrix(self.features, found.candidates != PADDING)

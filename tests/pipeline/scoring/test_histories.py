@@ -106,6 +106,7 @@ def test_an_unstated_like_still_counts_for_scoring():
 def test_in_a_log_without_times_those_of_a_request_only_give_the_order():
     history = [{"item_id": "e", "time": 25}, {"item_id": "d", "time": 5}]
     assert spelt(query_for(timed=False, history=history).history) == "a10 b20 A30 D50 E50"
+    assert query_for(timed=False, now=70).now == query_for(timed=False, history=history).now == 50 * SECOND
 
 
 def test_requests_that_are_asked_together_get_the_queries_that_each_gets_alone():
