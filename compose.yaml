@@ -41,6 +41,9 @@ services:
     environment:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://recause:${DATABASE_PASSWORD}@postgres:5432/prefect
       PREFECT_SERVER_UI_API_URL: /api
+      # Prefect does not check the Host header, so only a password keeps out a page that rebinds its domain.
+      PREFECT_SERVER_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?Choose one, for the UI and the API}
+      PREFECT_SERVER_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200,http://localhost:4200
     ports: [127.0.0.1:4200:4200]
     depends_on: {postgres: {condition: service_healthy}}
 
@@ -48,7 +51,9 @@ services:
   schedule:
     <<: *recause
     command: recause schedule /study/study.toml --cron "0 3 * * *" --refresh-cron "5 * * * *"
-    environment: *addresses
+    environment:
+      <<: *addresses
+      PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD}
     volumes: ["${STUDY_FOLDER:?The folder that holds study.toml and its data}:/study:ro", workspace:/data, served:/served]
     depends_on: [mlflow, prefect]
 

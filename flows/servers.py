@@ -28,7 +28,14 @@ HOST = "127.0.0.1"
 DEPLOYED_MODULE = "recause.deployed"
 RUN_FLOW, REFRESH_FLOW = "recause", "recause-refresh"
 _START_SECONDS, _FLUSH_SECONDS = 180, 10
-_ONLY_FOR_DEPLOYMENTS = ("FOREMAN", "CANCELLATION_CLEANUP", "PAUSE_EXPIRATIONS", "REPOSSESSOR")
+_ONLY_FOR_DEPLOYMENTS = (
+    "SCHEDULER",
+    "LATE_RUNS",
+    "FOREMAN",
+    "CANCELLATION_CLEANUP",
+    "PAUSE_EXPIRATIONS",
+    "REPOSSESSOR",
+)
 
 log = logging.getLogger("recause")
 
@@ -88,16 +95,16 @@ def prefect_api(
 def _prefect_server(workspace: Workspace, lasting_on: int | None, meanwhile: Callable[[], object]) -> Iterator[str]:
     port = _free_port(lasting_on or 0)
     url = f"http://{HOST}:{port}/api"
-    command = ["prefect", "server", "start", "--host", HOST, "--port", str(port)]
+    command = [str(Path(__file__).with_name("local_prefect.py")), HOST, str(port)]
     # Only the server gets this home. In this process it would hide the user's profile.
     home = os.environ.get("PREFECT_HOME") or str(workspace.root / "prefect")
     settings = {"PREFECT_API_URL": url, "PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_HOME": home}
     if lasting_on is None:
-        command += ["--no-ui", "--no-scheduler", "--no-late-runs"]
+        settings["PREFECT_SERVER_UI_ENABLED"] = "false"
         settings |= {f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in _ONLY_FOR_DEPLOYMENTS}
         # The types of block are for the UI's forms. A saved block brings its own.
         settings["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
-    with _serving(workspace, command, f"{url}/health", settings, meanwhile):
+    with _serving(workspace, "prefect", command, f"{url}/health", settings, meanwhile):
         try:
             yield url
         finally:
@@ -113,7 +120,7 @@ def _prefect_server(workspace: Workspace, lasting_on: int | None, meanwhile: Cal
 
 @contextmanager
 def mlflow_ui(workspace: Workspace, store: str, port: int) -> Iterator[str]:
-    """The URL of MLflow's UI on a store."""
+    """The URL of MLflow's UI on a store. MLflow itself refuses other sites, by their `Host` and `Origin`."""
     if address := server_address(store):
         yield address
         return
@@ -123,7 +130,7 @@ def mlflow_ui(workspace: Workspace, store: str, port: int) -> Iterator[str]:
     command += ["--default-artifact-root", str(workspace.root / ARTIFACTS)]
     # In the environment, since a store's URI may hold a password.
     settings = {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with _serving(workspace, command, f"{url}/health", settings):
+    with _serving(workspace, "mlflow", command, f"{url}/health", settings):
         yield url
 
 
@@ -151,12 +158,14 @@ def _free_port(wish: int) -> int:
 @contextmanager
 def _serving(
     workspace: Workspace,
+    name: str,
     command: Sequence[str],
     health: str,
     settings: Mapping[str, str],
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[None]:
-    log_file = workspace.root / f"{command[0]}-server.log"
+    """Run a server while the block lasts. The block starts once the address `health` answers."""
+    log_file = workspace.root / f"{name}-server.log"
     with log_file.open("ab") as output:
         server = psutil.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("tether.py")), *command],
@@ -174,7 +183,7 @@ def _serving(
         deadline = time.monotonic() + _START_SECONDS
         while not _answers(health):
             if server.poll() is not None or time.monotonic() > deadline:
-                raise ChildProcessError(f"The {command[0]} server did not start. See {log_file}.")
+                raise ChildProcessError(f"The {name} server did not start. See {log_file}.")
             time.sleep(0.1)
         grace = 15
         yield

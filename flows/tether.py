@@ -1,5 +1,6 @@
-"""`python tether.py MODULE ARGUMENTS` runs a server that ends when its standard input is closed.
+"""`python tether.py PROGRAM ARGUMENTS` runs a server that ends when its standard input is closed.
 
+The program is a module's name or a script's path.
 Its parent holds the other end of that pipe, so the server goes with it however it ends, `kill -9` included.
 """
 
@@ -25,4 +26,8 @@ if __name__ == "__main__":
     # The imports make a million objects, which the collector would go through again and again.
     gc.set_threshold(100_000)
     del sys.argv[0]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    program = sys.argv[0]
+    if program.endswith(".py"):
+        runpy.run_path(program, run_name="__main__")
+    else:
+        runpy.run_module(program, run_name="__main__", alter_sys=True)

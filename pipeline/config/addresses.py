@@ -10,7 +10,7 @@ _OBJECT_STORES = r"s3a?|gc?s|az|abfss?|hf"
 # Before the @ these schemes have a container or a user's name, where others may have a token.
 _WITH_NAMES = r"az|abfss?|(postgres(ql)?|mysql|mariadb|mssql|oracle)(\+\w+)?"
 _SAFE_QUERY = r"\?((format|download|raw|sslmode|driver|charset|connect_timeout|application_name)=[\w.+-]*(&|$))+"
-_SECRET_VARIABLE = r"SECRET|PASSW|TOKEN|KEY|CREDENTIAL|CONNECTION_STRING"
+_SECRET_VARIABLE = r"SECRET|PASSW|TOKEN|KEY|CREDENTIAL|CONNECTION_STRING|AUTH_STRING"
 # Hiding a shorter variable would only garble a message.
 _SHORTEST_SECRET = 4
 

@@ -17,6 +17,7 @@ from tests.stores import PASSWORD
 from tests.test_packaging import PYPROJECT
 
 ROOT = Path(__file__).parents[2]
+COMPOSE = (ROOT / "compose.yaml").read_text(encoding="utf-8")
 DOCKERFILE = (ROOT / "Dockerfile").read_text(encoding="utf-8")
 
 
@@ -45,6 +46,7 @@ def test_the_teams_set_up_trains_refreshes_beside_the_run_and_serves(postgres_se
     mlflow, prefect = (postgres_server.new_database(monkeypatch).url.partition("@")[2] for _ in range(2))
     changes = {"postgres:5432/mlflow": mlflow, "postgres:5432/prefect": prefect, "//recause:": "//shop:"}
     changes |= {"${DATABASE_PASSWORD}": PASSWORD, "//mlflow:": "//127.0.0.1:", "//prefect:": "//127.0.0.1:"}
+    changes |= dict.fromkeys(re.findall(r"\$\{PREFECT_PASSWORD.*?\}", COMPOSE), "open-sesame")
     changes |= {
         "0.0.0.0": "127.0.0.1",
         **ports,
@@ -54,7 +56,7 @@ def test_the_teams_set_up_trains_refreshes_beside_the_run_and_serves(postgres_se
     def here(text):
         return re.sub("|".join(map(re.escape, changes)), lambda found: changes[found[0]], text)
 
-    services = yaml.safe_load(here((ROOT / "compose.yaml").read_text(encoding="utf-8")))["services"]
+    services = yaml.safe_load(here(COMPOSE))["services"]
     health, command = (json.loads(each) for each in re.findall(r"CMD (\[.+)", here(DOCKERFILE)))
     of_image = dict(each.split("=") for each in re.findall(r"(?m)^ENV (.+)", DOCKERFILE)[0].split())
     shop_in(tmp_path / "study", methods={"ease": {}})
@@ -66,12 +68,19 @@ def test_the_teams_set_up_trains_refreshes_beside_the_run_and_serves(postgres_se
             return stack.enter_context(started(words, folder, of_image | services[name]["environment"] | given))
 
         addresses = services["schedule"]["environment"]
-        for server, address in [
-            (start(name), each) for name, each in zip(("mlflow", "prefect"), addresses.values(), strict=True)
-        ]:
-            until(lambda address=address: answers(f"{address}/health"), server)
+        api = addresses["PREFECT_API_URL"]
+        mlflow_server, prefect_server = start("mlflow"), start("prefect")
+        until(lambda: answers(f"{addresses['MLFLOW_TRACKING_URI']}/health"), mlflow_server)
+        until(lambda: answers(f"{api}/health"), prefect_server)
+
+        from_a_page = {"Origin": "http://elsewhere.invalid"}
+        refused = httpx.post(f"{api}/flow_runs/filter", headers=from_a_page, trust_env=False)
+        assert refused.status_code == 401
+        assert "access-control-allow-origin" not in refused.headers
+
+        admin = stack.enter_context(httpx.Client(base_url=api, auth=("admin", "open-sesame"), trust_env=False))
         schedule = start("schedule")
-        until(lambda: answers(f"{addresses['PREFECT_API_URL']}/deployments/name/recause-refresh/shop"), schedule)
+        until(lambda: admin.get("/deployments/name/recause-refresh/shop").is_success, schedule)
         assert recause(tmp_path, "trigger", "shop", "--wait", **addresses)["summary"]["champion"]["promoted"]
 
         server = start("server", STUDY="shop", RECAUSE_TOKEN="sesame")
@@ -81,7 +90,7 @@ def test_the_teams_set_up_trains_refreshes_beside_the_run_and_serves(postgres_se
         assert recause(tmp_path, "trigger", "shop", "--refresh", "--wait", **addresses)["summary"]["champion"][
             "promoted"
         ]
-        states = (httpx.get(f"{addresses['PREFECT_API_URL']}/flow_runs/{run}", trust_env=False).json() for run in runs)
+        states = (admin.get(f"/flow_runs/{run}").json() for run in runs)
         assert sorted(each["state_type"] for each in states) == ["RUNNING", "SCHEDULED"]
 
         until(lambda: subprocess.run(health, env=environment(), capture_output=True).returncode == 0, server)
