@@ -41,6 +41,8 @@ services:
     environment:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://recause:${DATABASE_PASSWORD}@postgres:5432/prefect
       PREFECT_SERVER_UI_API_URL: /api
+      # Prefect copies its UI when it starts, by default into site-packages, where user 1000 may not write.
+      PREFECT_UI_STATIC_DIRECTORY: /data/prefect-ui
       # Prefect does not check the Host header, so only a password keeps out a page that rebinds its domain.
       PREFECT_SERVER_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?Choose one, for the UI and the API}
       PREFECT_SERVER_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200,http://localhost:4200

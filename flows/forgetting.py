@@ -20,6 +20,7 @@ from flows.mlflow.location import DATABASE
 from flows.mlflow.pruning import delete_strays
 from flows.mlflow.registry import Registry
 from flows.mlflow.store import open_store
+from flows.servers import PREFECT_UI_COPY
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.paths import scheme_of
 from pipeline.config.study import Study
@@ -127,12 +128,22 @@ def _from_the_served_log(study: Study | None, forgotten: Forgotten) -> tuple[int
 
 def _still_in(workspace: Workspace, ids: Sequence[str]) -> Iterator[Remains]:
     """Search every file that is left, so that nothing is promised without looking."""
-    caveat = " So short an id may also be there by chance." * (min(map(len, ids)) < _DISTINCTIVE)
+    caveat = ""
+    if min(map(len, ids)) < _DISTINCTIVE:
+        caveat = " So short an id may also be there by chance."
     for place in sorted(workspace.root.iterdir()):
-        files = (each for each in (place, *place.rglob("*")) if each.is_file() and each.suffix != ".safetensors")
-        if any(_holds(each, ids) for each in files):
+        if any(_holds(file, ids) for file in _searchable_files(workspace, place)):
             why = _WHY.get(place.name, "It holds the id. Edit or delete it, unless a study reads it.")
             yield Remains(where=str(place), why=why + caveat)
+
+
+def _searchable_files(workspace: Workspace, place: Path) -> Iterator[Path]:
+    """Yield the files of a place, but for weights and Prefect's scripts, which hold an id only by chance."""
+    for path in (place, *place.rglob("*")):
+        if path.is_relative_to(workspace.root / PREFECT_UI_COPY):
+            continue
+        if path.is_file() and path.suffix != ".safetensors":
+            yield path
 
 
 def _holds(path: Path, ids: Sequence[str]) -> bool:

@@ -27,6 +27,7 @@ HOST = "127.0.0.1"
 # What another process imports first, so that a `flows.py` in its working folder does not hide this package.
 DEPLOYED_MODULE = "recause.deployed"
 RUN_FLOW, REFRESH_FLOW = "recause", "recause-refresh"
+PREFECT_UI_COPY = "prefect/ui"
 _START_SECONDS, _FLUSH_SECONDS = 180, 10
 _ONLY_FOR_DEPLOYMENTS = (
     "SCHEDULER",
@@ -93,12 +94,17 @@ def prefect_api(
 
 @contextmanager
 def _prefect_server(workspace: Workspace, lasting_on: int | None, meanwhile: Callable[[], object]) -> Iterator[str]:
+    from prefect.settings import Settings
+
     port = _free_port(lasting_on or 0)
     url = f"http://{HOST}:{port}/api"
     command = [str(Path(__file__).with_name("local_prefect.py")), HOST, str(port)]
     # Only the server gets this home. In this process it would hide the user's profile.
     home = os.environ.get("PREFECT_HOME") or str(workspace.root / "prefect")
     settings = {"PREFECT_API_URL": url, "PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_HOME": home}
+    # Prefect serves a copy of its UI, which by default it makes in site-packages, or goes without if it may not.
+    static_directory = Settings().server.ui.static_directory or workspace.root / PREFECT_UI_COPY
+    settings["PREFECT_UI_STATIC_DIRECTORY"] = str(static_directory)
     if lasting_on is None:
         settings["PREFECT_SERVER_UI_ENABLED"] = "false"
         settings |= {f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in _ONLY_FOR_DEPLOYMENTS}

@@ -28,6 +28,12 @@ def test_the_image_gets_all_that_the_wheel_needs_and_runs_as_an_ordinary_user():
     assert re.findall(r"(?m)^USER (.+)", DOCKERFILE) == ["1000"]
 
 
+def test_prefect_copies_its_ui_to_a_folder_of_that_user():
+    owned = re.search(r"(?m)chown recause (.+)$", DOCKERFILE)[1].split()
+    settings = yaml.safe_load(COMPOSE)["services"]["prefect"]["environment"]
+    assert Path(settings["PREFECT_UI_STATIC_DIRECTORY"]).parent.as_posix() in owned
+
+
 @contextmanager
 def started(command, folder, settings):
     """With nothing of this environment but its PATH."""
@@ -50,7 +56,7 @@ def test_the_teams_set_up_trains_refreshes_beside_the_run_and_serves(postgres_se
     changes |= {
         "0.0.0.0": "127.0.0.1",
         **ports,
-        **{f" /{name}": f" {tmp_path}/{name}" for name in ("study", "served", "mlartifacts")},
+        **{f" /{name}": f" {tmp_path}/{name}" for name in ("study", "served", "mlartifacts", "data")},
     }
 
     def here(text):
@@ -72,6 +78,8 @@ def test_the_teams_set_up_trains_refreshes_beside_the_run_and_serves(postgres_se
         mlflow_server, prefect_server = start("mlflow"), start("prefect")
         until(lambda: answers(f"{addresses['MLFLOW_TRACKING_URI']}/health"), mlflow_server)
         until(lambda: answers(f"{api}/health"), prefect_server)
+
+        assert list((tmp_path / "data").glob("prefect-ui/*/index.html"))
 
         from_a_page = {"Origin": "http://elsewhere.invalid"}
         refused = httpx.post(f"{api}/flow_runs/filter", headers=from_a_page, trust_env=False)

@@ -64,6 +64,11 @@ def test_prefect_answers_its_own_pages_and_programs(prefect):
         assert prefect.post("/api/flows/filter", headers={"Host": host, "Origin": f"http://{host}"}).status_code == 200
 
 
+def test_prefect_serves_its_ui_from_the_workspace_since_the_install_may_be_read_only(prefect, workspace):
+    page = prefect.get("/runs", headers={"Accept": "text/html"}, follow_redirects=True)
+    assert page.text in [index.read_text(encoding="utf-8") for index in workspace.root.glob("prefect/ui/*/index.html")]
+
+
 def test_mlflow_does_nothing_for_another_site(workspace):
     store = open_store(workspace)
     with mlflow_ui(workspace, store_uri(workspace), 0) as url, httpx.Client(trust_env=False, timeout=60) as client:
