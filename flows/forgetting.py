@@ -69,6 +69,7 @@ def forget(name: str, workspace: Workspace, user_ids: Sequence[str], study_file:
             remains.append(Remains(where=f"the model of MLflow's run {run}", why="Its store refuses to delete it."))
         versions, damaged = erasing.from_versions(registry, user_ids)
         erasing.from_runs(registry, mentions)
+        workspace.remove_copies()
         _from_the_runs(workspace.root / "runs" / name, mentions)
         removed = {"stages": free_study(workspace, name).folders, "versions": versions, "served_rows": served_rows}
     if (workspace.root / DATABASE).exists():
@@ -102,7 +103,7 @@ def _from_the_runs(runs: Path, mentions: re.Pattern[str]) -> None:
         if (users := (summary := read_json(path)).get("overview", {}).get("user", {})).get("busiest"):
             users |= {"examples": [], "busiest": ""}
             write_json(path, summary)
-    for path in runs.glob("*/*"):
+    for path in filter(Path.is_file, runs.glob("*/*")):
         erasing.from_text(path, mentions)
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import uuid
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Literal, Self
 
 import polars as pl
@@ -26,14 +25,17 @@ class Forgotten(Record):
 
     @classmethod
     def of(cls, workspace: Workspace, study: str) -> Self:
-        return cls.model_validate(read_json(path)) if (path := _file(workspace, study)).exists() else cls()
+        path = workspace.forgotten_file(study)
+        if not path.exists():
+            return cls()
+        return cls.model_validate(read_json(path))
 
     @classmethod
     def add(cls, workspace: Workspace, study: str, user_ids: Iterable[str]) -> Self:
         before = cls.of(workspace, study)
         salted = cls(salt=before.salt or uuid.uuid4().hex)
         after = cls(salt=salted.salt, hashes=tuple(sorted({*before.hashes, *map(salted._hash, user_ids)})))
-        write_json(_file(workspace, study), after)
+        write_json(workspace.forgotten_file(study), after)
         return after
 
     def left_out_of(self, rows: pl.DataFrame) -> pl.DataFrame:
@@ -57,7 +59,3 @@ class Forgotten(Record):
         return hashlib.blake2b(
             tidy(user_id).encode(errors="replace"), digest_size=16, key=self.salt.encode()
         ).hexdigest()
-
-
-def _file(workspace: Workspace, study: str) -> Path:
-    return workspace.root / "forgotten" / f"{study}.json"

@@ -103,11 +103,18 @@ def local_files(job: Job, spec: FileSpec) -> dict[Path, str]:
     """The files of a table that is read many times, with their names. Remote ones are copied into the workspace."""
     names = files_named(spec, job.study.folder)
     remote: dict[File, str] = {file: name for file, name in names.items() if isinstance(file, Remote)}
-    copies = FileStages(job.workspace, "copy", _Copy, _copy, 1, None).of(remote) if remote else {}
-    return {
-        file if isinstance(file, Path) else copies[file].folder / copies[file].record.file: name
-        for file, name in names.items()
-    }
+    copies: dict[File, Stage[_Copy]] = {}
+    if remote:
+        workspace = job.workspace.for_copies(job.study.name)
+        copies = FileStages(workspace, "copy", _Copy, _copy, 1, None).of(remote)
+
+    paths = {}
+    for file, name in names.items():
+        if isinstance(file, Path):
+            paths[file] = name
+        else:
+            paths[copies[file].folder / copies[file].record.file] = name
+    return paths
 
 
 def _copy(path: Path, _name: str, folder: Path) -> _Copy:

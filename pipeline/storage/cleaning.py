@@ -7,9 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
-from pipeline.storage.workspace import RUNNING, Workspace, read_journal
+from pipeline.storage.workspace import Workspace, is_running, read_journal
 
 SUMMARY = "summary.json"
 _TRASH = "trash"
@@ -22,6 +20,7 @@ class Freed(NamedTuple):
 
 def clean(workspace: Workspace, keep: int) -> Freed:
     """Spare what is used by any run in progress, and by each study's last `keep` runs and last finished one."""
+    workspace.remove_copies()
     # A run notes a stage under this lock before it touches it, so nothing can be claimed while we choose.
     with workspace.lock("clean"):
         used = _stages_of(workspace, _runs_to_spare(workspace, keep))
@@ -45,7 +44,7 @@ def free_study(workspace: Workspace, study: str) -> Freed:
         own = set((workspace.root / "runs" / study).glob("*"))
         others = set(workspace.root.glob("runs/*/*")) - own
         spared = (_stages_of(workspace, others) - _stages_of(workspace, own)) | _stages_of(
-            workspace, filter(_is_running, others)
+            workspace, filter(is_running, others)
         )
         _to_trash(workspace, [path for path in workspace.root.glob("stages/*/*") if path.with_suffix("") not in spared])
     return _empty_trash(workspace)
@@ -79,13 +78,5 @@ def _runs_to_spare(workspace: Workspace, keep: int) -> set[Path]:
     spared = set()
     for runs in series.values():
         finished = [run for run in runs if (run / SUMMARY).exists()]
-        spared |= {*runs[:keep], *finished[: min(keep, 1)], *filter(_is_running, runs)}
+        spared |= {*runs[:keep], *finished[: min(keep, 1)], *filter(is_running, runs)}
     return spared
-
-
-def _is_running(run: Path) -> bool:
-    try:
-        with FileLock(run / RUNNING, timeout=0):
-            return False
-    except Timeout:
-        return True

@@ -18,7 +18,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Generic, Self, TypedDict, TypeVar
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict
 
 from data_contracts.files import naming
@@ -29,6 +29,7 @@ from pipeline.storage.digests import changed_file, digest_of, digest_of_file
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
+COPIES = "copies"
 JOURNAL = "stages.jsonl"
 RUNNING = "running.lock"
 _MANIFEST = "stage.json"
@@ -113,6 +114,28 @@ class Workspace:
             yield replace(self, run=run)
         finally:
             running.release()
+            self.remove_copies()
+
+    def forgotten_file(self, study: str) -> Path:
+        """The record of the study's forgotten users, which exists once it has any."""
+        return self.root / "forgotten" / f"{study}.json"
+
+    def for_copies(self, study: str) -> "Workspace":
+        """Return the workspace in which the study keeps whole copies of remote files.
+
+        They are stages like any other until the study forgets someone. From then on any of them may hold that
+        person's rows, so they last only as long as the run that needs them.
+        """
+        if self.run and self.forgotten_file(study).exists():
+            return Workspace(self.run / COPIES)
+        return self
+
+    def remove_copies(self) -> None:
+        """Remove the copies of every run that has ended, including those that were killed."""
+        with self.lock("clean"):
+            for copies in list(self.root.glob(f"runs/*/*/{COPIES}")):
+                if not is_running(copies.parent):
+                    shutil.rmtree(copies)
 
     def stage(self, name: str, record: type[R], build: Callable[[Path], R], *, version: int, inputs: Any) -> Stage[R]:
         """The result of `build(folder)`, which runs only if no earlier run has left it here whole.
@@ -157,6 +180,15 @@ class Workspace:
             path = self.run / JOURNAL
             with naming(path), self.lock("clean"), path.open("a", encoding="utf-8") as journal:
                 journal.write(json.dumps({"folder": folder.relative_to(self.root).as_posix(), **outcome}) + "\n")
+
+
+def is_running(run: Path) -> bool:
+    """Whether a process still holds the lock in this run's folder."""
+    try:
+        with FileLock(run / RUNNING, timeout=0):
+            return False
+    except Timeout:
+        return True
 
 
 def read_journal(run: Path) -> list[dict[str, Any]]:
