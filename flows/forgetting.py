@@ -3,6 +3,7 @@
 import html
 import json
 import mmap
+import os
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from flows.mlflow.location import DATABASE
 from flows.mlflow.pruning import delete_strays
 from flows.mlflow.registry import Registry
 from flows.mlflow.store import open_store
-from flows.servers import PREFECT_UI_COPY
+from flows.servers import PREFECT_UI_COPY, configured_prefect
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.paths import scheme_of
 from pipeline.config.study import Study
@@ -52,6 +53,13 @@ class Remains(TypedDict):
     why: str
 
 
+_OWN_PREFECT = Remains(
+    where="your Prefect server",
+    why="Its history from earlier releases of recause may hold the id, in logs, artifacts, events and states' "
+    "messages. recause cannot search or change that. Delete those flow runs there.",
+)
+
+
 def forget(name: str, workspace: Workspace, user_ids: Sequence[str], study_file: str | None = None) -> dict[str, Any]:
     """Safe to call again, as after a crash."""
     if name not in workspace.studies():
@@ -79,7 +87,11 @@ def forget(name: str, workspace: Workspace, user_ids: Sequence[str], study_file:
     remains += [
         Remains(where=f"version {number}", why=f"{why} Delete it in MLflow.") for number, why in damaged.items()
     ]
-    remains += [*_still_in(workspace, spellings), *(Remains(where=where, why=why) for where, why in _ALWAYS.items())]
+    remains += _still_in(workspace, spellings)
+    # With PREFECT_HOME, even the server that we start keeps its database outside the workspace.
+    if configured_prefect() or os.environ.get("PREFECT_HOME"):
+        remains.append(_OWN_PREFECT)
+    remains += [Remains(where=where, why=why) for where, why in _ALWAYS.items()]
     sentences = [
         f"From now on, runs and refreshes of '{name}' in this workspace skip them.",
         f"Removed them from {len(versions):,} versions, {served_rows:,} rows of the served log, and the reports. "

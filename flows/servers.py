@@ -41,16 +41,23 @@ _ONLY_FOR_DEPLOYMENTS = (
 log = logging.getLogger("recause")
 
 
+def configured_prefect() -> str | None:
+    """The URL in PREFECT_API_URL or else in the user's Prefect profile, whether or not a server answers there."""
+    from prefect.settings import Settings
+
+    return Settings().api.url
+
+
 def users_prefect() -> str | None:
     """The URL of the user's own Prefect server, from PREFECT_API_URL or else from their Prefect profile.
 
     A profile often names a server that is started only now and then, so one that does not answer is passed over.
     """
     from prefect.client.orchestration import get_client
-    from prefect.settings import PREFECT_API_URL, Settings, temporary_settings
+    from prefect.settings import PREFECT_API_URL, temporary_settings
 
     bypass_for_loopback()
-    if not (url := Settings().api.url):
+    if not (url := configured_prefect()):
         return None
     with temporary_settings({PREFECT_API_URL: url}), get_client(sync_client=True) as client:
         problem = (error := client.api_healthcheck()) and without_secrets(str(error) or type(error).__name__, url)

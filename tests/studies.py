@@ -44,7 +44,8 @@ def ingested(folder, content=None, log=None, **tables):
 def warnings_about(folder, content=None, log=None):
     """What reading and counting such a log finds."""
     tables = ingested(folder, content, log)
-    return sentences([*tables.record.findings, *count_rows(job_in(folder, log), tables).record.findings])
+    counts = count_rows(job_in(folder, log), tables).record
+    return sentences([*tables.record.findings, *counts.user_findings, *counts.findings])
 
 
 def prepared(folder, rows, log=None, **tables):

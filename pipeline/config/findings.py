@@ -10,6 +10,8 @@ class Finding(NamedTuple):
     """Code goes by the `kind`, and the `sentence` is for people. A `severe` finding keeps a model from going live.
 
     One that has a `key` is accepted along with the version that had it, and is only a warning from then on.
+
+    A sentence is logged, stored and sent where `recause forget` cannot reach, so it names no user, except in a check.
     """
 
     kind: str

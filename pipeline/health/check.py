@@ -11,15 +11,16 @@ from pipeline.config.study import HealthLimits, Study
 from pipeline.features.stage import Features
 from pipeline.health import whole
 from pipeline.health.attributes import check_attributes
-from pipeline.health.counts import Day, RowCounts, count_rows, days_of
+from pipeline.health.counts import Day, RowCounts, clicks_by, count_rows, days_of
 from pipeline.health.daily import daily_findings
 from pipeline.health.future import split_off_future
 from pipeline.health.history import DataHistory, Vitals, hashes_of, sample_of
 from pipeline.health.kept import kept_findings, unusable_cells
 from pipeline.health.known import known_findings
-from pipeline.health.overview import Overview
+from pipeline.health.overview import Overview, of_ids
 from pipeline.health.rolling import ages_of
-from pipeline.ingest.tables import Tables, ids_of, read_table, servable_ids
+from pipeline.ingest.attributes import unlisted_users
+from pipeline.ingest.tables import Tables, ids_of, read_optional, read_table, servable_ids
 from pipeline.storage.digests import digest_of
 from pipeline.storage.job import Job
 
@@ -69,7 +70,23 @@ def check_health(job: Job, tables: Tables, features: Features, past: DataHistory
     kept = (*(each for each in recent if not each.is_refresh), now)[-limits.champions :]
     samples = {kind: sample_of(each) for kind, each in hashes.items()}
     history = DataHistory(recent=kept, samples=samples, accepted=accepted, definitions=definitions, limits=thresholds)
-    return Health((*_worst(findings), *counts.record.findings, *described.findings), history, counts.record.overview)
+    if job.workspace.may_name_users:
+        of_users, overview = _findings_naming_users(tables), counts.record.overview
+    else:
+        of_users, overview = counts.record.user_findings, counts.record.overview.naming_no_user()
+    return Health((*_worst(findings), *of_users, *counts.record.findings, *described.findings), history, overview)
+
+
+def _findings_naming_users(tables: Tables) -> list[Finding]:
+    """Work out the findings of a check, outside any stage so that no later run can come by them."""
+    user_ids = read_table(tables, schemas.USERS)[Col.USER_ID]
+    findings = list(of_ids(Col.USER, user_ids, clicks_by(tables, Col.USER, len(user_ids)), quoting=True))
+    described = read_optional(tables, schemas.USER_ATTRIBUTES)
+    if described is not None:
+        unlisted = unlisted_users(described, user_ids)
+        if len(unlisted):
+            findings.append(Finding("unlisted user", f"The user '{unlisted[0]}' is not in the user file."))
+    return findings
 
 
 def _definitions(study: Study) -> str:

@@ -40,10 +40,14 @@ class Day(RowCounts):
 
 
 class Tally(Record):
-    """`findings` are what looks wrong in this log by itself, without any earlier one to compare it with."""
+    """The findings are what looks wrong in this log by itself, without any earlier one to compare it with.
+
+    `user_findings` are those on the users' ids, and name none of them.
+    """
 
     whole: RowCounts
     overview: Overview
+    user_findings: list[Finding]
     findings: list[Finding]
 
 
@@ -56,16 +60,24 @@ def count_rows(job: Job, tables: Tables) -> Stage[Tally]:
         store.write(schemas.DAYS, daily := schemas.only(schemas.DAYS, daily.sort(Col.DAY)), folder / "days.parquet")
         hourly = pl.concat(hours).group_by(Col.TIME).agg(sums).sort(Col.TIME)
         store.write(schemas.HOURS, schemas.only(schemas.HOURS, hourly), folder / "hours.parquet")
-        clicks, kinds = store.scan(tables.table("events")).filter(Col.CLICK), tables.record.kinds
-        user, item = ((ids, rows_by(clicks, key, len(ids))) for key, ids in zip(Col.PAIR, ids_of(tables), strict=True))
+        user_ids, item_ids = ids_of(tables)
+        user = user_ids, clicks_by(tables, Col.USER, len(user_ids))
+        item = item_ids, clicks_by(tables, Col.ITEM, len(item_ids))
+        kinds = tables.record.kinds
         return Tally(
             whole=RowCounts(**pl.concat(totals).select(busiest, sums).row(0, named=True)),
             overview=Overview(user=Ids.of(*user), item=Ids.of(*item), events=kinds),
-            findings=[*of_ids(Col.USER, *user), *of_ids(Col.ITEM, *item), *of_days(daily), *of_kinds(kinds)],
+            user_findings=list(of_ids(Col.USER, *user, quoting=False)),
+            findings=[*of_ids(Col.ITEM, *item, quoting=True), *of_days(daily), *of_kinds(kinds)],
         )
 
     inputs = [tables.digest("events", "users", "items", "unlisted_items"), tables.record.kinds]
-    return job.workspace.stage("counts", Tally, build, version=3, inputs=inputs)
+    return job.workspace.stage("counts", Tally, build, version=4, inputs=inputs)
+
+
+def clicks_by(tables: Tables, key: str, size: int) -> pl.Series:
+    """Count the clicks of each of the `size` users, or items."""
+    return rows_by(store.scan(tables.table("events")).filter(Col.CLICK), key, size)
 
 
 def days_of(counts: Stage[Tally]) -> list[Day]:

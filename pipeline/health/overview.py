@@ -44,27 +44,52 @@ class Overview(Record):
     item: Ids
     events: list[Kind]
 
+    def naming_no_user(self) -> "Overview":
+        return self.model_copy(update={"user": Ids(examples=[], busiest="", share=self.user.share)})
+
     def as_json(self) -> dict[str, object]:
         return self.model_dump() | {"events": [kind._asdict() for kind in self.events]}
 
 
-def of_ids(key: str, ids: pl.Series, clicks: pl.Series) -> Iterator[Finding]:
-    """From every user's or every item's id, and their clicks."""
-    found, distinct, total = Ids.of(ids, clicks), int((clicks > 0).sum()), int(clicks.sum())
-    remedy = f"If it is no real one, leave it out with `{'anonymous' if key == Col.USER else 'where'}`"
-    if found.share > max(_BUSY_SHARE, _BUSY_TIMES / distinct):
-        yield Finding("busy id", f"The {key} '{found.busiest}' has {per_cent(found.share)} of the clicks. {remedy}.")
+def of_ids(key: str, ids: pl.Series, clicks: pl.Series, *, quoting: bool) -> Iterator[Finding]:
+    """Yield what looks wrong with the ids of the users, or of the items.
+
+    Args:
+        key: "user" or "item".
+        ids: Every id.
+        clicks: The clicks of each.
+        quoting: Whether the sentences give an id as an example. If not, they say that `recause check` does.
+    """
+
+    def finding(kind: str, with_example: str, without: str, rest: str) -> Finding:
+        if quoting:
+            return Finding(kind, f"{with_example} {rest}.")
+        return Finding(kind, f"{without} {rest}. `recause check` shows the id.")
+
+    overview, distinct, total = Ids.of(ids, clicks), int((clicks > 0).sum()), int(clicks.sum())
+    if overview.share > max(_BUSY_SHARE, _BUSY_TIMES / distinct):
+        setting = "anonymous" if key == Col.USER else "where"
+        fault = f"has {per_cent(overview.share)} of the clicks. If it is no real one, leave it out with `{setting}`"
+        yield finding("busy id", f"The {key} '{overview.busiest}'", f"One {key}", fault)
+
     if total >= _FEWEST_CLICKS and not 1 < distinct < 0.95 * total:
         yield Finding("ids", f"The {total:,} clicks have {distinct:,} different {key}s. Check `{key}`.")
+
     for pattern, fault in _ODD_IDS.items():
-        if len(odd := ids.filter(ids.str.contains(pattern))):
-            yield Finding("ids", f"{len(odd):,} {key} ids, such as '{odd[0]}', {fault.format(key=key)}.")
+        odd = ids.filter(ids.str.contains(pattern))
+        if len(odd):
+            counted = f"{len(odd):,} {key} ids"
+            yield finding("ids", f"{counted}, such as '{odd[0]}',", counted, fault.format(key=key))
+
     tailed = ids.filter(ids.str.contains(_TAILED))
-    if len(twins := tailed.filter(tailed.str.replace(r"\.0+$", "").is_in(ids.implode()))):
-        both = f"The {key}s '{twins[0].partition('.')[0]}' and '{twins[0]}' both occur"
+    twins = tailed.filter(tailed.str.replace(r"\.0+$", "").is_in(ids.implode()))
+    if len(twins):
+        example = f"The {key}s '{twins[0].partition('.')[0]}' and '{twins[0]}' both occur,"
         remedy = f"""To join them, set {key} = "SPLIT_PART(column, '.', 1)" with your column's name"""
-        remedy += ", and [items] id likewise" * (key == Col.ITEM)
-        yield Finding("ids", f"{both}, one of {len(twins):,} such pairs. {remedy}.")
+        if key == Col.ITEM:
+            remedy += ", and [items] id likewise"
+        fault = f"one of {len(twins):,} such pairs. {remedy}"
+        yield finding("ids", example, f"A {key}'s id occurs both with and without '.0',", fault)
 
 
 def of_days(days: pl.DataFrame) -> Iterator[Finding]:

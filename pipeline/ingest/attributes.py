@@ -8,6 +8,7 @@ import polars as pl
 from data_contracts import Col
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
+from pipeline.config.privacy import PrivateError
 from pipeline.config.study import MOST_ATTRIBUTES, Users
 from pipeline.ingest.item_file import item_tables
 from pipeline.ingest.numbers import read_numbers
@@ -42,7 +43,7 @@ def unpacked(objects: pl.Series, names: Sequence[str]) -> pl.DataFrame:
 def read_users(job: Job, spec: Users) -> tuple[pl.DataFrame, list[str], list[Finding]]:
     """The `user_attributes` table, the attributes' names, and any findings. A column's first value counts."""
     pieces, findings, names = [], [], [name for name in dict.fromkeys(spec.columns) if fold(name) != fold(spec.id)]
-    for table in item_tables(job, spec.but(columns=spec.header), spec.id, names or None):
+    for table in item_tables(job, spec.but(columns=spec.header), spec.id, names or None, of_users=True):
         names = names or [name for name in dict.fromkeys(table.header) if name and fold(name) != fold(spec.id)]
         if not 0 < len(names) <= MOST_ATTRIBUTES:
             raise InputError(
@@ -60,14 +61,25 @@ def read_users(job: Job, spec: Users) -> tuple[pl.DataFrame, list[str], list[Fin
 
 
 def users_without_a_row(described: pl.DataFrame, user_ids: pl.Series) -> list[Finding]:
-    """Raises if the file has none of the log's users."""
-    if not len(unknown := user_ids.filter(~user_ids.is_in(described[Col.USER_ID].implode()))):
+    """Warn of the log's users whom the user file lacks, and raise if it lacks them all."""
+    unlisted = unlisted_users(described, user_ids)
+    if unlisted.is_empty():
         return []
-    message = f"{len(unknown):,} of the log's {len(user_ids):,} users, such as '{unknown[0]}', are not in the user file"
-    if len(unknown) == len(user_ids):
-        example = f"'{described[Col.USER_ID].min()!s}'" if len(described) else "none"
-        raise InputError(f"{message}, whose ids are like {example}. Check [users] id.")
-    return [Finding("unlisted users", f"{message}, and have no attributes.")]
+    counted = f"{len(unlisted):,} of the log's {len(user_ids):,} users"
+    if len(unlisted) < len(user_ids):
+        sentence = f"{counted} are not in the user file, and have no attributes. `recause check` names one."
+        return [Finding("unlisted users", sentence)]
+    example = f"'{described[Col.USER_ID].min()!s}'" if len(described) else "none"
+    raise PrivateError(
+        f"{counted} are not in the user file. Check [users] id. `recause check` shows an id from each.",
+        in_full=f"{counted}, such as '{unlisted[0]}', are not in the user file, whose ids are like {example}. "
+        "Check [users] id.",
+    )
+
+
+def unlisted_users(described: pl.DataFrame, user_ids: pl.Series) -> pl.Series:
+    """Return those of the ids that have no row in the `user_attributes` table."""
+    return user_ids.filter(~user_ids.is_in(described[Col.USER_ID].implode()))
 
 
 def agreement(rows: pl.DataFrame, column: str, by: str) -> float:

@@ -9,6 +9,7 @@ import polars as pl
 
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
+from pipeline.config.privacy import PrivateError
 from pipeline.config.study import FileSpec
 from pipeline.ingest.numbers import read_numbers
 from pipeline.ingest.raw import RawTable, as_text, fold
@@ -16,6 +17,9 @@ from pipeline.ingest.times import read_dates, read_times
 from pipeline.scoring.condition_lists import Use
 from pipeline.scoring.conditions import QUOTING, Condition
 from pipeline.scoring.errors import RequestError
+
+# With these, polars quotes the cells that it could not convert.
+_QUOTING_ERRORS = (pl.exceptions.InvalidOperationError, pl.exceptions.ComputeError)
 
 
 class Tested(NamedTuple):
@@ -29,6 +33,7 @@ class FileCondition:
     """`key` is the study key that holds `text`, for messages."""
 
     def __init__(self, key: str, text: str) -> None:
+        self._key = key
         with _as_input_error():
             self._condition = Condition(key, text)
         self.columns, self.columns_of_words = self._condition.columns, self._condition.columns_of_words
@@ -54,8 +59,14 @@ class FileCondition:
                 fault = fault.set(wrong, f"{cells.name} is not a {use}")
             return values
 
-        with _as_input_error():
-            return Tested(evaluate(len(table.rows), read, self._time_of, table.name), fault)
+        try:
+            values = evaluate(len(table.rows), read, self._time_of, table.name)
+        except RequestError as error:
+            if not isinstance(error.__context__, _QUOTING_ERRORS):
+                raise InputError(str(error)) from None
+            message = f"`{self._key}` fails on {table.name}. `recause check` says why, and on which cells."
+            raise PrivateError(message, in_full=str(error)) from None
+        return Tested(values, fault)
 
     def _time_of(self, word: str) -> int | None:
         return read_times(pl.Series([word]), "", self._condition.name).cast(pl.Int64)[0]
@@ -68,8 +79,8 @@ class FileCondition:
             near = cells.filter(cells.str.to_lowercase().is_in([word.lower() for word in words]) & ~cells.is_in(words))
             if len(near):
                 sentence = (
-                    f"{table.name}: {len(near)} cells such as '{near[0]}' differ from the text in "
-                    f"{self._condition.name} only in letter case, and do not match it. LOWER({column}) ignores case."
+                    f"{table.name}: {len(near)} cells of {column} differ from the text in `{self._key}` only in "
+                    f"letter case, and do not match it. LOWER({column}) ignores case."
                 )
                 table.findings.append(Finding("letter case", sentence))
 

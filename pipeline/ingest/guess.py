@@ -12,6 +12,7 @@ import polars as pl
 from data_contracts import Col
 from pipeline.config.errors import InputError
 from pipeline.config.paths import scheme_of
+from pipeline.config.privacy import errors_in_full
 from pipeline.config.study import UNKNOWN, FileSpec, Log, Source
 from pipeline.config.wording import printable
 from pipeline.ingest import guess_keys as keys
@@ -72,6 +73,7 @@ _OTHER_TABLES = """\
 """
 
 
+@errors_in_full()
 def draft_study(pattern: str) -> str:
     """Whatever is in doubt is also logged. A key that cannot be told is written as one that `check` refuses."""
     files = list(files_named(FileSpec.parse({"path": pattern}, "The log"), Path.cwd()))

@@ -1,7 +1,7 @@
 """The item file, which may have several rows for an item."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import polars as pl
@@ -14,7 +14,7 @@ from pipeline.config.study import FileSpec, Items
 from pipeline.ingest.conditions import FileCondition, columns_of, with_value
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.numbers import read_numbers
-from pipeline.ingest.raw import RawTable, present
+from pipeline.ingest.raw import RawTable, doubting_header, present
 from pipeline.ingest.times import read_dates, read_times
 from pipeline.scoring.request import LIST_SEPARATOR
 from pipeline.sources.file_stages import local_files
@@ -24,14 +24,19 @@ _TRIED_CELLS = 20
 _LIKE_A_TIME = r"^(\w{3,9},? ){0,2}\d+(\D{1,11}\d+){2}|^\d{5,}"
 
 
-def item_tables(job: Job, spec: FileSpec, id_column: str, columns: Sequence[str] | None) -> Iterator[RawTable]:
-    """Each file's rows. An item file has no table of rejected rows, so a row that cannot be used is an error."""
+def item_tables(
+    job: Job, spec: FileSpec, id_column: str, columns: Sequence[str] | None, *, of_users: bool = False
+) -> Iterator[RawTable]:
+    """Yield each file's rows. These files have no table of rejected rows, so a row that cannot be used is an error.
+
+    No error quotes a file whose rows are `of_users`.
+    """
+    wanted = None if columns is None else [*columns_of(id_column), *filter(None, columns)]
     for path, name in local_files(job, spec).items():
-        table = read_table(
-            path, name, spec, None if columns is None else [*columns_of(id_column), *filter(None, columns)]
-        )
-        table = with_value(table, "id", id_column, spec)
-        nameless = table.text(id_column).is_null()
+        table = read_table(path, name, spec, wanted)
+        with doubting_header(table) if of_users else nullcontext():
+            table = with_value(table, "id", id_column, spec)
+            nameless = table.text(id_column).is_null()
         if len(table.faults):
             line, reason, _ = table.faults.row(0)
             raise InputError(f"{table.name}, line {line} {reason}. Check its quotes, or set `separator`.")

@@ -11,6 +11,7 @@ import polars as pl
 
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
+from pipeline.config.privacy import PrivateError
 from pipeline.ingest.raw import FAULT_COLUMNS, LINE, LIST_SEPARATOR, RawTable, keep_wanted
 
 # Numbers stay as written, so that an id of 20 digits loses none.
@@ -85,10 +86,17 @@ def _unwrapped(name: str, data: bytes, wanted: Sequence[str] | None) -> tuple[li
     # JSON Lines of one line is one object too, and the study then names that object's own fields.
     if not best or (wanted and matches([whole]) >= max(scores[best[0]], 1)):
         return None, []
-    several = f"{name} holds several arrays of objects ({', '.join(arrays)})"
+    # The object may have an array for each user, under their id.
+    several = f"{name} holds {len(arrays):,} arrays of objects"
     if len(best) > 1:
-        raise InputError(f"{several}, and which has the rows cannot be told. Save that one as a file of its own.")
-    return arrays[best[0]], [Finding("several arrays", f"{several}. Only {best[0]} was read.")] * (len(arrays) > 1)
+        doubt = "and which has the rows cannot be told. Save that one as a file of its own."
+        raise PrivateError(
+            f"{several}, {doubt} `recause check` lists them.", in_full=f"{several} ({', '.join(arrays)}), {doubt}"
+        )
+    findings = []
+    if len(arrays) > 1:
+        findings.append(Finding("several arrays", f"{several}. Only {best[0]} was read."))
+    return arrays[best[0]], findings
 
 
 def _arrays_in(value: Any, path: str = "") -> Iterator[tuple[str, list[Any]]]:

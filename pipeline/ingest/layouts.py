@@ -1,6 +1,7 @@
 """Files that are not a row per event or per item, reshaped until they are."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import polars as pl
 from data_contracts import Col
 from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
+from pipeline.config.privacy import PrivateError
 from pipeline.config.study import FileSpec
 from pipeline.config.wording import listed
 from pipeline.ingest.delimited import read_delimited
@@ -58,7 +60,7 @@ def _lists(path: Path, name: str, spec: FileSpec) -> RawTable:
 
 
 def _wide(of_rows: str, of_columns: str, path: Path, name: str, spec: FileSpec) -> RawTable:
-    table = melted(read_file(path, name, spec, None), spec.decimal)
+    table = melted(read_file(path, name, spec, None), spec.decimal, columns_are_users=of_columns == "user")
     return replace(table, rows=table.rows.rename({"row": of_rows, "column": of_columns}))
 
 
@@ -68,15 +70,18 @@ def row_labels(table: RawTable) -> str:
     return others[0] if not first and others and table.text(others[0]).is_unique().all() else first
 
 
-def melted(table: RawTable, decimal: str) -> RawTable:
+def melted(table: RawTable, decimal: str, *, columns_are_users: bool = False) -> RawTable:
     """A `row`, a `column` and a `rating` for each cell that is neither empty nor 0. A cross or a yes is 1.
 
-    Sums are left out, and so are columns of words, such as a name beside the id.
+    Sums are left out, and so are columns of words, such as a name beside the id. Where the columns are users, no
+    message names one.
     """
     label = row_labels(table)
     names = [name for name in table.header if name and name != label]
     if not names:
         raise InputError(f"{table.name} has one column, and its `layout` needs one for each item or user.")
+    if columns_are_users:
+        _refuse_repeated_users(table, names)
     cells = pl.concat(
         pl.DataFrame({LINE: table.rows[LINE], "rating": as_text(table.column(name))})
         .filter(pl.col("rating") != "0")
@@ -88,18 +93,32 @@ def melted(table: RawTable, decimal: str) -> RawTable:
     cells = cells.with_columns(rating=as_text(numbers).fill_null(marks), wrong=wrong).drop_nulls("rating")
     is_aside = (pl.mean("wrong").over("column") > 0.5) | pl.col("column").str.contains(SUM_NAME)
     aside = cells.filter(is_aside)["column"].unique(maintain_order=True).to_list()
-    findings = (
-        [Finding("columns left out", f"{table.name}: words or sums are left out, under {listed(aside)}.")]
-        if aside
-        else []
-    )
+    findings = []
+    if aside:
+        if columns_are_users:
+            aside = [f"column {table.header.index(name) + 1}" for name in aside]
+        findings.append(
+            Finding("columns left out", f"{table.name}: words or sums are left out, under {listed(aside)}.")
+        )
     labels = pl.DataFrame({LINE: table.rows[LINE], "row": table.text(label)})
     rows = labels.join(cells.filter(~is_aside, pl.col("rating") != "0"), LINE, maintain_order="left_right")
     rows = rows.filter(~pl.col("row").str.contains(SUM_NAME).fill_null(False))
-    reason = pl.format("has no number under {}", "column").alias(Col.REASON)
-    faults = rows.filter("wrong").select(pl.col(LINE).alias(Col.LINE), reason, pl.col("rating").alias(Col.TEXT))
+    if columns_are_users:
+        reason, text = pl.lit("has no number under a user"), pl.format("{}, {}", "column", "rating")
+    else:
+        reason, text = pl.format("has no number under {}", "column"), pl.col("rating")
+    faults = rows.filter("wrong").select(pl.col(LINE).alias(Col.LINE), reason.alias(Col.REASON), text.alias(Col.TEXT))
     rows, faults = rows.remove("wrong").drop("wrong"), pl.concat([table.faults, faults])
     return replace(table, rows=rows, faults=faults, findings=[*table.findings, *findings], ends_open=False)
+
+
+def _refuse_repeated_users(table: RawTable, users: Sequence[str]) -> None:
+    for user, count in Counter(users).items():
+        if count > 1:
+            raise PrivateError(
+                f"{table.name} has {count} columns named as column {table.header.index(user) + 1}. Rename all but one.",
+                in_full=f"{table.name} has {count} columns named '{user}'. Rename all but one.",
+            )
 
 
 def _blocks(path: Path, name: str, spec: FileSpec) -> RawTable:

@@ -17,7 +17,7 @@ from pipeline.ingest.forgotten import Forgotten
 from pipeline.ingest.kinds import EVENT_COLUMNS, Kind, count_kinds, merged
 from pipeline.ingest.layouts import read_table
 from pipeline.ingest.numbers import read_numbers
-from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, fold, keep_wanted
+from pipeline.ingest.raw import LINE, LIST_SEPARATOR, RawTable, as_text, doubting_header, fold, keep_wanted
 from pipeline.ingest.slices import read_slices
 from pipeline.ingest.times import read_event_times
 from pipeline.scoring.request import MOST_VALUE, session_key
@@ -67,7 +67,7 @@ def ingest_stages(job: Job, source: Source) -> FileStages[FileRecord]:
     """The stages of a source's files."""
     forgotten = Forgotten.of(job.workspace, job.study.name)
     inputs = [source.but(path=(), part=None), forgotten]
-    return FileStages(job.workspace, "ingest", FileRecord, partial(_ingest, source, forgotten), 8, inputs)
+    return FileStages(job.workspace, "ingest", FileRecord, partial(_ingest, source, forgotten), 9, inputs)
 
 
 def _ingest(source: Source, forgotten: Forgotten, path: Path, name: str, folder: Path) -> FileRecord:
@@ -123,6 +123,9 @@ def _wanted(source: Source) -> list[str]:
 
 def _parsed(source: Source, table: RawTable) -> tuple[pl.DataFrame, pl.DataFrame, FileRecord]:
     conditions = _conditions(source)
+    with doubting_header(table):
+        table = with_value(table, "user", source.user, source)
+        table.column(source.user)
     for key, text in _values(source):
         table = with_value(table, key, text, source)
     table = _one_item_a_row(table, source.item)

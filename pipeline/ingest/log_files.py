@@ -10,7 +10,7 @@ import polars as pl
 import polars.selectors as cs
 
 from data_contracts import Col, schemas, store
-from pipeline.config.errors import InputError
+from pipeline.config.privacy import PrivateError
 from pipeline.config.study import Part, Source
 from pipeline.ingest.impressions import JoinRecord, join_impressions
 from pipeline.ingest.log_file import FileRecord, ingest_stages, remedies
@@ -94,13 +94,16 @@ def _ingest_sources(
 
 def _check_rejections(files: LogFiles, limit: float, sources: Sequence[Source]) -> None:
     total = files.total
-    if total.rejected > limit * total.rows:
-        worst = max(files.stages, key=lambda stage: stage.record.rejected)
-        table = store.read(schemas.REJECTED, worst.table("rejected"))
-        file, line, reason, text = table.filter(pl.col(Col.REASON) == table[Col.REASON].mode().sort()[0]).row(0)
-        hint = next((remedies(source)[reason] for source in sources if reason in remedies(source)), "")
-        raise InputError(
-            f"{total.rejected:,} of {total.rows:,} rows cannot be used, which is over max_rejected_share = {limit}. "
-            f"The commonest fault is that of {file}, line {line}: {reason} ({text[:120]}).{hint} "
-            f"That file's rejected rows are in {worst.table('rejected')}."
-        )
+    if total.rejected <= limit * total.rows:
+        return
+    worst = max(files.stages, key=lambda stage: stage.record.rejected)
+    rejected = store.read(schemas.REJECTED, worst.table("rejected"))
+    commonest = rejected[Col.REASON].mode().sort()[0]
+    file, line, reason, text = rejected.filter(pl.col(Col.REASON) == commonest).row(0)
+    hint = next((remedies(source)[reason] for source in sources if reason in remedies(source)), "")
+    fault = (
+        f"{total.rejected:,} of {total.rows:,} rows cannot be used, which is over max_rejected_share = {limit}. "
+        f"The commonest fault is that of {file}, line {line}: {reason}"
+    )
+    advice = f"{hint} That file's rejected rows are in {worst.table('rejected')}."
+    raise PrivateError(f"{fault}.{advice}", in_full=f"{fault} ({text[:120]}).{advice}")

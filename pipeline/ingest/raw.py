@@ -1,13 +1,16 @@
 """A user's table before any value in it is interpreted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 
 import polars as pl
 
 from data_contracts import Col
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.findings import Finding
+from pipeline.config.privacy import PrivateError
 from pipeline.scoring.request import LIST_SEPARATOR
 
 LINE = "\0line"
@@ -15,6 +18,7 @@ SUM_NAME = r"(?i)^((grand |sub)?totals?|sum|summe):?$"
 MISSING = ["na", "n/a", "#n/a", "nan", "null", "none", "nil", "-", "\\n"]
 _LIST_VALUE = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]{}][^,\[\]{}]*"""
 _TUPLE = r"""(?s)^c?\((['"].*|)\)$"""
+_MISSPELT = 0.8
 FAULT_COLUMNS = pl.Schema({Col.LINE: pl.Int64(), Col.REASON: pl.String(), Col.TEXT: pl.String()})
 
 
@@ -26,6 +30,14 @@ def fold(name: str) -> str:
 def keep_wanted(names: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
     folded = {fold(name) for name in wanted or ()}
     return [name for name in names if wanted is None or fold(name) in folded]
+
+
+class MissingColumn(InputError):
+    """A file lacks a `column`. The message lists the cells of its header."""
+
+    def __init__(self, message: str, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,7 @@ class RawTable:
     def column(self, column: str, hint: str = "") -> pl.Series:
         found = keep_wanted(self.header, [column])
         if not found:
-            raise InputError(f"{self.name} has no column '{column}'. {suggest(column, self.header)}{hint}")
+            raise MissingColumn(f"{self.name} has no column '{column}'. {suggest(column, self.header)}{hint}", column)
         if len(found) > 1 and found.count(column) != 1:
             raise InputError(f"{self.name} has {len(found)} columns named '{column}'. Rename all but one.")
         return self.rows[column if column in found else found[0]]
@@ -83,6 +95,22 @@ class RawTable:
 
     def line_of(self, where: pl.Series) -> int:
         return self.rows[LINE].filter(where)[0]
+
+
+@contextmanager
+def doubting_header(table: RawTable) -> Iterator[None]:
+    """Look up the first column of a file of users' rows. If it is missing, the header may be one of those rows."""
+    try:
+        yield
+    except MissingColumn as error:
+        message = f"{table.name} has no column '{error.column}'."
+        # A word that is all but the column's name is a misspelling, and no id.
+        words = {fold(name): name for name in table.header if not any(map(str.isdigit, name))}
+        if nearest := get_close_matches(fold(error.column), words, n=1, cutoff=_MISSPELT):
+            message += f" Did you mean '{words[nearest[0]]}'?"
+        else:
+            message += " Has it a header? `recause check` lists what its first row holds."
+        raise PrivateError(message, in_full=str(error)) from None
 
 
 def _spells_lists(cells: pl.Series) -> bool:

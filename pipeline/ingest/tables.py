@@ -121,7 +121,7 @@ def tables_of(job: Job, log: IngestedLog, before: datetime | None = None) -> Tab
         "users": [content(study.users, users), study.context, Forgotten.of(job.workspace, study.name)],
     }
     name = f"tables:before {before}" if before else "tables"
-    return job.workspace.stage(name, TablesRecord, build, version=14, inputs=inputs)
+    return job.workspace.stage(name, TablesRecord, build, version=15, inputs=inputs)
 
 
 def _build(folder: Path, job: Job, files: IngestedLog, before: datetime | None) -> TablesRecord:
@@ -267,7 +267,7 @@ def servable_ids(tables: Tables) -> set[str]:
 
 def read_truth(job: Job, spec: FileSpec) -> pl.DataFrame:
     pieces, ids = [], (Col.USER_ID, Col.ITEM_ID)
-    for table in item_tables(job, spec, Col.ITEM_ID, [Col.USER_ID, Col.PROBABILITY]):
+    for table in item_tables(job, spec, Col.ITEM_ID, [Col.USER_ID, Col.PROBABILITY], of_users=True):
         probability = read_numbers(table, table.column(Col.PROBABILITY), spec.decimal)[0]
         if not probability.is_between(0, 1).fill_null(False).all():
             raise InputError(f"{table.name}: every probability must be a number from 0 to 1.")

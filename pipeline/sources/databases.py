@@ -10,7 +10,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from pipeline.config.addresses import public, without_secrets
 from pipeline.config.errors import InputError
+from pipeline.config.privacy import PrivateError
 from pipeline.sources.remote import reading
 
 MYSQL = ("mysql", "mariadb")
@@ -54,7 +56,14 @@ class Database:
                     connection.exec_driver_sql("SET time_zone = '+00:00'")
                 elif connection.dialect.driver == "psycopg":
                     _load_odd_times_as_text(connection.connection.driver_connection)
-                yield connection
+                try:
+                    yield connection
+                except sa.exc.DataError as error:
+                    # The database quotes the value that it could not convert.
+                    fault = f"Cannot read {public(self.address)}"
+                    cause = without_secrets(str(error.orig).strip().partition("\n")[0], given)
+                    message = f"{fault}: the query fails on a value. `recause check` says which."
+                    raise PrivateError(message, in_full=f"{fault}: {cause}") from None
 
 
 def identity_of(connection: sa.Connection) -> str:

@@ -12,7 +12,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,6 +24,7 @@ from pydantic import BaseModel, ConfigDict
 from data_contracts.files import naming
 from pipeline.config import progress
 from pipeline.config.errors import InputError
+from pipeline.config.privacy import errors_in_full
 from pipeline.storage.atomic import read_json, write_json
 from pipeline.storage.digests import changed_file, digest_of, digest_of_file
 
@@ -96,6 +97,11 @@ class Workspace:
         """Tells this workspace's runs from others' in a shared MLflow store."""
         return read_json(self.root / _MARKER)["id"]
 
+    @property
+    def may_name_users(self) -> bool:
+        """Whether the run in progress is a check, whose messages are only shown. Those of any other are stored."""
+        return self.run is not None and self.run.name.startswith("check-")
+
     def studies(self) -> list[str]:
         """The names of the studies that have been checked or run here."""
         return sorted(folder.name for folder in self.root.glob("runs/*"))
@@ -110,8 +116,10 @@ class Workspace:
         running = FileLock(run / RUNNING)
         with self.lock("clean"):
             running.acquire()
+        recorded = replace(self, run=run)
         try:
-            yield replace(self, run=run)
+            with errors_in_full() if recorded.may_name_users else nullcontext():
+                yield recorded
         finally:
             running.release()
             self.remove_copies()

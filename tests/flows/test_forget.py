@@ -1,5 +1,6 @@
 """`recause forget`, and the models that killed refreshes leave."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -40,11 +41,12 @@ def test_the_id_is_left_only_where_the_command_says_and_does_not_come_back(cli, 
     rows = shop_log().with_columns(pl.col("user").replace("u0", PERSON))
     rows.write_csv("day1.csv")
     rows.head(200).write_csv("panel.csv")
-    # With no row in the user file, they are named in a warning.
+    # With no row in the user file, they are the subject of a warning.
     rows.select("user", age=30).unique().filter(pl.col("user") != PERSON).write_csv("users.csv")
     Path("day2.csv").write_text(f"user,item,time,rating\n{PERSON},001,noon,5\n")
     summary = cli("run", "study.toml", "--json")
-    assert [PERSON in str(value) for value in summary.values()].count(True) == 1
+    assert "not in the user file" in str(summary["warnings"])
+    assert "hara@" not in str(summary)
     with Path("users.csv").open("a") as file:
         file.write(f"{PERSON},41\n")
 
@@ -71,8 +73,9 @@ def test_the_id_is_left_only_where_the_command_says_and_does_not_come_back(cli, 
         answer = cli("forget", "shop", "--user", PERSON, "--json")
         named = [Path(each["where"]) for each in answer["remains"] if Path(each["where"]).exists()]
         assert (answer["removed"]["versions"], answer["removed"]["served_rows"]) == ([2, 1], 10)
-        assert named == [tmp_path / "workspace" / "prefect"]
-        assert all(path.is_relative_to(named[0]) for path in holders("workspace"))
+        assert named == []
+        assert not holders("workspace")
+        assert "Prefect" not in str(answer["remains"])
         until(lambda: "hara@" not in client.get("/try").text, server, 60)
         ask("u2")
         assert not holders("served")
@@ -83,12 +86,26 @@ def test_the_id_is_left_only_where_the_command_says_and_does_not_come_back(cli, 
         assert torch.count_nonzero(model.scorer.users.own[0]) == model.known.history.items.sizes[0] == 0
     assert len({row["user_id"] for row in cli("recommend", "shop", "--all", "--json")}) == 79
 
-    shutil.rmtree("workspace/prefect")
     shutil.copytree("unscrubbed", "served", dirs_exist_ok=True)
     assert cli("refresh", "study.toml", "--json")["data"]["users"] == 79
     assert cli("run", "study.toml", "--json")["champion"]["promoted"]
     assert not holders("workspace")
     assert "No study named 'shp'" in cli("forget", "shp", "--user", PERSON, status=2)
+
+
+@pytest.mark.usefixtures("in_shop")
+def test_on_a_teams_server_it_says_that_prefects_history_may_hold_the_id(cli, monkeypatch, tmp_path):
+    def remains():
+        return {place["where"]: place["why"] for place in cli("forget", "shop", "--user", PERSON, "--json")["remains"]}
+
+    monkeypatch.delenv("PREFECT_HOME")
+    assert "earlier releases" in remains()["your Prefect server"]
+
+    profiles = tmp_path / "profiles.toml"
+    profiles.write_text(f'active = "team"\n[profiles.team]\nPREFECT_API_URL = "{os.environ["PREFECT_API_URL"]}"\n')
+    monkeypatch.setenv("PREFECT_PROFILES_PATH", str(profiles))
+    monkeypatch.delenv("PREFECT_API_URL")
+    assert "earlier releases" in remains()["your Prefect server"]
 
 
 @pytest.mark.usefixtures("in_shop")

@@ -141,7 +141,7 @@ def test_a_user_file_reads_the_same_however_it_was_saved(text, keys, tmp_path):
 @pytest.mark.parametrize(
     ("text", "keys", "message"),
     [
-        ("id,age\nu1,30\n", {}, r"are not in the user file, whose ids are like 'u1'"),
+        ("id,age\nu1,30\n", {}, r"2 of the log's 2 users are not in the user file"),
         ("id,age\n1,30\n", {"columns": "aeg"}, "no column 'aeg'"),
         ("id,item\n1,30\n", {}, r"both \[users\] and \[log\] context"),
         (f"id,{','.join(f'c{n}' for n in range(65))}\n1{',0' * 65}\n", {}, "from 1 to 64"),

@@ -156,7 +156,7 @@ def test_an_empty_user_names_its_remedy_and_a_guests_id_is_a_warning(tmp_path):
     with pytest.raises(InputError, match=r'set anonymous = \[""\]'):
         ingested(tmp_path, log(None))
     assert ingested(tmp_path, log(0), {"anonymous": 0}).record.data.anonymous == 200
-    assert any("The user '0' has 50% of the clicks" in each for each in warnings_about(tmp_path, log(0)))
+    assert any("One user has 50% of the clicks" in each for each in warnings_about(tmp_path, log(0)))
 
 
 def test_ids_with_a_decimal_tail_are_joined_by_init_and_else_a_warning(tmp_path):
@@ -164,7 +164,7 @@ def test_ids_with_a_decimal_tail_are_joined_by_init_and_else_a_warning(tmp_path)
     files = {"day1.csv": csv(USER, ITEM, rows=LOG[::2]), "day2.csv": floats}
     assert drafted(tmp_path, files, "day*.csv")[1].record.data.numbers == WHOLE | {"likes": 0}
     warnings = warnings_about(tmp_path, None, {"path": "day*.csv", "user": "user_id", "item": "item_id"})
-    assert "'1' and '1.0' both occur" in warnings[0]
+    assert "both with and without '.0', one of 40" in warnings[0]
     assert "SPLIT_PART" in warnings[0]
 
 

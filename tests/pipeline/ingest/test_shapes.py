@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 from pipeline.config.errors import InputError
+from pipeline.config.privacy import errors_in_full
 from pipeline.ingest import slices
 from pipeline.ingest.guess import draft_study
 from tests.pipeline.ingest.test_exports import ITEM, LOG, ROW, TIME, USER, WHOLE, csv, drafted, lines, parquet
@@ -150,7 +151,7 @@ def test_a_large_wrapped_array_is_not_cut_into_slices(tmp_path, monkeypatch):
 
 
 def test_two_arrays_that_could_be_the_rows_are_refused_by_name(tmp_path):
-    with pytest.raises(InputError, match=r"several arrays of objects \(views, orders\)"):
+    with pytest.raises(InputError, match=r"2 arrays of objects \(views, orders\)"), errors_in_full():
         ingested(tmp_path, json.dumps({"views": RECORDS, "orders": RECORDS[:9]}), IDS | {"path": "log.json"})
 
 
