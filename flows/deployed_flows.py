@@ -27,8 +27,8 @@ from pipeline.storage.workspace import Workspace
 
 # Not a parameter: runs that were queued before a workspace was copied must not write to the original.
 WORKSPACE_VARIABLE = "RECAUSE_WORKSPACE"
-# Prefect stores only the public form of each override. This variable maps that to the whole.
-OVERRIDES_VARIABLE = "RECAUSE_OVERRIDES"
+# Prefect stores only the public form of each override, and of Dask's address. This variable maps that to the whole.
+SECRETS_VARIABLE = "RECAUSE_WHOLE_PARAMETERS"
 SUMMARY_ARTIFACT = "result"
 
 Device = Annotated[str, Field(pattern=DEVICES)]
@@ -57,7 +57,8 @@ def run_study(
     from pipeline.fitting.plan import MethodChoice
 
     with _job(study, overrides, device, "run") as job:
-        return _completed(study_flow.run_study(job, MethodChoice(methods or None, minutes=minutes), dask))
+        choice = MethodChoice(methods or None, minutes=minutes)
+        return _completed(study_flow.run_study(job, choice, _whole(dask) if dask else None))
 
 
 @flow(name=REFRESH_FLOW, persist_result=False)
@@ -80,13 +81,17 @@ def _job(study: str, overrides: list[str] | None, device: str, command: str) -> 
     from pipeline.training.device import choose_device
 
     with Alerter(deployment.name or Path(study).stem).on_failure():
-        whole = json.loads(os.environ.get(OVERRIDES_VARIABLE, "{}"))
-        loaded = load_study(study, [whole.get(each, each) for each in overrides or ()])
+        loaded = load_study(study, [_whole(override) for override in overrides or ()])
     with ExitStack() as stack:
         with Alerter.of(loaded).on_failure():
             workspace = Workspace.open(os.environ.get(WORKSPACE_VARIABLE, "workspace"))
             job = stack.enter_context(open_job(loaded, workspace, choose_device(device), command))
         yield job
+
+
+def _whole(parameter: str) -> str:
+    """Return a parameter as `recause schedule` was given it, with any secret that Prefect has not stored."""
+    return json.loads(os.environ.get(SECRETS_VARIABLE, "{}")).get(parameter, parameter)
 
 
 def _completed(summary: Mapping[str, Any]) -> State[Any]:

@@ -26,9 +26,9 @@ from prefect.schedules import Cron
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
-from flows.deployed_flows import OVERRIDES_VARIABLE, SUMMARY_ARTIFACT, WORKSPACE_VARIABLE, refresh_study, run_study
+from flows.deployed_flows import SECRETS_VARIABLE, SUMMARY_ARTIFACT, WORKSPACE_VARIABLE, refresh_study, run_study
 from flows.servers import DEPLOYED_MODULE, prefect_api, users_prefect
-from pipeline.config.addresses import public
+from pipeline.config.addresses import public_scheduler, server_link
 from pipeline.config.errors import InputError
 from pipeline.config.study_file import public_override
 from pipeline.storage.atomic import read_json, write_json
@@ -64,13 +64,12 @@ def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, 
         raise InputError(f"'{name}' is already being served from this workspace.") from None
     _address_file(workspace, name).unlink(missing_ok=True)
     os.environ[WORKSPACE_VARIABLE] = str(workspace.root)
-    if whole := {public_override(each): each for each in parameters.get("overrides", ())}:
-        os.environ[OVERRIDES_VARIABLE] = json.dumps(whole)
-        parameters = {**parameters, "overrides": list(map(public_override, parameters["overrides"]))}
+    parameters, secrets = _public_parameters(parameters)
+    os.environ[SECRETS_VARIABLE] = json.dumps(secrets)
     with serving, prefect_api(workspace, lasting_on=port) as (url, _):
-        write_json(_address_file(workspace, name), {"format": 1, "api": public(url)})
+        write_json(_address_file(workspace, name), {"format": 1, "api": server_link(url)})
         served = f"{run_study.name}/{name} and {refresh_study.name}/{name}"
-        log.info(f"Serving {served} at {public(url)}. Press Ctrl-C to stop.")
+        log.info(f"Serving {served} at {server_link(url)}. Press Ctrl-C to stop.")
         runners = []
         for flow, when in ((run_study, crons.run), (refresh_study, crons.refresh)):
             deployment: Any = flow.to_deployment(
@@ -85,6 +84,19 @@ def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, 
             runners[-1].add_deployment(deployment)
         with _printing_outcomes(url, name), suppress(KeyboardInterrupt):
             asyncio.run(_side_by_side(runners))
+
+
+def _public_parameters(parameters: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the parameters as Prefect may store them, and for each address in them what its public form stands for."""
+    stored = dict(parameters)
+    secrets: dict[str, str] = {}
+    if overrides := parameters.get("overrides"):
+        stored["overrides"] = [public_override(override) for override in overrides]
+        secrets.update(zip(stored["overrides"], overrides, strict=True))
+    if dask := parameters.get("dask"):
+        stored["dask"] = public_scheduler(dask)
+        secrets[stored["dask"]] = dask
+    return stored, secrets
 
 
 async def _side_by_side(runners: list[Runner]) -> None:

@@ -28,6 +28,7 @@ from prefect.task_runners import TaskRunner
 from flows import gpu_workers
 from flows.servers import DEPLOYED_MODULE, HOST
 from pipeline.config import progress
+from pipeline.config.addresses import public_scheduler, without_secrets
 from pipeline.config.cores import THREAD_VARIABLES, usable_cores
 from pipeline.scoring.products import fastest_products
 from pipeline.storage.job import T
@@ -204,12 +205,22 @@ def _task(name: str, work: Callable[[], Any]) -> Any:
     return Task(run, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
 
 
-def _dask_runner(dask: str, device: str) -> TaskRunner[Any]:
+@contextmanager
+def _dask_runner(dask: str, device: str) -> Iterator[TaskRunner[Any]]:
     from prefect_dask import DaskTaskRunner
 
-    if dask != "local":
-        return DaskTaskRunner(address=dask)
-    return DaskTaskRunner(cluster_kwargs=local_cluster(usable_cores(), _gpus(device)))
+    if dask == "local":
+        with DaskTaskRunner(cluster_kwargs=local_cluster(usable_cores(), _gpus(device))) as runner:
+            yield runner
+        return
+    with DaskTaskRunner(address=dask) as runner:
+        # Dask's errors quote the address, so it connects here and not inside a task, whose error Prefect would store.
+        try:
+            _ = runner.client
+        except Exception as error:
+            cause = without_secrets(str(error), dask if "://" in dask else f"tcp://{dask}")
+            raise ConnectionError(f"Cannot connect to Dask at {public_scheduler(dask)}: {cause}") from None
+        yield runner
 
 
 def _gpus(device: str) -> list[str]:

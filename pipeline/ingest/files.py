@@ -23,6 +23,7 @@ from pipeline.ingest.json_rows import read_json
 from pipeline.ingest.packed import TOO_LARGE, UNPACKING_ERRORS, is_packed, opened, read_bytes, refuse_bomb
 from pipeline.ingest.parquet import read_parquet
 from pipeline.ingest.raw import LINE, RawTable, keep_wanted
+from pipeline.sources.remote import WebName
 from pipeline.storage.limits import BYTES_PER_LOG_ROW, require_memory
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -76,11 +77,26 @@ def read_lines(
 def completed(table: RawTable, wanted: Sequence[str] | None) -> RawTable:
     """With the columns that a file gives indirectly: by a folder called `date=2024-03-01`, or by JSON in its cells."""
     table = with_fields(table, wanted or ())
-    folders = (unquote(folder).partition("=") for folder in PurePosixPath(table.name).parent.parts)
-    values = {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, equals, value in folders if equals}
-    keys = [key for key in values if not table.has(key)]
+    if isinstance(table.name, WebName):
+        # Any folder of a web address may be a secret, so it becomes a column only if the study names that.
+        values = _folder_values(table.name.hidden_path)
+        keys = keep_wanted(values, wanted or ())
+    else:
+        values = _folder_values(table.name)
+        keys = list(values)
+    keys = [key for key in keys if not table.has(key)]
     rows = table.rows.with_columns(pl.lit(values[key]).alias(key) for key in keep_wanted(keys, wanted))
     return replace(table, header=[*table.header, *keys], rows=rows)
+
+
+def _folder_values(path: str) -> dict[str, str]:
+    """Return the value of each column that has a folder such as `date=2024-03-01` in the path."""
+    values = {}
+    for folder in PurePosixPath(path).parent.parts:
+        column, equals, value = unquote(folder).partition("=")
+        if equals:
+            values[column] = value.replace("__HIVE_DEFAULT_PARTITION__", "")
+    return values
 
 
 def read_text(path: Path, name: str, encoding: str) -> tuple[bytes, list[Finding]]:

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from pipeline.config.durations import microseconds
 from pipeline.ingest.log_file import FileRecord
-from pipeline.sources.remote import File
+from pipeline.sources.remote import File, WebName
 
 _DATES = (
     r"(?<!\d)(\d{4})-(\d\d)-(\d\d)(?!\d)",
@@ -37,7 +37,8 @@ class Partitions:
         self._files = list(names)
         series: dict[str, dict[datetime, list[File]]] = defaultdict(lambda: defaultdict(list))
         for file, name in names.items():
-            if dated := _dated(unquote(name)):
+            path = name.hidden_path if isinstance(name, WebName) else name
+            if dated := _dated(unquote(path)):
                 series[dated[0]][dated[1]].append(file)
         self._ends: dict[File, _End] = {}
         for files in series.values():

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import urlsplit
 
-from pipeline.config.addresses import public
+from pipeline.config.addresses import file_type, has_hidden_path, public
 from pipeline.config.errors import InputError
 from pipeline.config.paths import MARKERS, data_parts, scheme_of
-from pipeline.sources.remote import Remote, reading
+from pipeline.sources.remote import Remote, WebName, reading
 from pipeline.storage.digests import digest_of
 
 BUCKETS = {
@@ -23,7 +24,6 @@ _EXTRAS = BUCKETS | dict.fromkeys((*_WEB, "hf"), "")
 # What each store calls the version of an object, the surest first.
 _VERSIONS = ("ETag", "etag", "blob_id", "Last-Modified")
 _PATIENCE_SECONDS = 300
-_FILE_TYPE = r"(?i)(?:\.(?:csv|tsv|txt|dat|jsonl?|ndjson|parquet|pq|xls[xmb]?|ods|zip|gz|bz2|xz|zst))*$"
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ class Store:
             raise InputError(
                 f"{public(url)} is in no store that recause reads ({', '.join(_EXTRAS)}). For a database, set `query`."
             )
+        if has_hidden_path(url):
+            raise InputError(
+                f"{public(url)} is only what recause stores of an address, since its path may hold a secret. "
+                "Give the whole address, or name the study's file with --study."
+            )
         with reading(url, _EXTRAS[self._scheme]):
             options = client_options(url) | {"use_listings_cache": False, "skip_instance_cache": True}
             self._client = fsspec.filesystem(self._scheme, **options)
@@ -77,7 +82,7 @@ class Store:
             except FileNotFoundError:
                 found = []
         places = {self._object(pattern, each): each["type"] == "file" for each in found}
-        files = [each for each, is_file in places.items() if is_file and PurePosixPath(each.name).name not in MARKERS]
+        files = [each for each, is_file in places.items() if is_file and PurePosixPath(each.url).name not in MARKERS]
         for folder in [] if files else [each.url for each in places]:
             objects = {name.removeprefix(f"{folder}/"): each for name, each in self.below(folder).items()}
             files += [objects[name] for name in data_parts(public(folder), objects)]
@@ -112,11 +117,18 @@ class Store:
         if self._scheme in BUCKETS:
             name = "/".join([*asked.split("/")[:3], *name.split("/")[1:]])
         url = name = name if scheme_of(name) else f"{self._scheme}://{name}"
-        if self._scheme in _WEB and (shown := public(url, answered=True)) != url:
-            # The end of a query may be all that tells the file's type, as in export?file=log.parquet.
-            ending = re.findall(_FILE_TYPE, url)[0]
-            name = shown.removesuffix("?***").removesuffix(ending) + ending
+        if self._scheme in _WEB:
+            name = _web_name(url)
         return StoredObject(name, _state(details, name, url), url, self._client)
+
+
+def _web_name(url: str) -> WebName:
+    without_query = public(url, answered=True).partition("?")[0]
+    # The end of a query may be all that tells the file's type, as in export?file=log.parquet.
+    ending = file_type(url)
+    name = WebName(without_query.removesuffix(ending) + ending)
+    name.hidden_path = urlsplit(url).path
+    return name
 
 
 def client_options(url: str) -> dict[str, Any]:

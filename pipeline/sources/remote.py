@@ -17,6 +17,15 @@ from pipeline.config.errors import InputError
 from pipeline.storage.file_digests import FileChanged
 
 
+class WebName(str):
+    """The public name of a file on the web. It is stored and printed as plain text, without its `hidden_path`.
+
+    That path is kept in memory for the dates and the `column=value` folders in it.
+    """
+
+    hidden_path: str = ""
+
+
 @dataclass(frozen=True)
 class Remote(ABC):
     """`name` is a public path. `state` changes whenever the content does, and is None if the source cannot tell."""

@@ -1,6 +1,7 @@
 """What is stored and printed of an address. These addresses are only parsed."""
 
 import random
+import re
 import string
 import traceback
 from urllib.parse import quote
@@ -8,7 +9,7 @@ from urllib.parse import quote
 import pytest
 from pydantic import ValidationError
 
-from pipeline.config.addresses import public, public_values, without_secrets
+from pipeline.config.addresses import public, public_scheduler, public_values, server_link, without_secrets
 from pipeline.config.errors import InputError
 from pipeline.config.paths import matching
 from pipeline.config.study import FileSpec
@@ -25,7 +26,7 @@ SAFE = [
     "hf://datasets/shop/log@v2/part.parquet",
     "s3://bucket/part-?/day=1/*.csv",
     "s3://bucket/at=12:30/me@corp/{id}.jpg",
-    "https://host.invalid/export?format=csv&download=1",
+    "https://host.invalid/?format=csv&download=1",
 ]
 CUT = {
     "https://hunter22@host.invalid/log.csv": "https://host.invalid/log.csv",
@@ -42,6 +43,7 @@ CUT = {
     "simplecache::https://hunter22@host.invalid/log.csv": "simplecache::https://host.invalid/log.csv",
     "zip://a/log.csv::https://host.invalid/log.zip?code=hunter22": "zip://a/log.csv?***",
 }
+HIDDEN_LOG = "/***/3ad21b.csv"
 REFUSED = [
     *(f"http://me@corp:{password}@host.invalid/log.csv" for password in ("hunter22", "hun/ter22", "hun ter22")),
     *(f"postgresql://me:hun{mark}ter22@host.invalid/shop" for mark in (*"@/ #?", "%40")),
@@ -58,8 +60,38 @@ def study_of(address):
 def test_an_address_is_used_whole_and_stored_in_its_safe_parts(address, shown):
     study = study_of(address)
     assert study.log.path == (address,)
-    assert study.overrides == (f"log.path={shown}",)
-    assert public_values(study.model_dump(mode="json"))["log"]["path"] == [shown]
+    assert server_link(address) == shown
+    stored = shown.replace("host.invalid/log.csv", f"host.invalid{HIDDEN_LOG}")
+    assert study.overrides == (f"log.path={stored}",)
+    assert public_values(study.model_dump(mode="json"))["log"]["path"] == [stored]
+
+
+@pytest.mark.parametrize(
+    ("address", "shown"),
+    [
+        ("https://host.invalid/export/hunter22/log.csv", "https://host.invalid/***/TAG.csv"),
+        ("HTTP://host.invalid:8080/hunter22.csv.gz?download=1", "HTTP://host.invalid:8080/***/TAG.csv.gz?download=1"),
+        ("https://host.invalid/log.hunter22", "https://host.invalid/***/TAG"),
+        ("https://host.invalid/hunter22/day=2024-03-01/0.pq", "https://host.invalid/***/2024-03-01-TAG.pq"),
+        ("simplecache::sftp://host.invalid/hunter22/log.csv", "simplecache::sftp://host.invalid/***/TAG.csv"),
+    ],
+)
+def test_a_web_path_is_stored_as_a_tag_that_tells_it_from_others(address, shown):
+    assert re.fullmatch(re.escape(shown).replace("TAG", "[0-9a-f]{6}"), public(address))
+    assert public(public(address)) == public(address) != public(address.replace("hunter22", "hunter23"))
+    assert "hunter22" not in without_secrets(f"404 at '{address}'") + without_secrets("No /hunter22/ here", address)
+
+
+def test_the_path_of_a_server_is_no_secret_word(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://host.invalid/mlflow")
+    assert without_secrets("MLflow does not answer.") == "MLflow does not answer."
+
+
+def test_dasks_address_may_lack_its_scheme():
+    for safe in ("local", "scheduler:8786", "tls://scheduler:8786"):
+        assert public_scheduler(safe) == safe
+    for address in ("me:hunter22@scheduler:8786", "wss://me:hunter22@scheduler:8786", "wss://proxy.invalid/hunter22"):
+        assert "hunter22" not in public_scheduler(address)
 
 
 @pytest.mark.parametrize("address", REFUSED)
@@ -77,7 +109,7 @@ def test_other_mistakes_do_not_repeat_an_address(tmp_path):
         with pytest.raises(InputError) as error:
             study_from(KEYS | {"log": KEYS["log"] | {"path": "log.csv"}}, overrides=[override])
         assert "hunter22" not in str(error.value)
-    with pytest.raises(InputError, match=r"matches simplecache::https://host\.invalid/log"):
+    with pytest.raises(InputError, match=r"matches simplecache::https://host\.invalid/\*\*\*/\w+\.csv"):
         matching(f"simplecache::{url}", tmp_path)
 
 
@@ -112,7 +144,7 @@ def test_no_piece_of_a_random_password_is_shown(monkeypatch):
 def test_a_message_keeps_what_is_safe():
     address = "https://hunter22@host.invalid/log.csv?password=abc"
     assert without_secrets(f"401, password refused, url='{address}'", address) == (
-        "401, password refused, url='https://host.invalid/log.csv?***'"
+        f"401, password refused, url='https://host.invalid{HIDDEN_LOG}?***'"
     )
     in_a_sentence = "Gave up on MLflow at http://127.0.0.1:5000: it does not answer."
     assert without_secrets(in_a_sentence) == in_a_sentence
