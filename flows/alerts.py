@@ -3,19 +3,26 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
+import httpx
+from prefect import get_client
 from prefect.blocks.abstract import NotificationBlock, NotificationError
 from prefect.blocks.core import Block
 from prefect.events import emit_event
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
 
 from pipeline.config.addresses import without_secrets
 from pipeline.config.study import Study
 
 HELD, SEVERE, FAILED = "recause.promotion.held", "recause.health.severe", "recause.run.failed"
 DECIDED = "recause.experiment.decided"
+# The tag of a flow run whose failure has been told, by the run itself or by the schedule that watched it.
+ALERTED_TAG = "alerted"
 _SUBJECTS = {
     HELD: "the new version is not live",
     SEVERE: "the data or the champion is broken",
@@ -60,7 +67,18 @@ class Alerter:
             yield
         except Exception as error:
             self.send(FAILED, str(error) or type(error).__name__)
+            # The process may yet be killed before Prefect hears of the failure, and would then count as crashed.
+            if flow_run.id:
+                with suppress(httpx.HTTPError, ObjectNotFound):
+                    mark_as_alerted(UUID(flow_run.id))
             raise
+
+
+def mark_as_alerted(run_id: UUID) -> None:
+    """Tag a flow run, so that no schedule raises a second alert for it."""
+    with get_client(sync_client=True) as client:
+        tags = client.read_flow_run(run_id).tags
+        client.update_flow_run(run_id, tags=sorted({*tags, ALERTED_TAG}))
 
 
 def _load(name: str) -> Any:

@@ -6,14 +6,16 @@ Each imports the pipeline only when it runs, so that `trigger` and the waiting s
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
+from uuid import UUID
 
+from filelock import Timeout
 from prefect import flow
 from prefect.artifacts import Artifact
 from prefect.client.schemas.objects import State
-from prefect.runtime import deployment
+from prefect.runtime import deployment, flow_run
 from prefect.states import Completed
 from pydantic import Field
 
@@ -53,10 +55,10 @@ def run_study(
         dask: The address of a Dask scheduler, or "local".
         minutes: Run the cheapest methods first, for about this long.
     """
-    from flows import study_flow
-    from pipeline.fitting.plan import MethodChoice
-
     with _job(study, overrides, device, "run") as job:
+        from flows import study_flow
+        from pipeline.fitting.plan import MethodChoice
+
         choice = MethodChoice(methods or None, minutes=minutes)
         return _completed(study_flow.run_study(job, choice, _whole(dask) if dask else None))
 
@@ -70,23 +72,48 @@ def refresh_study(study: str, overrides: list[str] | None = None, device: Device
         overrides: Changes to the study, each as key=value.
         device: Where to encode new items' media.
     """
-    from flows import refresh_flow
-
     with _job(study, overrides, device, "refresh") as job:
+        from flows import refresh_flow
+
         return _completed(refresh_flow.refresh_champion(job))
 
 
 @contextmanager
 def _job(study: str, overrides: list[str] | None, device: str, command: str) -> Iterator[Job]:
-    from pipeline.training.device import choose_device
-
-    with Alerter(deployment.name or Path(study).stem).on_failure():
-        loaded = load_study(study, [_whole(override) for override in overrides or ()])
+    """Open the run's job, and raise an alert if that fails. Only the study itself can name blocks to notify."""
     with ExitStack() as stack:
+        with Alerter(deployment.name or Path(study).stem).on_failure():
+            loaded = load_study(study, [_whole(override) for override in overrides or ()])
         with Alerter.of(loaded).on_failure():
             workspace = Workspace.open(os.environ.get(WORKSPACE_VARIABLE, "workspace"))
+            # This comes before torch is imported, which takes long.
+            stack.enter_context(_sign_of_life(workspace, UUID(flow_run.id)))
+
+            from pipeline.training.device import choose_device
+
             job = stack.enter_context(open_job(loaded, workspace, choose_device(device), command))
         yield job
+
+
+def is_alive(workspace: Workspace, run_id: UUID) -> bool:
+    """Whether a process is still at work on this deployed run."""
+    try:
+        with _sign_of_life(workspace, run_id, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+@contextmanager
+def _sign_of_life(workspace: Workspace, run_id: UUID, timeout: float = -1) -> Iterator[None]:
+    """Hold the run's lock, which the system frees however the process ends."""
+    lock = workspace.lock(f"flow-run-{run_id}")
+    with lock.acquire(timeout=timeout):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
 
 
 def _whole(parameter: str) -> str:

@@ -5,20 +5,15 @@ import json
 import logging
 import os
 import signal
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import UUID
 
-import httpx
 from filelock import Timeout
 from prefect import get_client
-from prefect.client.schemas.filters import ArtifactFilter, DeploymentFilter, FlowFilter, FlowRunFilter
-from prefect.client.schemas.objects import TERMINAL_STATES, FlowRun
+from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
@@ -26,16 +21,15 @@ from prefect.schedules import Cron
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
+from flows.alerts import Alerter
 from flows.deployed_flows import SECRETS_VARIABLE, SUMMARY_ARTIFACT, WORKSPACE_VARIABLE, refresh_study, run_study
+from flows.run_watcher import POLL_SECONDS, RunWatcher, describe_outcome
 from flows.servers import DEPLOYED_MODULE, prefect_api, users_prefect
 from pipeline.config.addresses import public_scheduler, server_link
 from pipeline.config.errors import InputError
-from pipeline.config.study_file import public_override
+from pipeline.config.study_file import load_study, public_override
 from pipeline.storage.atomic import read_json, write_json
 from pipeline.storage.workspace import Workspace
-
-_POLL_SECONDS = 2
-_LATEST_RUNS = 50
 
 log = logging.getLogger("recause")
 
@@ -64,6 +58,7 @@ def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, 
         raise InputError(f"'{name}' is already being served from this workspace.") from None
     _address_file(workspace, name).unlink(missing_ok=True)
     os.environ[WORKSPACE_VARIABLE] = str(workspace.root)
+    alerter = _current_alerter(parameters["study"], parameters.get("overrides", ()))
     parameters, secrets = _public_parameters(parameters)
     os.environ[SECRETS_VARIABLE] = json.dumps(secrets)
     with serving, prefect_api(workspace, lasting_on=port) as (url, _):
@@ -80,10 +75,23 @@ def serve_study(name: str, parameters: Mapping[str, Any], workspace: Workspace, 
             )
             deployment.entrypoint = f"{DEPLOYED_MODULE}.{flow.fn.__name__}"
             # Each has a runner of its own, so that queued runs cannot take the refresh's place.
-            runners.append(Runner(limit=1, query_seconds=_POLL_SECONDS, pause_on_shutdown=True))
+            runners.append(Runner(limit=1, query_seconds=POLL_SECONDS, pause_on_shutdown=True))
             runners[-1].add_deployment(deployment)
-        with _printing_outcomes(url, name), suppress(KeyboardInterrupt):
+        with RunWatcher(name, workspace, alerter).watching(), suppress(KeyboardInterrupt):
             asyncio.run(_side_by_side(runners))
+
+
+def _current_alerter(study_file: str, overrides: Sequence[str]) -> Callable[[], Alerter]:
+    """Return a function that reads the study's blocks afresh, as each run does, or else gives those that it has now."""
+    at_start = Alerter.of(load_study(study_file, overrides))
+
+    def current() -> Alerter:
+        try:
+            return Alerter.of(load_study(study_file, overrides))
+        except InputError:
+            return at_start
+
+    return current
 
 
 def _public_parameters(parameters: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -132,51 +140,11 @@ def trigger(
         if not wait:
             return started
         if not run.state.is_completed():
-            raise ChildProcessError(_outcome(run))
+            raise ChildProcessError(describe_outcome(run))
         of_the_run = {"flow_run_id": {"any_": [run.id]}, "type": {"any_": [SUMMARY_ARTIFACT]}}
         wanted = ArtifactFilter.model_validate(of_the_run)
         with get_client(sync_client=True) as client:
             return started | {"summary": json.loads(str(client.read_artifacts(artifact_filter=wanted)[0].data))}
-
-
-def _outcome(run: FlowRun) -> str:
-    message = " ".join(str(run.state and run.state.message).split())
-    return f"The run {run.name} ended as {run.state_name}: {message}"
-
-
-@contextmanager
-def _printing_outcomes(api: str, name: str) -> Iterator[None]:
-    """Print a line for each run of the study that ends. The server is asked, since a killed run cannot say."""
-    stop = threading.Event()
-    filters: dict[str, Any] = {
-        "flow_filter": FlowFilter.model_validate({"name": {"any_": [run_study.name, refresh_study.name]}}),
-        "deployment_filter": DeploymentFilter.model_validate({"name": {"any_": [name]}}),
-        "flow_run_filter": FlowRunFilter.model_validate({"state": {"type": {"any_": list(TERMINAL_STATES)}}}),
-    }
-
-    def ended() -> list[FlowRun]:
-        with temporary_settings({PREFECT_API_URL: api}), get_client(sync_client=True) as client:
-            return client.read_flow_runs(**filters, sort=FlowRunSort.EXPECTED_START_TIME_DESC, limit=_LATEST_RUNS)
-
-    def watch(printed: set[UUID]) -> None:
-        stopping = False
-        while not stopping:
-            stopping = stop.wait(_POLL_SECONDS)
-            # The server may be restarting, and the runs will still be there when it is back.
-            with suppress(httpx.HTTPError):
-                runs = ended()
-                for run in reversed(runs):
-                    if run.id not in printed:
-                        print(f"{run.end_time or run.updated:%Y-%m-%d %H:%M:%S} {_outcome(run)}", flush=True)
-                printed = {run.id for run in runs}
-
-    watcher = threading.Thread(target=watch, args=[{run.id for run in ended()}], daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        watcher.join(_POLL_SECONDS)
 
 
 def _address_file(workspace: Workspace, name: str) -> Path:
