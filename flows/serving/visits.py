@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from flows.serving.messages import BUSY, MOST_BYTES, Question
-from flows.serving.workers import Failure, Overloaded, Task, Workers
+from flows.serving.workers import Overloaded, Task, TaskFailure, Workers
 from pipeline.scoring.clock import read_clock
 from pipeline.scoring.errors import RequestError
 from pipeline.scoring.exploration import Exploration
@@ -100,7 +100,7 @@ class Visit:
             left.cancel()
             listed.cancel()
         outcome = listed.result()
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, TaskFailure):
             raise outcome.error_type(outcome.message)
         return outcome
 

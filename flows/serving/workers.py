@@ -24,7 +24,7 @@ class Overloaded(Exception):
     """The request would wait too long."""
 
 
-class Failure(NamedTuple):
+class TaskFailure(NamedTuple):
     """Why a request got no list, as the type and the message of the error to raise.
 
     An exception would not do. Its traceback leads to the future that holds it, and that cycle would keep the query
@@ -35,7 +35,7 @@ class Failure(NamedTuple):
     message: str
 
 
-Outcome = list[Row] | Failure
+Outcome = list[Row] | TaskFailure
 
 
 class Task(NamedTuple):
@@ -125,7 +125,7 @@ class _Lane:
 def _answer(tasks: dict[Future[Outcome], Task]) -> None:
     """Give each future its outcome. The tasks are all of one batch."""
     lists = _make_lists(list(tasks.values()))
-    if not isinstance(lists, Failure):
+    if not isinstance(lists, TaskFailure):
         for future, rows in zip(tasks, lists, strict=True):
             future.set_result(rows)
     elif len(tasks) == 1:
@@ -137,13 +137,13 @@ def _answer(tasks: dict[Future[Outcome], Task]) -> None:
             _answer({future: task})
 
 
-def _make_lists(tasks: list[Task]) -> list[list[Row]] | Failure:
+def _make_lists(tasks: list[Task]) -> list[list[Row]] | TaskFailure:
     users = [task.user_id for task in tasks]
     requests = [task.request for task in tasks]
     clocks = [task.clock for task in tasks]
     try:
         return tasks[0].model.lists(users, requests, tasks[0].explore, clocks)
     except RequestError as error:
-        return Failure(RequestError, str(error))
+        return TaskFailure(RequestError, str(error))
     except Exception:
-        return Failure(RuntimeError, f"The model failed to make a list.\n{traceback.format_exc()}")
+        return TaskFailure(RuntimeError, f"The model failed to make a list.\n{traceback.format_exc()}")

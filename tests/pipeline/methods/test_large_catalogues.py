@@ -72,7 +72,7 @@ def test_blends_score_on_short_lists_as_they_do_on_the_whole_catalogue(monkeypat
     items, widths = 4000, []
     components = [Dot(*(torch.randn(rows, 4, generator=RANDOM) for rows in (USERS, items))) for _ in range(2)]
     components.append(log_popularity(torch.randint(1000, (items,), generator=RANDOM)))
-    best = (components[0].score(EVERYONE) + components[1].score(EVERYONE)).topk(40).indices
+    best = sum(dot.users @ dot.items.T for dot in components[:2]).topk(40).indices
     seen, relevant = (Ragged(torch.arange(USERS + 1) * 20, best[:, half::2].flatten()) for half in (0, 1))
     measure = validator.Validator(
         View(Known.of_pairs(seen, seen, items), EVERYONE, EVERYONE, relevant, seen=seen), "ndcg@10"
