@@ -3,7 +3,7 @@
 import os
 import re
 
-from pipeline.config.addresses import public
+from pipeline.config.addresses import server_link
 from pipeline.config.errors import InputError
 from pipeline.storage.workspace import Workspace
 
@@ -36,7 +36,9 @@ def refuse_unity_catalog() -> None:
 
 def server_address(store: str) -> str | None:
     """The address of a store that is a tracking server, without any password in it."""
-    return public(store).removesuffix("?***").rstrip("/") if store.startswith(("http://", "https://")) else None
+    if not store.startswith(("http://", "https://")):
+        return None
+    return server_link(store).removesuffix("?***").rstrip("/")
 
 
 def is_database(store: str) -> bool:

@@ -14,7 +14,7 @@ from sqlalchemy.exc import OperationalError
 from tenacity import RetryCallState, RetryError, Retrying, retry_if_exception, stop_after_attempt, stop_before_delay
 
 from flows.mlflow.location import DATABASE
-from pipeline.config.addresses import public, without_secrets
+from pipeline.config.addresses import server_link, without_secrets
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def _say_what_is_awaited(state: RetryCallState) -> None:
 
 def _store() -> str:
     uri = os.environ.get("MLFLOW_TRACKING_URI")
-    return f"MLflow at {public(uri)}" if uri else f"MLflow's {DATABASE} in the workspace"
+    return f"MLflow at {server_link(uri)}" if uri else f"MLflow's {DATABASE} in the workspace"
 
 
 def gist(error: BaseException | None) -> str:
