@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from dataclasses import fields
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,9 @@ def load_recommender(model: Path) -> Recommender:
 def verify_model(model: Path, source: Path) -> None:
     """Raise unless MLflow loads the model, and it answers as the recommender in `source` does."""
     expected = Recommender.load(source, FILE_NAME)
-    query = pd.DataFrame({Col.USER_ID: [expected.user_ids[row] for row in expected.modelled.nonzero()[:2, 0]]})
-    answer = mlflow.pyfunc.load_model(str(model)).predict(query)
-    if answer[Col.ITEM_ID].tolist() != [row[Col.ITEM_ID] for row in expected.recommend(query[Col.USER_ID].tolist())]:
+    users = [expected.user_ids[row] for row in expected.modelled.nonzero()[:2, 0]]
+    # A ranker's lists change with the clock, so both are asked at one moment.
+    now = datetime.now(UTC).isoformat()
+    answer = mlflow.pyfunc.load_model(str(model)).predict(pd.DataFrame({Col.USER_ID: users, "now": now}))
+    if answer[Col.ITEM_ID].tolist() != [row[Col.ITEM_ID] for row in expected.recommend(users, now=now)]:
         raise RuntimeError("The registered model does not give the lists of the model that was trained.")
