@@ -41,8 +41,8 @@ def register_model(folder: Path, method: str, heavy_clicks: int) -> None:
 
     heavy = clicks_of(np.full(heavy_clicks, HEAVY_USER), np.zeros(heavy_clicks, int), rng)
     heavy.write_csv(folder / "clicks-heavy.csv")
-    recause(folder, "refresh", study.name)
     # The health check holds back a log that one user dominates.
+    recause(folder, "refresh", study.name, status=3)
     recause(folder, "promote", "shop", "--version", "2")
 
 

@@ -1,37 +1,53 @@
-"""A/B tests from start to end: by hand with `recause experiment`, or by runs under [promotion] mode = "test"."""
+"""A/B tests from start to end: by hand with `recause experiment`, and by the runs that read them."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import logging
+import uuid
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlflow.entities.model_registry import ModelVersion
-
-from flows.mlflow import baselines, experiments, records
-from flows.mlflow.aliases import notice_moves
-from flows.mlflow.registration import Candidate, Registration, register
-from flows.mlflow.registry import ALIAS, Registry, open_registry, turn_to_change
-from flows.mlflow.steering import Steering
+from flows.mlflow import records
+from flows.mlflow.candidates import refitted_candidate
+from flows.mlflow.experiments import last_result, note_result
+from flows.mlflow.last_run import LastRun, last_run
+from flows.mlflow.registration import register
+from flows.mlflow.registry import Registry, open_registry
+from flows.mlflow.retries import retried
+from flows.mlflow.serving_state import apply, settled_state, turn_to_change
 from flows.mlflow.tracking import Tracker
-from pipeline.config import progress
+from flows.mlflow.versions import describe, origin_of
+from flows.promotion.events import ExperimentEnded, ExperimentStarted, ExperimentTerms
+from flows.promotion.state import ServingState
+from flows.promotion.transitions import require_room_for_an_experiment
+from pipeline.config.addresses import has_hidden_path
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.config.study_file import load_study
 from pipeline.config.wording import per_cent
-from pipeline.experiments.design import CHALLENGER, CONTROL, Design, Measure
+from pipeline.experiments.design import CHALLENGER, CONTROL, ArmName, Design, Measure
 from pipeline.experiments.reading import measures_of, read_experiment
 from pipeline.experiments.result import ExperimentResult
-from pipeline.fitting.recipe import Incumbent
-from pipeline.selection.baseline import baseline_recipe, dataset_for
-from pipeline.selection.outcome import Outcome
-from pipeline.storage.job import Job, open_job, registry_turn
+from pipeline.fitting.recipe import Recipe
+from pipeline.methods.registry import Methods
+from pipeline.selection.refit import refit_winner
+from pipeline.selection.stand_ins import dataset_for, popular_recipe, train_recipe
+from pipeline.storage.job import Job, open_job
 from pipeline.storage.workspace import Workspace
 from pipeline.training.device import choose_device
 
+BASELINE = "baseline"
+# A baseline is trained from the last run's study, which may since have changed. So its data never counts as news.
+_NEVER = datetime.fromtimestamp(0, UTC)
+
+log = logging.getLogger("recause")
+
 
 class Arms(NamedTuple):
-    """Each arm is a version's number or "baseline". None is the default."""
+    """Each arm is a version's number or "baseline".
+
+    A `control` of None is the champion. If that is the challenger, it is the next simpler model.
+    """
 
     control: int | str | None
     challenger: int | str
@@ -39,130 +55,170 @@ class Arms(NamedTuple):
     measure: Measure | None
 
 
+def new_terms(study: Study | None, share: float = 0.5, measure: Measure | None = None) -> ExperimentTerms:
+    """Return the terms of an experiment that starts now. By default likes decide it, or without any clicks."""
+    if measure is None:
+        measure = "likes" if study and "likes" in measures_of(study) else "clicks"
+    return ExperimentTerms(uuid.uuid4().hex, share, measure, datetime.now(UTC))
+
+
 def start(name: str, workspace: str | Path, arms: Arms, study_file: str | None = None) -> dict[str, Any]:
+    """Start an A/B test, and return what `recause experiment start --json` prints."""
     if not 0 < arms.share < 1:
         raise InputError("--share must leave some users in each arm.")
     registry = open_registry(name, workspace)
-    champion, last = experiments.require_room(registry).champion, baselines.last_run(registry)
-    study = load_study(study_file) if study_file else Study.parse(last.study, "") if last and last.study else None
-    if study and study.name != name:
-        raise InputError(f"That study is named '{study.name}', and not '{name}'.")
+    champion = require_room_for_an_experiment(settled_state(registry))
+    last = last_run(registry)
+    study = _study_of(name, last, study_file)
     if study and arms.measure and arms.measure not in measures_of(study):
         raise InputError(f"--measure {arms.measure} needs `{arms.measure.removesuffix('s')}` under [log].")
 
-    def version(arm: int | str) -> ModelVersion:
-        if isinstance(arm, int):
-            return registry.tried(arm)
+    # Every version is tried first, so that a mistake is refused before any baseline is trained.
+    stored = {arm: registry.tried(arm) for arm in (arms.challenger, arms.control) if isinstance(arm, int)}
+    recipes: dict[int | str | None, Recipe] = {arm: records.record_of(stored[arm]).recipe for arm in stored}
+    recipes[None] = records.record_of(registry.version(champion.number)).recipe
+    numbers: dict[int | str, int] = {arm: arm for arm in stored}
+
+    control = arms.control
+    if control is None and isinstance(arms.challenger, int) and origin_of(stored[arms.challenger]) == champion.origin:
+        control = BASELINE
+    if control == arms.challenger == BASELINE:
+        raise InputError("Both arms would be the baseline.")
+    if BASELINE in (control, arms.challenger):
         if last is None:
             raise InputError(f"No run of '{name}' has noted its baseline yet. Run the study, or name a version.")
+        if not study_file and has_hidden_path(str(last.study)):
+            raise InputError("The last run's study has a web address, which was not kept. Name its file with --study.")
         opened = Workspace.open(workspace)
         located = study if study and study_file else last.study_in(opened)
-        with open_job(located, opened, choose_device("auto"), "baseline") as job:
-            dataset = dataset_for(job, last.baseline, last.objective, records.history(registry))
-            return baselines.register_baseline(job, registry, dataset, last.baseline)
+        options = [last.baseline]
+        if control != arms.control:
+            # Nobody named the baseline, so a simpler model will do if the champion has its recipe.
+            options.append(popular_recipe(located))
+        recipe = _first_unlike(recipes[arms.challenger if control == BASELINE else control], options)
+        numbers[BASELINE] = _register_baseline(registry, opened, located, recipe, last.objective)
 
-    # A version that does not exist is refused before any baseline is trained.
-    control, challenger = wanted = arms.control or champion or 0, arms.challenger
-    versions = {arm: version(arm) for arm in sorted(set(wanted), key=lambda each: isinstance(each, str))}
-    with turn_to_change(name, workspace):
-        measure = arms.measure or _usual_measure(study)
-        design = experiments.start(registry, versions[control], versions[challenger], arms.share, measure)
+    with turn_to_change(registry) as state:
+        challenger = describe(registry, registry.version(numbers[arms.challenger]))
+        named_control = describe(registry, registry.version(numbers[control])) if control else None
+        terms = new_terms(study, arms.share, arms.measure)
+        design = apply(registry, state, ExperimentStarted(challenger, named_control, terms)).experiment
+    assert design is not None
     advice = "Servers pick it up within seconds. They need --log, and the study needs that folder under [served]."
-    return {"name": name, **design.model_dump(mode="json", exclude={"format"}), "sentences": [_started(design), advice]}
+    sentences = [started_sentence(design), advice]
+    return {"name": name, **design.model_dump(mode="json", exclude={"format"}), "sentences": sentences}
+
+
+def started_sentence(design: Design) -> str:
+    challenger, control = (f"{arm.method} (version {arm.version})" for arm in (design.challenger, design.control))
+    split = f"{per_cent(design.share)} of the users get {challenger}, and the rest {control}"
+    return f"An A/B test has started: {split}. {design.measure.capitalize()} per user will decide."
 
 
 def read(job: Job, registry: Registry, design: Design, alert: Callable[[str], None]) -> ExperimentResult:
     """Work out the result and store it. A new outcome raises an alert."""
-    result, before = read_experiment(job, design), experiments.last_result(registry, design)
-    experiments.note_result(registry, result)
-    if result.outcome not in ("undecided", before and before.outcome):
+    result = read_experiment(job, design)
+    before = last_result(registry, design)
+    note_result(registry, result)
+    if result.outcome != "undecided" and (before is None or before.outcome != result.outcome):
         alert(" ".join(result.sentences))
     return result
 
 
 def stop(name: str, workspace: str | Path, *, promote: bool) -> dict[str, Any]:
+    """End the A/B test, and return what `recause experiment stop --json` prints."""
     registry = open_registry(name, workspace)
-    with turn_to_change(name, workspace):
-        if (design := (steering := notice_moves(registry)).experiment) is None:
-            raise InputError(f"'{name}' has no experiment running.")
-        if (promoted := steering.arms[CHALLENGER] if promote else None) is None and promote:
-            raise InputError("The alias `challenger` has been removed, so there is nothing to promote.")
-        if promoted:
-            registry.tried(promoted)
-        experiments.stop(registry, design, promoted)
-    result, champion = experiments.last_result(registry, design), Steering.of(registry).champion
+    with turn_to_change(registry) as state:
+        design = state.experiment
+        if design is None:
+            raise InputError(f"'{name}' has no experiment running. {_champion_sentence(state)}")
+        if promote:
+            registry.tried(state.arms[CHALLENGER].number)
+        result = last_result(registry, design)
+        winner = result.winner if result else None
+        end = ExperimentEnded(design.id, datetime.now(UTC), winner, CHALLENGER if promote else None, by="hand")
+        after = apply(registry, state, end)
+
+    assert after.champion is not None
+    sentences = [f"The A/B test has stopped. {_champion_sentence(after)}"]
+    if promote and winner != CHALLENGER:
+        reading = f"was {result.outcome} when it was last read" if result else "was never read, and so is undecided"
+        sentences.append(f"The test {reading}. It has not shown the challenger to be better.")
+    elif winner and state.arms[winner].origin != after.champion.origin:
+        sentences.append(f"The {winner} had won. To serve it, promote version {state.arms[winner].number}.")
     outcome = result.outcome if result else "undecided"
-    sentences = [f"The A/B test has stopped, and version {champion} is the champion."]
-    if promote and outcome != "won":
-        state = f"was {outcome} when it was last read" if result else "was never read, and so is undecided"
-        sentences.append(f"The test {state}. It has not shown the challenger to be better.")
-    elif outcome == "won" and not promote:
-        sentences.append(f"The challenger had won. To serve it, promote version {steering.arms[CHALLENGER]}.")
-    return {"name": name, "outcome": outcome, "promoted": promote, "version": champion, "sentences": sentences}
+    answer = {"name": name, "outcome": outcome, "promoted": promote, "version": after.champion.number}
+    return answer | {"sentences": sentences}
 
 
-def follow_up(job: Job, registry: Registry, design: Design, alert: Callable[[str], None]) -> ExperimentResult:
-    """A run reads the test. Under mode = "test" it also ends one that is decided or too old."""
-    result, rules = read(job, registry, design, alert), job.study.promotion
-    is_over = datetime.now(UTC) - design.started > timedelta(days=rules.max_days)
-    if rules.mode != "test" or not (is_over or result.outcome in ("won", "lost")):
+def follow_up(job: Job, registry: Registry, design: Design, alert: Callable[[str], None]) -> ExperimentResult | None:
+    """Read the test for a run, and end it if it is over. Returns its result, or None if it cannot be read.
+
+    It is over once it is lost or has run for `max_days`, and under mode = "test" also once it is won. The arm that
+    has won then becomes the champion.
+    """
+    rules, now = job.study.promotion, datetime.now(UTC)
+    try:
+        result = read(job, registry, design, alert)
+    except InputError as error:
+        log.warning(f"The A/B test cannot be read. {error}")
+        result = None
+    winner: ArmName | None = result.winner if result else None
+    is_decided = winner == CONTROL or (winner == CHALLENGER and rules.mode == "test")
+    is_overdue = now - design.started > timedelta(days=rules.max_days)
+    if not (is_decided or is_overdue):
         return result
-    with registry_turn(job.workspace, registry.name):
-        if (steering := notice_moves(registry)).experiment == design:
-            winner = {"won": CHALLENGER, "lost": CONTROL}.get(result.outcome)
-            experiments.stop(registry, design, None if steering.is_pinned else steering.arms.get(winner or ""))
-    result = result.model_copy(update={"stopped": datetime.now(UTC), "days_left": None})
-    experiments.note_result(registry, result)
-    if result.outcome not in ("won", "lost"):
-        alert(f"It has run for max_days = {rules.max_days:g}. {' '.join(result.sentences)}")
+
+    with turn_to_change(registry) as state:
+        after = apply(registry, state, ExperimentEnded(design.id, now, winner, promoted=winner, by="run"))
+    if result:
+        result = result.model_copy(update={"stopped": now, "days_left": None})
+        note_result(registry, result)
+    if not is_decided:
+        ended = f"It has run for max_days = {rules.max_days:g}, and has been stopped. {_champion_sentence(after)}"
+        alert(" ".join([ended, *(result.sentences if result else [])]))
     return result
 
 
-def register_or_test(
-    job: Job, registry: Registry, tracker: Tracker, outcome: Outcome, candidate: Candidate, advice: str
-) -> Registration:
-    """Register a run's winner. Under mode = "test", one that needs a test becomes a challenger.
+def _champion_sentence(state: ServingState) -> str:
+    if state.champion is None:
+        return "There is no champion."
+    return f"The champion is {state.champion.method} (version {state.champion.number})."
 
-    Its control is the champion. The champion's own recipe, and a first winner, are tested against the baseline, which
-    in the second case is the champion meanwhile.
-    """
-    incumbent, steering, baseline = records.incumbent(registry), Steering.of(registry), baseline_recipe(outcome)
-    is_new = incumbent is not None and outcome.choice.winner != outcome.leaderboard.incumbent
-    is_free = job.study.promotion.mode == "test" and not (candidate.hold or steering.experiment or steering.is_pinned)
-    is_tested = is_free and _needs_a_test(advice, candidate.record.recipe.kind, baseline.kind, incumbent, is_new)
-    reason, aliases = "it is the challenger of an A/B test", (ALIAS,) if incumbent and not is_new else ()
-    registered = register(
-        job, registry, tracker, replace(candidate, reason=reason, aliases=aliases) if is_tested else candidate
+
+def _study_of(name: str, last: LastRun | None, study_file: str | None) -> Study | None:
+    if study_file is None:
+        return Study.parse(last.study, "The last run's study") if last and last.study else None
+    study = load_study(study_file)
+    if study.name != name:
+        raise InputError(f"That study is named '{study.name}', and not '{name}'.")
+    return study
+
+
+def _first_unlike(rival: Recipe, options: Sequence[Recipe]) -> Recipe:
+    """Return the first of the recipes that gives another model than the other arm's."""
+    known = Methods()
+    for recipe in options:
+        if not recipe.with_defaults(known).trains_as(rival.with_defaults(known)):
+            return recipe
+    raise InputError(
+        f"Both arms would be {rival.name}, which is the baseline's own recipe. "
+        "Name two versions, with --challenger and --control."
     )
-    baselines.note_run(job, registry, baseline, str(outcome.dataset.objective))
-    if not is_tested or registered.is_held:
-        return registered
-    first = () if incumbent else (ALIAS,)
-    control = (
-        registry.champion() if is_new else baselines.register_baseline(job, registry, outcome.dataset, baseline, *first)
-    )
-    assert control is not None
-    with registry_turn(job.workspace, registry.name):
-        challenger = registry.version(registered.champion["version"])
-        design = experiments.start(registry, control, challenger, share=0.5, measure=_usual_measure(job.study))
-    progress.results.info(_started(design))
-    experiments.note_result(registry, read_experiment(job, design))
-    return registered._replace(champion={**registered.champion, "reason": reason})
 
 
-def _needs_a_test(advice: str, winner: str, baseline: str, incumbent: Incumbent | None, is_new: bool) -> bool:
-    """`winner` and `baseline` are kinds of recipe. A champion that won a test is replaced only by another."""
-    tested = incumbent.tested_against if incumbent else ()
-    if incumbent and is_new:
-        return (advice == "test" or bool(incumbent.beat)) and winner not in tested
-    return advice == "test" and baseline not in (winner, *tested)
-
-
-def _usual_measure(study: Study | None) -> Measure:
-    return "likes" if study and "likes" in measures_of(study) else "clicks"
-
-
-def _started(design: Design) -> str:
-    challenger, control = (f"{arm.method} (version {arm.version})" for arm in (design.challenger, design.control))
-    split = f"{per_cent(design.share)} of the users get {challenger}, and the rest {control}"
-    return f"An A/B test has started: {split}. {design.measure.capitalize()} per user will decide."
+def _register_baseline(registry: Registry, workspace: Workspace, study: Study, recipe: Recipe, objective: str) -> int:
+    """Train the recipe on the whole log, as a champion would be, and return its version's number."""
+    with open_job(study, workspace, choose_device("auto"), BASELINE) as job:
+        dataset = dataset_for(job, recipe, objective, records.history(registry))
+        assert dataset.health is not None
+        if dataset.health.hold:
+            raise InputError(f"The baseline cannot be tested: {dataset.health.hold}.")
+        validated = train_recipe(job, dataset, recipe)
+        candidate = refitted_candidate(job, dataset, validated, refit_winner(job, dataset, validated.model), _NEVER)
+        tracker = retried(Tracker.start)(registry.client, job, {})
+        with tracker.closing():
+            version, fault = register(workspace, registry, tracker, candidate)
+    if fault:
+        raise InputError(f"The baseline cannot be tested: {fault}.")
+    return version.number

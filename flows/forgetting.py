@@ -16,11 +16,11 @@ import polars.selectors as cs
 
 from data_contracts import schemas, store
 from flows.mlflow import erasing
-from flows.mlflow.baselines import last_run
+from flows.mlflow.last_run import last_run
 from flows.mlflow.location import DATABASE
 from flows.mlflow.pruning import delete_strays
 from flows.mlflow.registry import Registry
-from flows.mlflow.store import open_store
+from flows.mlflow.serving_state import turn_to_change
 from flows.servers import PREFECT_UI_COPY, configured_prefect
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.paths import scheme_of
@@ -31,7 +31,7 @@ from pipeline.ingest.served import served_files
 from pipeline.scoring.ids import tidy
 from pipeline.storage.atomic import read_json, replacing, write_json
 from pipeline.storage.cleaning import SUMMARY, free_study
-from pipeline.storage.job import registry_turn, turn_of
+from pipeline.storage.job import turn_of
 from pipeline.storage.workspace import Workspace
 
 _DISTINCTIVE = 6
@@ -67,8 +67,8 @@ def forget(name: str, workspace: Workspace, user_ids: Sequence[str], study_file:
     if not all(map(tidy, user_ids)):
         raise InputError("--user needs an id.")
     spellings = sorted({*user_ids, *map(tidy, user_ids)})
-    with turn_of(workspace, name), turn_of(workspace, name, "refresh"), registry_turn(workspace, name):
-        registry = Registry(open_store(workspace), name)
+    registry = Registry.of(workspace, name)
+    with turn_of(workspace, name), turn_of(workspace, name, "refresh"), turn_to_change(registry):
         last, mentions = last_run(registry), _mentions(spellings)
         study = load_study(study_file) if study_file else last.study_in(workspace) if last and last.study else None
         forgotten = Forgotten.add(workspace, name, user_ids)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from flows.mlflow.location import store_uri
 from flows.summary import CheckSummary, RefreshSummary, RunSummary, check_summary
 from pipeline.config import progress
+from pipeline.config.addresses import public_scheduler
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study
 from pipeline.dataset.assembly import prepare_data
@@ -19,7 +20,7 @@ from pipeline.fitting.preflight import preflight
 from pipeline.health.check import check_health
 from pipeline.storage.atomic import read_json
 from pipeline.storage.cleaning import SUMMARY
-from pipeline.storage.job import Job, open_job, registry_turn
+from pipeline.storage.job import Job, open_job
 from pipeline.storage.workspace import Workspace
 
 
@@ -44,23 +45,24 @@ def run(study: Study, workspace: Workspace, choice: MethodChoice, device: str, d
 
         from flows.study_flow import run_study
 
+        run_job = partial(run_study, job, choice, dask, server_stops=server_stops)
+
         # The job may hold frames and functions, so the parameters only describe it, as a deployment's would.
         @flow(name=RUN_FLOW, flow_run_name=job.run_name, persist_result=False)
         def run_now(study: str, methods: Any, overrides: Any, device: str, dask: str | None) -> RunSummary:
-            return run_study(job, choice, dask, server_stops=server_stops)
+            return run_job()
 
-        return run_now(study.origin, choice.only, study.overrides, device, dask)
+        return run_now(study.origin, choice.only, study.overrides, device, public_scheduler(dask) if dask else None)
 
 
 def refresh(study: Study, workspace: Workspace, device: str) -> RefreshSummary:
     """Run the refresh flow in this process."""
     from flows.mlflow.refreshes import lineages_of
     from flows.mlflow.registry import Registry
-    from flows.mlflow.store import open_store
     from flows.servers import REFRESH_FLOW
 
     def check_first(job: Job) -> None:
-        lineages_of(Registry(open_store(workspace), study.name))
+        lineages_of(Registry.of(workspace, study.name))
         preflight(job, None)
 
     with _ready(study, workspace, check_first, device, "refresh") as (job, server_stops):
@@ -78,13 +80,14 @@ def refresh(study: Study, workspace: Workspace, device: str) -> RefreshSummary:
 def experiment_status(study: Study, workspace: Workspace) -> dict[str, Any]:
     """Read the study's A/B test, or its last one, and put the result on the first screen of its last report."""
     from flows import experiments
-    from flows.mlflow.aliases import notice_moves
     from flows.mlflow.registry import open_registry
+    from flows.mlflow.serving_state import settled_state
+    from flows.promoting import serving_in
     from pipeline.report.page import FILE_NAME, show_experiment
 
     registry = open_registry(study.name, workspace.root)
-    with registry_turn(workspace, study.name):
-        design = notice_moves(registry).last_experiment
+    state = settled_state(registry)
+    design = state.last_experiment
     if design is None:
         raise InputError(f"'{study.name}' has had no experiment. Start one with `recause experiment start`.")
     if study.served is None:
@@ -93,15 +96,16 @@ def experiment_status(study: Study, workspace: Workspace) -> dict[str, Any]:
         job = Job(study, recorded)
         result = experiments.read(job, registry, design, partial(_alert_outside_a_flow, job, "DECIDED"))
     if report := max((workspace.root / "runs" / study.name).glob(f"run-*/{FILE_NAME}"), default=None):
-        show_experiment(job, report, result)
+        show_experiment(job, report, result, serving_in(state))
     return {"name": study.name, **result.model_dump(mode="json")}
 
 
 def _champions_objective(study: Study, workspace: Workspace) -> str:
-    """That of the last run here that promoted its winner. A run asks the registry, which `check` must not need."""
+    """That of the last run here that chose the champion. A run asks the registry, which `check` must not need."""
     for path in sorted((workspace.root / "runs" / study.name).glob(f"run-*/{SUMMARY}"), reverse=True):
         with suppress(InputError):
-            if (summary := read_json(path))["champion"]["promoted"]:
+            summary = read_json(path)
+            if summary["champion"]["promoted"] or summary.get("stand_in"):
                 return summary["objective"]
     return ""
 

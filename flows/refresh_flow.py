@@ -1,33 +1,45 @@
 """The second, short Prefect flow: bring the champion up to date with new rows and items, without training."""
 
+from typing import NamedTuple
+
 from flows import tasks
 from flows.mlflow import records, registration
+from flows.mlflow.candidates import refreshed_candidate
 from flows.mlflow.pruning import delete_old_refreshes
-from flows.mlflow.refreshes import Lineage, lineages_of, refreshed_candidate
-from flows.mlflow.registration import Registration
+from flows.mlflow.refreshes import Lineage, lineages_of
 from flows.mlflow.registry import Registry
-from flows.mlflow.store import open_store
-from flows.mlflow.tags import DATA_TAG, FINGERPRINT_TAG
+from flows.mlflow.serving_state import apply, settled_state, turn_to_change
+from flows.mlflow.tags import FINGERPRINT_TAG
 from flows.mlflow.version_files import mend
+from flows.promotion.events import Refreshed, Registered
+from flows.promotion.rulings import Ruling, rule_on_refresh
 from flows.study_flow import alerting, tracking
-from flows.summary import RefreshSummary, refresh_summary
+from flows.summary import Champion, RefreshSummary, refresh_summary
 from flows.task_graph import stage_task, task_graph
 from pipeline.config import progress
 from pipeline.dataset.packing import served_data
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.health.check import Health
+from pipeline.health.stock import stock_news
 from pipeline.selection.refresh import RefreshRecord, refresh_model
 from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY, forget_refreshes
-from pipeline.storage.job import Job, registry_turn
+from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
+
+
+class RefreshedModel(NamedTuple):
+    """The version that holds a model with today's data, and what became of it."""
+
+    registered: Champion
+    ruling: Ruling
 
 
 def refresh_champion(job: Job, *, server_stops: bool = False) -> RefreshSummary:
     """The body of the flow. With `server_stops`, it ends only when Prefect's server has recorded every task."""
     with alerting(job):
         with task_graph(None, server_stops=server_stops):
-            summary = refresh_stages(job, Registry(open_store(job.workspace), job.study.name))
+            summary = refresh_stages(job, Registry.of(job.workspace, job.study.name))
         if job.workspace.run:
             write_json(job.workspace.run / SUMMARY, summary)
         forget_refreshes(job.workspace, job.study.name)
@@ -35,23 +47,52 @@ def refresh_champion(job: Job, *, server_stops: bool = False) -> RefreshSummary:
 
 
 def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
+    """Refresh the champion, and then the other arms of any experiment."""
+    settled_state(registry)
     tables = tasks.ingest(job)
     today = tasks.read_clicks_and_features(job, tables)
     health = tasks.check_health(job, tables, today.features, records.history(registry))
     champion, *arms = lineages_of(registry)
-    registered = _refreshed(job, registry, champion, today, health)
-    findings = [*tasks.after_registering(job, registry, registered), *health.findings]
+    registered, ruling = _refresh(job, registry, champion, today, health)
+    findings = [*tasks.after_registering(job, registry, registered, ruling), *health.findings]
+    safety_hold = ruling.safety_hold
     for arm in arms:
-        version = _refreshed(job, registry, arm, today, health).champion
-        progress.steps.info(f"The experiment's {arm.aliases[0]} has version {version['version']}: {version['reason']}.")
-    return refresh_summary(job, tables, findings, int(champion.trained.version), registered.champion)
+        of_arm, ruling = _refresh(job, registry, arm, today, health)
+        progress.steps.info(f"The experiment's {arm.alias} has version {of_arm['version']}: {of_arm['reason']}.")
+        safety_hold = safety_hold or ruling.safety_hold
+
+    with turn_to_change(registry) as state:
+        if deleted := delete_old_refreshes(registry, job.study.refresh.keep):
+            progress.steps.info(f"Deleted the old refresh versions {', '.join(map(str, deleted))}.")
+    return refresh_summary(job, tables, findings, champion.current.origin, registered, state, safety_hold)
 
 
-def _refreshed(job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health) -> Registration:
-    is_current = lineage.current.tags[DATA_TAG] == served_data(job.study, today)
-    if is_current and not mend(registry.client, lineage.current, job.workspace):
-        return registration.still_current(job, registry, lineage.record.recipe.name, lineage.current)
+def _refresh(job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health) -> RefreshedModel:
+    """Register the model with today's data, unless its current version has that already and is whole."""
+    current = lineage.current
+    has_todays_data = current.data == served_data(job.study, today)
+    if has_todays_data and mend(registry.client, registry.version(current.number), job.workspace) is None:
+        version = registration.note_reading(registry, current.number, job.started, health.history)
+        return _go_live(registry, Registered(version), today, health)
     return register(job, registry, lineage, today, health, update_model(job, registry, lineage, today))
+
+
+def _go_live(registry: Registry, registered: Registered, today: Snapshot, health: Health) -> RefreshedModel:
+    """Move the model's aliases to this version, if the state as it is by now allows it."""
+    version = registered.version
+    causes = [cause for cause in (health.hold, registered.fault) if cause]
+    news = stock_news(health, today.tables, records.history(registry))
+    event = Refreshed(version, "; ".join(causes) or None, news)
+    with turn_to_change(registry) as before:
+        ruling = rule_on_refresh(before, event)
+        apply(registry, before, event)
+
+    was_live = any(holder.number == version.number for holder in before.live_aliases.values())
+    is_promoted = ruling.obstacle is None and not was_live
+    if not was_live:
+        registration.note_ruling(registry, version.number, promoted=is_promoted, reason=ruling.reason)
+    summary = Champion(method=version.method, version=version.number, promoted=is_promoted, reason=ruling.reason)
+    return RefreshedModel(summary, ruling)
 
 
 @stage_task("Updating the model", after=[tasks.read_clicks_and_features])
@@ -68,14 +109,9 @@ def update_model(job: Job, registry: Registry, lineage: Lineage, today: Snapshot
 @stage_task(after=[update_model, tasks.check_health])
 def register(
     job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health, model: Stage[RefreshRecord]
-) -> Registration:
+) -> RefreshedModel:
     with tracking(job) as tracker:
         tracker.log_counts({f"data/{key}": value for key, value in today.tables.record.data.numbers.items()})
         tracker.log_health(health.findings)
-        candidate = refreshed_candidate(lineage, today, health, model)
-        registered = registration.register(job, registry, tracker, candidate)
-    with registry_turn(job.workspace, registry.name):
-        deleted = delete_old_refreshes(registry, job.study.refresh.keep)
-    if deleted:
-        progress.steps.info(f"Deleted the old refresh versions {', '.join(map(str, deleted))}.")
-    return registered
+        candidate = refreshed_candidate(job, lineage.trained, today, health, model)
+        return _go_live(registry, registration.register(job.workspace, registry, tracker, candidate), today, health)

@@ -11,7 +11,7 @@ from flows.alerts import Alerter
 from flows.mlflow import records
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
-from flows.mlflow.steering import Steering
+from flows.mlflow.serving_state import settled_state
 from flows.mlflow.store import open_store
 from flows.mlflow.tracking import Tracker
 from flows.summary import RunSummary, artifact_key, as_markdown
@@ -30,11 +30,13 @@ from pipeline.storage.job import Job
 
 def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     """The pipeline. Each call into `tasks` is a Prefect task, and `tasks` says which it follows."""
-    registry = Registry(tracker.client, job.study.name)
+    registry = Registry(tracker.client, job.study.name, job.workspace)
     tables = tasks.ingest(job)
-    design = retried(Steering.of)(registry).experiment
+    design = settled_state(registry).experiment
     tested = tasks.read_experiment(job, registry, design) if design else None
-    incumbent = records.incumbent(registry)
+    # Reading an A/B test may have ended it, and made its winner the champion.
+    state = settled_state(registry)
+    incumbent = records.incumbent(registry, state)
     recipe = incumbent.recipe if incumbent else None
 
     split = tasks.split_log(job, tables)
@@ -62,7 +64,7 @@ def run_stages(job: Job, choice: MethodChoice, tracker: Tracker) -> RunSummary:
     outcome = tasks.select_champion(job, results, board, incumbent, records.reads(registry))
     model = tasks.refit(job, outcome)
     report = tasks.report(job, outcome)
-    return tasks.register(job, outcome, model, report, tracker, tested)
+    return tasks.register(job, outcome, model, report, tracker, state, tested)
 
 
 def _budget(job: Job, minutes: float) -> Budget:

@@ -12,7 +12,8 @@ from pipeline.config.findings import Finding, sentences
 from pipeline.config.wording import figure
 
 if TYPE_CHECKING:
-    from flows.mlflow.registration import Champion
+    from flows.promotion.rulings import Ruling
+    from flows.promotion.state import ServingState
     from pipeline.biases.bias import Bias
     from pipeline.config.study import Study
     from pipeline.dataset.assembly import Dataset
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from pipeline.fitting.plan import Status
     from pipeline.ingest.tables import Tables
     from pipeline.report.cohorts import CohortResult
+    from pipeline.report.conclusion import Conclusion
     from pipeline.report.controls import ControlEffect
     from pipeline.report.decision import Decision
     from pipeline.report.forecast import Forecast
@@ -30,6 +32,25 @@ if TYPE_CHECKING:
     from pipeline.storage.workspace import StageRun
 
 SCHEMA_VERSION = 1
+
+
+class Champion(TypedDict):
+    """A run's winner, or a refresh's model, and its `version`. `promoted` says that the alias has now moved to it."""
+
+    method: str
+    version: int
+    promoted: bool
+    reason: str
+
+
+class ServedVersion(TypedDict):
+    method: str
+    version: int
+
+
+class ServingSummary(TypedDict):
+    champion: ServedVersion | None
+    challenger: ServedVersion | None
 
 
 class CheckSummary(TypedDict):
@@ -64,6 +85,10 @@ class RunSummary(CheckSummary):
     forecast: Forecast
     experiment: dict[str, Any] | None
     champion: Champion
+    serving: ServingSummary
+    stand_in: int | None
+    safety_hold: str | None
+    conclusion: list[str]
     report: str
 
 
@@ -75,6 +100,8 @@ class RefreshSummary(TypedDict):
     stages: list[StageRun]
     trained_version: int
     champion: Champion
+    serving: ServingSummary
+    safety_hold: str | None
 
 
 def check_summary(study: Study, dataset: Dataset, statuses: Sequence[Status]) -> CheckSummary:
@@ -101,6 +128,9 @@ def run_summary(
     outcome: Outcome,
     report: ReportRecord,
     champion: Champion,
+    ruling: Ruling,
+    state: ServingState,
+    conclusion: Conclusion,
     damage: list[Finding],
     page: Path,
     took: float,
@@ -111,11 +141,12 @@ def run_summary(
 
     summary = check_summary(job.study, outcome.dataset, outcome.leaderboard.statuses)
     summary["warnings"] = sentences([*damage, *outcome.dataset.findings, *report.findings])
-    # A run's summary is stored, here and by Prefect. `check` shows these ids, and stores nothing of its own.
-    summary["overview"]["user"] |= {"examples": [], "busiest": ""}
     summary["tables"]["per_user"] = str(outcome.per_user)
     for name, stage in outcome.dataset.log_features.stages.items():
         summary["tables"] |= {f"{table}:{name}": str(stage.table(table)) for table in ("vectors", "gaps")}
+    stand_in = None
+    if ruling.champion and ruling.champion.number != champion["version"]:
+        stand_in = ruling.champion.number
     return {
         **summary,
         "stages": [*job.workspace.stages_run(), {"name": "register", "reused": False, "seconds": round(took, 3)}],
@@ -136,12 +167,22 @@ def run_summary(
         "forecast": report.forecast,
         "experiment": tested.model_dump(mode="json") if tested else None,
         "champion": champion,
+        "serving": serving_summary(state),
+        "stand_in": stand_in,
+        "safety_hold": ruling.safety_hold,
+        "conclusion": conclusion.lines,
         "report": str(page),
     }
 
 
 def refresh_summary(
-    job: Job, tables: Tables, findings: Sequence[Finding], trained_version: int, champion: Champion
+    job: Job,
+    tables: Tables,
+    findings: Sequence[Finding],
+    trained_version: int,
+    champion: Champion,
+    state: ServingState,
+    safety_hold: str | None,
 ) -> RefreshSummary:
     return {
         "schema_version": SCHEMA_VERSION,
@@ -151,7 +192,14 @@ def refresh_summary(
         "stages": job.workspace.stages_run(),
         "trained_version": trained_version,
         "champion": champion,
+        "serving": serving_summary(state),
+        "safety_hold": safety_hold,
     }
+
+
+def serving_summary(state: ServingState) -> ServingSummary:
+    served = {alias: ServedVersion(method=held.method, version=held.number) for alias, held in state.aliases.items()}
+    return ServingSummary(champion=served.get("champion"), challenger=served.get("challenger"))
 
 
 def leaderboard(summary: RunSummary) -> tuple[list[str], list[list[str]]]:
@@ -168,14 +216,8 @@ def leaderboard(summary: RunSummary) -> tuple[list[str], list[list[str]]]:
 
 
 def registration_sentence(name: str, champion: Champion) -> str:
-    state = "now the champion" if champion["promoted"] else "the alias has not moved"
+    state = "now the champion" if champion["promoted"] else "not promoted"
     return f"{champion['method']} is version {champion['version']} of '{name}'; {state} ({champion['reason']})."
-
-
-def decision_sentence(decision: Decision) -> str:
-    from pipeline.report.decision import HEADINGS
-
-    return f"Decision: {HEADINGS[decision['advice']].lower()}. {decision['reason']}"
 
 
 def artifact_key(name: str, what: str) -> str:
@@ -187,12 +229,7 @@ def as_markdown(summary: RunSummary, report: str) -> str:
     """`report` is the address of the report."""
     header, rows = leaderboard(summary)
     table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-    advice = (
-        f"**{decision_sentence(summary['decision'])}**",
-        f"[Read the report]({report}), or open `{summary['report']}`.",
-    )
-    stored = registration_sentence(summary["name"], summary["champion"])
-    warnings = (f"Warning: `{warning.replace('`', '')}`" for warning in summary["warnings"])
-    return "\n\n".join(
-        [*advice, stored, *warnings, *summary["verdict"], " ".join(summary["forecast"]["sentences"]), table]
-    )
+    link = f"[Read the report]({report}), or open `{summary['report']}`."
+    warnings = [f"Warning: `{warning.replace('`', '')}`" for warning in summary["warnings"]]
+    forecast = " ".join(summary["forecast"]["sentences"])
+    return "\n\n".join([*summary["conclusion"], link, *warnings, *summary["verdict"], forecast, table])

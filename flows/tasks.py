@@ -1,6 +1,5 @@
 """The pipeline's stages as Prefect tasks. Each names those that it follows, does its work, and logs the result."""
 
-import logging
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -9,15 +8,15 @@ from functools import partial
 from flows import experiments
 from flows.alerts import DECIDED, HELD, SEVERE, Alerter
 from flows.mlflow import records, registration
-from flows.mlflow.experiments import last_result
-from flows.mlflow.registration import Registration
+from flows.mlflow.experiments import last_result, note_result
 from flows.mlflow.registry import Registry
-from flows.mlflow.steering import Steering
 from flows.mlflow.tracking import Tracker
-from flows.summary import RunSummary, decision_sentence, registration_sentence, run_summary
+from flows.promoting import promote_by_advice
+from flows.promotion.rulings import Ruling
+from flows.promotion.state import ServingState
+from flows.summary import Champion, RunSummary, registration_sentence, run_summary
 from flows.task_graph import FailedAlone, executor, stage_task
 from pipeline.config import progress
-from pipeline.config.errors import InputError
 from pipeline.config.findings import Finding
 from pipeline.config.wording import figure
 from pipeline.dataset.assembly import Dataset
@@ -25,6 +24,7 @@ from pipeline.dataset.periods import with_periods
 from pipeline.dataset.snapshot import Snapshot, snapshot_of
 from pipeline.evaluation.results import TestResults, measure_all
 from pipeline.evaluation.stage import Evaluation
+from pipeline.experiments import reading
 from pipeline.experiments.design import Design
 from pipeline.experiments.result import ExperimentResult
 from pipeline.features.stage import Features, build_features
@@ -38,6 +38,8 @@ from pipeline.health import check
 from pipeline.health.check import Health
 from pipeline.health.history import DataHistory
 from pipeline.ingest.tables import Tables, build_tables
+from pipeline.report.conclusion import conclude
+from pipeline.report.decision import Reasoning, unsafe
 from pipeline.report.page import FILE_NAME as REPORT
 from pipeline.report.page import ReportRecord, write_final_page, write_report
 from pipeline.report.verdict import LEFT_OUT
@@ -50,8 +52,6 @@ from pipeline.splits.split import Split
 from pipeline.splits.stage import split_events
 from pipeline.storage.job import Job
 from pipeline.storage.workspace import Stage
-
-log = logging.getLogger("recause")
 
 
 @stage_task("Reading the log")
@@ -67,12 +67,9 @@ def ingest(job: Job) -> Tables:
 
 @stage_task(after=[ingest])
 def read_experiment(job: Job, registry: Registry, design: Design) -> ExperimentResult | None:
-    try:
-        result = experiments.follow_up(job, registry, design, partial(Alerter.of(job.study).send, DECIDED))
-    except InputError as error:
-        log.warning(f"The A/B test cannot be read. {error}")
-        return None
-    progress.steps.info(" ".join(result.sentences))
+    result = experiments.follow_up(job, registry, design, partial(Alerter.of(job.study).send, DECIDED))
+    if result:
+        progress.steps.info(" ".join(result.sentences))
     return result
 
 
@@ -204,40 +201,60 @@ def register(
     model: Stage[ModelRecord],
     page: Stage[ReportRecord],
     tracker: Tracker,
+    state_at_start: ServingState,
     tested: ExperimentResult | None,
 ) -> RunSummary:
-    started, registry = time.perf_counter(), Registry(tracker.client, job.study.name)
-    records.note_reads(registry, outcome.choice.reads)
-    tracker.log_outcome(job, outcome, page.folder / REPORT)
-    candidate = registration.winner_of(outcome, model, tracker, decision_sentence(page.record.decision))
-    previous = records.last_trained(registry)
-    registered = experiments.register_or_test(
-        job, registry, tracker, outcome, candidate, page.record.decision["advice"]
-    )
-    if running := Steering.of(registry).experiment:
-        tested = last_result(registry, running)
-    champion, damage = registered.champion, after_registering(job, registry, registered)
+    """Register the winner, let the advice decide what is served, and say so everywhere in the same words."""
     assert job.workspace.run is not None
     assert outcome.dataset.health is not None
+    started = time.perf_counter()
+    registry = Registry(tracker.client, job.study.name, job.workspace)
+    records.note_reads(registry, outcome.choice.reads)
+    tracker.log_outcome(job, outcome, page.folder / REPORT)
+
+    advice = page.record.reasoning.advice
+    winner, ruling, state, standing = promote_by_advice(job, registry, tracker, outcome, model, advice, state_at_start)
+    if state.experiment and ruling.starts_experiment:
+        progress.results.info(experiments.started_sentence(state.experiment))
+        note_result(registry, reading.read_experiment(job, state.experiment))
+    if state.experiment:
+        tested = last_result(registry, state.experiment)
+    elif tested and not tested.stopped:
+        # Someone has ended it since this run read it.
+        tested = None
+    damage = after_registering(job, registry, winner, ruling)
+
+    record = page.record.advising(_final_reasoning(page.record.reasoning, ruling))
     findings = [*damage, *outcome.dataset.health.findings]
-    standing = registration.standing_of(registry, candidate, champion, previous)
-    record = page.record.held(champion["reason"]) if registered.is_unfit else page.record
-    on_top = [*findings, *(each for each in record.findings if each.kind == LEFT_OUT)]
+    on_top = [*findings, *(finding for finding in record.findings if finding.kind == LEFT_OUT)]
     final = write_final_page(job, replace(page, record=record), standing, job.workspace.run, on_top, tested)
-    if registered.is_unfit:
-        registration.advise_again(registry, champion["version"], decision_sentence(record.decision))
-    tracker.log_decision(record.decision["advice"], final)
+    conclusion = conclude(job, record.screen, record.reasoning, standing, tested)
+    for version in {winner["version"], ruling.champion.number if ruling.champion else winner["version"]}:
+        as_of = f"That is as of the run on {job.started:%Y-%m-%d}."
+        registration.open_description_with(registry, version, "\n\n".join([*conclusion.lines, as_of]))
+    tracker.log_decision(record.reasoning.advice, final)
     tracker.log_health(findings)
-    progress.results.info(decision_sentence(record.decision))
-    return run_summary(job, outcome, record, champion, damage, final, time.perf_counter() - started, tested)
+    progress.results.info("\n".join(conclusion.lines))
+    took = time.perf_counter() - started
+    return run_summary(job, outcome, record, winner, ruling, state, conclusion, damage, final, took, tested)
 
 
-def after_registering(job: Job, registry: Registry, registered: Registration) -> list[Finding]:
+def _final_reasoning(reasoning: Reasoning, ruling: Ruling) -> Reasoning:
+    """The registry may find a model unfit, and it knows the results of A/B tests."""
+    if ruling.safety_hold:
+        return unsafe(ruling.safety_hold)
+    if ruling.doubt:
+        return reasoning.but(advice="test", doubt=ruling.doubt, remarks=(), rerun=None)
+    return reasoning
+
+
+def after_registering(job: Job, registry: Registry, registered: Champion, ruling: Ruling) -> list[Finding]:
     """Say what became of the new version. If it is held the old champion goes on serving, so that is checked."""
-    sentence = registration_sentence(job.study.name, registered.champion)
-    progress.results.log(logging.WARNING if registered.is_held else logging.INFO, sentence)
-    if not registered.is_held:
+    sentence = registration_sentence(job.study.name, registered)
+    if not ruling.is_held:
+        progress.results.info(sentence)
         return []
+    progress.results.warning(sentence)
     Alerter.of(job.study).send(HELD, sentence)
     damage = registration.champions_damage(registry, job.workspace)
     _alert_if_severe(job, damage)

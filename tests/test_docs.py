@@ -22,7 +22,7 @@ from tests.planted import checkerboard
 from tests.studies import shop_log
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.stem: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 # The guides have tests of their own.
 REFERENCE = [name for name in PAGES if name not in ("shop", "feed")]
 
@@ -123,6 +123,6 @@ def test_every_name_of_the_api_exists_and_is_described():
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!https?:)(.+?)\)", PAGES[page])):
-        assert ((ROOT if page == "README" else ROOT / "docs") / target).exists()
+        assert ((ROOT if page in ("README", "CHANGELOG") else ROOT / "docs") / target).exists()
         headings = re.findall(r"^#+ (.+)", PAGES[Path(target).stem or page], re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]

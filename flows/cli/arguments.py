@@ -185,7 +185,8 @@ def build_parser() -> argparse.ArgumentParser:
     actions = commands.add_parser("experiment", help=about).add_subparsers(dest="action", required=True)
     sub = command("start", "split the users between two models", takes="name", as_json=True, under=actions)
     sub.add_argument("--challenger", type=_arm, required=True, metavar="V", help="a version, or baseline")
-    sub.add_argument("--control", type=_arm, metavar="V", help="a version, or baseline (default: the champion)")
+    about = "a version, or baseline (default: the champion, or a simpler model if that is the challenger)"
+    sub.add_argument("--control", type=_arm, metavar="V", help=about)
     sub.add_argument("--share", type=_share, default=0.5, help="the challenger's share of the users" + _DEFAULT)
     about = "what decides (default: likes, or clicks if the log has none)"
     sub.add_argument("--measure", choices=("clicks", "likes", "value"), help=about)
@@ -235,7 +236,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with stopping_promptly(interrupted), notices():
             from flows.cli import commands
 
-            getattr(commands, arguments.command)(arguments)
+            status = getattr(commands, arguments.command)(arguments)
     except InputError as error:
         return fail(str(error), 2)
     except KeyboardInterrupt:
@@ -248,4 +249,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         print(*map(printable, without_secrets(traceback.format_exc()).split("\n")), sep="\n", end="", file=sys.stderr)
         return fail(without_secrets(f"{type(error).__name__}: {error}"), 1)
-    return 0
+    return status or 0

@@ -1,4 +1,7 @@
-"""What each command does. Each imports only what it needs, so that a light command starts at once."""
+"""What each command does. Each imports only what it needs, so that a light command starts at once.
+
+A command may return an exit status.
+"""
 
 import json
 import os
@@ -6,16 +9,21 @@ import shutil
 import sys
 import threading
 from argparse import Namespace
+from collections.abc import Mapping
 from contextlib import redirect_stdout
+from datetime import UTC, datetime
 from typing import Any
 
 from flows.cli.progress import working
 from flows.summary import CheckSummary
-from pipeline.config.addresses import public
+from pipeline.config.addresses import public_scheduler, server_link
 from pipeline.config.errors import InputError
 from pipeline.config.study import Study, safe_name
 from pipeline.config.study_file import load_study, public_override
 from pipeline.storage.workspace import Workspace
+
+# The exit status of a run or a refresh that found the data or the model broken.
+SAFETY_HOLD = 3
 
 
 def init(arguments: Namespace) -> None:
@@ -40,11 +48,11 @@ def _check(study: Study, arguments: Namespace) -> CheckSummary:
         return jobs.check(study, Workspace.open(arguments.workspace), MethodChoice(arguments.methods))
 
 
-def run(arguments: Namespace) -> None:
-    _run(load_study(arguments.study, arguments.overrides), arguments)
+def run(arguments: Namespace) -> int:
+    return _run(load_study(arguments.study, arguments.overrides), arguments)
 
 
-def demo(arguments: Namespace) -> None:
+def demo(arguments: Namespace) -> int:
     from pipeline.simulator.files import DEMO, STUDY_FILE, write_world
 
     workspace = Workspace.open(arguments.workspace)
@@ -55,10 +63,10 @@ def demo(arguments: Namespace) -> None:
             shutil.rmtree(draft, ignore_errors=True)
             write_world(DEMO, draft, real_media=True)
             draft.rename(folder)
-    _run(load_study(folder / STUDY_FILE, arguments.overrides), arguments)
+    return _run(load_study(folder / STUDY_FILE, arguments.overrides), arguments)
 
 
-def _run(study: Study, arguments: Namespace) -> None:
+def _run(study: Study, arguments: Namespace) -> int:
     from flows import jobs
     from flows.cli import terminal
     from pipeline.fitting.plan import MethodChoice
@@ -67,9 +75,10 @@ def _run(study: Study, arguments: Namespace) -> None:
     with working(verbose=arguments.verbose), redirect_stdout(sys.stderr):
         summary = jobs.run(study, workspace, choice, arguments.device or "auto", arguments.dask)
     print(json.dumps(summary)) if arguments.json else terminal.show_run(summary, verbose=arguments.verbose)
+    return _exit_status(summary)
 
 
-def refresh(arguments: Namespace) -> None:
+def refresh(arguments: Namespace) -> int:
     from flows import jobs
     from flows.cli import terminal
 
@@ -77,6 +86,11 @@ def refresh(arguments: Namespace) -> None:
     with working(verbose=arguments.verbose), redirect_stdout(sys.stderr):
         summary = jobs.refresh(study, workspace, arguments.device or "auto")
     print(json.dumps(summary)) if arguments.json else terminal.show_refresh(summary)
+    return _exit_status(summary)
+
+
+def _exit_status(summary: Mapping[str, Any]) -> int:
+    return SAFETY_HOLD if summary.get("safety_hold") else 0
 
 
 def recommend(arguments: Namespace) -> None:
@@ -105,26 +119,36 @@ def promote(arguments: Namespace) -> None:
         raise InputError("--freeze does not go with --unpin.")
     if not (arguments.version or arguments.unpin or arguments.freeze):
         raise InputError("Give --version, --freeze or --unpin. See `recause promote --help`.")
-    from flows.mlflow import aliases
-    from flows.mlflow.editions import edition_of
-    from flows.mlflow.registry import open_registry, turn_to_change
-    from flows.mlflow.steering import Steering
+    from flows.mlflow.editions import edition_of, require_champion
+    from flows.mlflow.registry import open_registry
+    from flows.mlflow.serving_state import apply, turn_to_change
+    from flows.mlflow.versions import describe
+    from flows.promotion.events import PromotedByHand, Unpinned
 
     registry = open_registry(arguments.name, arguments.workspace)
-    with turn_to_change(arguments.name, arguments.workspace):
-        before = Steering.of(registry)
+    with turn_to_change(registry) as before:
         if arguments.unpin:
-            aliases.unpin(registry)
-        elif number := arguments.version or before.champion:
-            aliases.promote(registry, number, freeze=arguments.freeze)
-    if (now := Steering.of(registry)).champion is None:
-        raise InputError(f"'{registry.name}' has no champion. Give a --version.")
-    served = f"The champion of '{registry.name}' is {edition_of(registry, now, now.champion)}."
-    held = "No run or refresh changes it" if now.is_frozen else "Refreshes go on, but no run replaces it"
-    rule = f"{held} until you run promote with --unpin." if now.is_pinned else "Runs may move it again."
-    ended = " That has ended the A/B test." * bool(before.experiment and not now.experiment)
-    state = {"name": registry.name, "version": now.champion, "pinned": now.is_pinned, "frozen": now.is_frozen}
-    print(json.dumps(state) if arguments.json else f"{served} {rule}{ended}")
+            state = apply(registry, before, Unpinned())
+        else:
+            number = arguments.version or require_champion(registry, before).number
+            version = describe(registry, registry.tried(number))
+            state = apply(registry, before, PromotedByHand(version, datetime.now(UTC), arguments.freeze))
+    champion = require_champion(registry, state)
+    if arguments.json:
+        answer = {"version": champion.number, "pinned": state.pin is not None, "frozen": state.is_frozen}
+        print(json.dumps({"name": registry.name, **answer}))
+        return
+
+    sentences = [f"The champion of '{registry.name}' is {edition_of(registry, state, champion)}."]
+    if state.is_frozen:
+        sentences.append("No run or refresh changes it until you run promote with --unpin.")
+    elif state.pin:
+        sentences.append("Refreshes go on, but no run replaces it until you run promote with --unpin.")
+    else:
+        sentences.append("Runs may move it again.")
+    if before.experiment and not state.experiment:
+        sentences.append("That has ended the A/B test.")
+    print(" ".join(sentences))
 
 
 def experiment(arguments: Namespace) -> None:
@@ -159,16 +183,18 @@ def schedule(arguments: Namespace) -> None:
     serve_study(study.name, parameters, workspace, crons, arguments.port)
 
 
-def trigger(arguments: Namespace) -> None:
+def trigger(arguments: Namespace) -> int:
     try:
         safe_name(arguments.name)
     except ValueError as error:
         raise InputError(f"That is not a study's name: {error}.") from None
     if any(public_override(each) != each for each in arguments.overrides or ()):
         raise InputError(
-            "--set: Prefect stores what a trigger sends, so a URL may not hold a password, or a user or query that "
-            "could be a key. Put that URL in the study file, or give it to `recause schedule --set`."
+            "--set: Prefect stores what a trigger sends, so a URL may not hold a password, or a user, query or web "
+            "path that could be a key. Put that URL in the study file, or give it to `recause schedule --set`."
         )
+    if arguments.dask and public_scheduler(arguments.dask) != arguments.dask:
+        raise InputError("--dask: Prefect stores what a trigger sends. Give that address to `recause schedule --dask`.")
     workspace = Workspace.open(arguments.workspace)
 
     from flows import deployments
@@ -176,6 +202,7 @@ def trigger(arguments: Namespace) -> None:
     parameters = _flow_parameters(arguments)
     started = deployments.trigger(arguments.name, parameters, workspace, wait=arguments.wait, refresh=arguments.refresh)
     print(json.dumps(started) if arguments.json else f"The run {started['name']} is {started['state'].lower()}.")
+    return _exit_status(started.get("summary", {}))
 
 
 def _flow_parameters(arguments: Namespace) -> dict[str, Any]:
@@ -203,7 +230,7 @@ def ui(arguments: Namespace) -> None:
         print(f"MLflow, the registry: {registry_page(mlflow)}")
         if mlflow != USUAL_UI and not server_address(store_uri(workspace)):
             print(f"Prefect's stored links to MLflow point at {USUAL_UI}, and not here. Put {mlflow} in its place.")
-        print(f"Prefect: {public(api.url).removesuffix('/api')}/runs\nPress Ctrl-C to stop.", flush=True)
+        print(f"Prefect: {server_link(api.url).removesuffix('/api')}/runs\nPress Ctrl-C to stop.", flush=True)
         threading.Event().wait()
 
 
@@ -218,16 +245,16 @@ def clean(arguments: Namespace) -> None:
         return
     from flows.mlflow.pruning import UNFINISHED, delete_old_versions, delete_strays
     from flows.mlflow.registry import Registry
-    from flows.mlflow.store import open_store
-    from pipeline.storage.job import registry_turn, turn_of
+    from flows.mlflow.serving_state import turn_to_change
+    from pipeline.storage.job import turn_of
 
     for name in workspace.studies():
-        registry = Registry(open_store(workspace), name)
-        with registry_turn(workspace, name):
+        registry = Registry.of(workspace, name)
+        with turn_to_change(registry):
             if strays := sum(delete_strays(registry, UNFINISHED).values()):
                 print(f"Deleted {strays} models of '{name}' that never became a version.")
         if arguments.models:
-            with turn_of(workspace, name), turn_of(workspace, name, "refresh"), registry_turn(workspace, name):
+            with turn_of(workspace, name), turn_of(workspace, name, "refresh"), turn_to_change(registry):
                 print(f"Deleted {len(delete_old_versions(registry, arguments.models))} old versions of '{name}'.")
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import gist, retried
-from flows.mlflow.steering import CLICKS_TAG, STOCK_TAG, Steering
-from flows.mlflow.tags import DATA_TAG, origin_of, read_at
+from flows.mlflow.serving_state import read_state
 from flows.mlflow.version_files import FILES_TAG
+from flows.promotion.state import ServingState, Version
+from pipeline.config.errors import InputError
 from pipeline.placing.catching_up import can_catch_up, caught_up, restocked
 from pipeline.scoring.recommender import Recommender
 from pipeline.storage.digests import digest_of
@@ -26,45 +27,62 @@ class Edition(NamedTuple):
     origin: int
     clicks: int | None = None
     stock: int | None = None
+    stock_only_withdraws: bool = False
     files: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        sources = (("clicks and stock", self.clicks), ("stock", self.stock))
-        return f"version {self.version}" + "".join(f", with the {what} of version {n}" for what, n in sources if n)
+        words = f"version {self.version}"
+        if self.clicks:
+            words += f", with the clicks and stock of version {self.clicks}"
+        if self.stock:
+            words += f", with the stock of version {self.stock}"
+        return words
 
 
-def edition_of(registry: Registry, steering: Steering, number: int) -> Edition:
-    newest = version = registry.version(number)
-    sources: list[int | None] = [None, None]
-    used = [version]
-    for place, tag in enumerate((CLICKS_TAG, STOCK_TAG) if not steering.is_frozen else ()):
-        for later in filter(None, (registry.find(each) for each in steering.numbers(tag) if each != number)):
-            if read_at(later) > read_at(newest) and later.tags.get(DATA_TAG) != newest.tags.get(DATA_TAG):
-                sources[place], newest = int(later.version), later
-                used.append(later)
-    files = tuple(digest_of(each.tags[FILES_TAG]) for each in used if FILES_TAG in each.tags)
-    return Edition(number, origin_of(version), sources[0], sources[1], files)
+def edition_of(registry: Registry, state: ServingState, version: Version) -> Edition:
+    """Return how this version is served in this state. A source of data that someone has deleted is passed over."""
+    edition, data = Edition(version.number, version.origin), version.data
+    used = [registry.version(version.number)]
+    if state.clicks and state.clicks.data != data and (stored := registry.find(state.clicks.number)):
+        edition, data = edition._replace(clicks=state.clicks.number), state.clicks.data
+        used.append(stored)
+    if state.stock and state.stock.data != data and (stored := registry.find(state.stock.number)):
+        edition = edition._replace(stock=state.stock.number, stock_only_withdraws=state.stock_only_withdraws)
+        used.append(stored)
+    return edition._replace(
+        files=tuple(digest_of(stored.tags[FILES_TAG]) for stored in used if FILES_TAG in stored.tags)
+    )
 
 
 def load_edition(registry: Registry, edition: Edition) -> tuple[Recommender, str | None]:
-    """The model, and any problem. A rollback must work even if the later versions are damaged."""
-    model = (load := cache(registry.load))(edition.version)
+    """Return the model, and any problem. A rollback must work even if the later versions are damaged."""
+    load = cache(registry.load)
+    model = load(edition.version)
     try:
         if edition.clicks:
             trained, later = load(edition.origin), load(edition.clicks)
             model = caught_up(trained, later) if can_catch_up(trained, later) else restocked(model, later)
-        return restocked(model, load(edition.stock)) if edition.stock else model, None
+        if edition.stock:
+            model = restocked(model, load(edition.stock), only_withdraws=edition.stock_only_withdraws)
     except Exception as error:  # A damaged model can fail in any way.
         return model, f"Version {edition.version} lacks the newest clicks or stock, which do not load: {gist(error)}"
+    return model, None
+
+
+def require_champion(registry: Registry, state: ServingState) -> Version:
+    """Return the champion, or raise `InputError` if there is none."""
+    if state.champion is None:
+        raise InputError(f"'{registry.name}' has no champion. Run its study, or promote a version.")
+    return state.champion
 
 
 @retried
 def load_served(registry: Registry, number: int | None = None) -> Recommender:
-    """The champion as it is served, or exactly the version with this number."""
-    steering = Steering.of(registry)
-    if number is not None or steering.champion is None:
+    """Return the champion as it is served, or exactly the version with this number."""
+    if number is not None:
         return registry.load(number)
-    model, problem = load_edition(registry, edition_of(registry, steering, steering.champion))
+    state = read_state(registry)
+    model, problem = load_edition(registry, edition_of(registry, state, require_champion(registry, state)))
     if problem:
         log.warning(problem)
     return model

@@ -9,10 +9,10 @@ from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.tags import RECIPE_TAG
 from flows.mlflow.tracking import parent_runs
-from flows.mlflow.version_files import Damaged, files_of, upload
+from flows.mlflow.version_files import Damaged, files_of, rewrite
 from pipeline.placing.erasing import erased
 from pipeline.report.page import FILE_NAME as REPORT
-from pipeline.scoring.recommender import FILE_NAME, Recommender
+from pipeline.scoring.recommender import Recommender
 from pipeline.storage.atomic import replacing
 
 _BLANK = "(forgotten)"
@@ -20,20 +20,25 @@ _BLANK = "(forgotten)"
 
 @retried
 def from_versions(registry: Registry, user_ids: Collection[str]) -> tuple[list[int], dict[int, str]]:
-    """Write each version that holds them again without them. Gives those, and why any others cannot be opened."""
+    """Write each version that holds these users again without them. Hold the registry's turn for it.
+
+    Returns:
+        The numbers of those versions, and for any that cannot be opened the reason.
+    """
+    assert registry.workspace is not None
     changed, damaged = [], {}
-    for version in (each for each in registry.versions() if RECIPE_TAG in each.tags):
+    for version in registry.versions():
+        number = int(version.version)
+        if RECIPE_TAG not in version.tags:
+            continue
         try:
-            model = erased(Recommender(**vars(registry.load(int(version.version)))), user_ids)
+            model = erased(Recommender(**vars(registry.load(number))), user_ids)
         except Damaged as error:
-            damaged[int(version.version)] = f"{error.args[0]}."
+            damaged[number] = f"{error.args[0]}."
             continue
         if model:
-            with TemporaryDirectory() as scratch:
-                model.save(Path(scratch), FILE_NAME)
-                for key, value in upload(registry.client, str(version.run_id), Path(scratch)).items():
-                    registry.client.set_model_version_tag(registry.name, version.version, key, value)
-            changed.append(int(version.version))
+            rewrite(registry.client, version, registry.workspace, model)
+            changed.append(number)
     return changed, damaged
 
 

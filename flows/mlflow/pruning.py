@@ -4,10 +4,11 @@ from mlflow.entities.model_registry import ModelVersion
 
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
-from flows.mlflow.steering import CLICKS_TAG, STOCK_TAG, Steering
-from flows.mlflow.tags import RECIPE_TAG, REFRESH_TAG, origin_of
+from flows.mlflow.serving_state import read_state
+from flows.mlflow.tags import RECIPE_TAG, REFRESH_TAG
 from flows.mlflow.tracking import parent_runs
 from flows.mlflow.version_files import MODEL, delete_files, files_of
+from flows.mlflow.versions import origin_of
 
 UNFINISHED = "attributes.status != 'FINISHED'"
 
@@ -34,7 +35,7 @@ def delete_old_versions(registry: Registry, keep: int) -> list[int]:
 
 @retried
 def delete_strays(registry: Registry, condition: str = "") -> dict[str, bool]:
-    """Delete the models that are no version's, as a killed run or refresh leaves them. Hold `registry_turn` for it.
+    """Delete the models that are no version's, as a killed run or refresh leaves them. Hold the registry's turn for it.
 
     Gives each one's MLflow run, and whether the store let it go.
     """
@@ -45,8 +46,10 @@ def delete_strays(registry: Registry, condition: str = "") -> dict[str, bool]:
 
 
 def _in_use(registry: Registry) -> set[str]:
-    steering = Steering.of(registry)
-    return set(map(str, [*steering.aliases.values(), *steering.numbers(CLICKS_TAG, STOCK_TAG)]))
+    """The versions that serving reads, and those with an alias of the user's own."""
+    model = registry.model()
+    aliased = model.aliases.values() if model else []
+    return {str(number) for number in [*aliased, *read_state(registry).versions_in_use]}
 
 
 def _delete(registry: Registry, versions: list[ModelVersion], spared: set[str]) -> list[int]:

@@ -1,65 +1,57 @@
 """What runs keep in the registry for later runs: recipes, the data's history, and the count of test reads."""
 
-from flows.mlflow.editions import edition_of
-from flows.mlflow.experiments import tested_pairs
+from mlflow.entities.model_registry import ModelVersion
+
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
-from flows.mlflow.steering import Steering
-from flows.mlflow.tags import BASELINE_TAG, BROKEN_TAG, HISTORY_TAG, RECIPE_TAG, REFRESH_TAG
+from flows.mlflow.serving_state import read_state
+from flows.mlflow.tags import HISTORY_TAG, RECIPE_TAG, TEST_READS_TAG
+from flows.promotion.state import ServingState
 from pipeline.config.errors import InputError
 from pipeline.fitting.recipe import Incumbent
 from pipeline.health.history import DataHistory, Vitals
-from pipeline.report.standing import Version
 from pipeline.selection.reads import TestReads
 
-_READS_TAG = "recause.looks"
+
+def record_of(stored: ModelVersion) -> Incumbent:
+    """Return a version's recipe and record. Raises `InputError` if recause did not make it."""
+    if RECIPE_TAG not in stored.tags:
+        raise InputError(
+            f"Version {stored.version} of '{stored.name}' was not made by recause. "
+            "If that model is someone else's, give the study another name."
+        )
+    return Incumbent.model_validate_json(stored.tags[RECIPE_TAG])
 
 
 @retried
-def last_trained(registry: Registry) -> Version | None:
-    """The newest sound version that a run made, whether or not it became the champion."""
-    kinds = {RECIPE_TAG, REFRESH_TAG, BROKEN_TAG, BASELINE_TAG}
-    made = (each for each in registry.versions() if each.tags.keys() & kinds == {RECIPE_TAG})
-    last = next(made, None)
-    return Version(int(last.version), Incumbent.model_validate_json(last.tags[RECIPE_TAG])) if last else None
+def incumbent(registry: Registry, state: ServingState) -> Incumbent | None:
+    """Return the champion's recipe and record, if there is a champion."""
+    if state.champion is None:
+        return None
+    return record_of(registry.version(state.champion.number))
+
+
+@retried
+def history(registry: Registry) -> DataHistory | None:
+    """Return the history of the data that is being served, if there is a champion."""
+    state = read_state(registry)
+    if state.champion is None:
+        return None
+    source = registry.find(state.clicks.number) if state.clicks else None
+    source = source or registry.version(state.champion.number)
+    if HISTORY_TAG in source.tags:
+        return DataHistory.model_validate_json(source.tags[HISTORY_TAG])
+    return DataHistory(recent=(Vitals(clicks=record_of(source).clicks),))
 
 
 @retried
 def reads(registry: Registry) -> TestReads:
-    """How often the test rows have been read to confirm a challenger."""
-    model = registry.model()
-    return TestReads.model_validate_json(model.tags[_READS_TAG]) if model and _READS_TAG in model.tags else TestReads()
+    """Return how often the test rows have been read to confirm a challenger."""
+    stored = registry.tags().get(TEST_READS_TAG)
+    return TestReads.model_validate_json(stored) if stored else TestReads()
 
 
 @retried
 def note_reads(registry: Registry, reads: TestReads) -> None:
     if reads.number:
-        registry.set_tag(_READS_TAG, reads.model_dump_json())
-
-
-@retried
-def incumbent(registry: Registry) -> Incumbent | None:
-    """The champion's recipe and record, if there is a champion."""
-    champion = registry.champion()
-    if champion is None:
-        return None
-    if RECIPE_TAG not in champion.tags:
-        raise InputError(
-            f"The registered model '{registry.name}' was not made by recause. Give the study another name."
-        )
-    record = Incumbent.model_validate_json(champion.tags[RECIPE_TAG])
-    kind, pairs = record.recipe.kind, tested_pairs(registry)
-    met = {rival: each.winner for each in pairs for own, rival in (each.kinds, each.kinds[::-1]) if own == kind}
-    return record.but(tested_against=tuple(met), beat=tuple(rival for rival, winner in met.items() if winner == kind))
-
-
-@retried
-def history(registry: Registry) -> DataHistory | None:
-    """The data that is being served and that came before it, if there is a champion."""
-    steering, record = Steering.of(registry), incumbent(registry)
-    if steering.champion is None or record is None:
-        return None
-    source = registry.version(edition_of(registry, steering, steering.champion).clicks or steering.champion)
-    if HISTORY_TAG in source.tags:
-        return DataHistory.model_validate_json(source.tags[HISTORY_TAG])
-    return DataHistory(recent=(Vitals(clicks=record.clicks),))
+        registry.set_tag(TEST_READS_TAG, reads.model_dump_json())

@@ -1,8 +1,8 @@
 """A study's registered model: its versions, and their files."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,21 +16,39 @@ from mlflow.exceptions import MlflowException
 from flows.mlflow.location import DATABASE
 from flows.mlflow.model_files import load_recommender
 from flows.mlflow.retries import retried
-from flows.mlflow.store import client_of, is_writable, open_store, open_store_to_read
-from flows.mlflow.version_files import sound_files
+from flows.mlflow.store import client_of, is_writable, open_read_only_store, open_store
+from flows.mlflow.version_files import finish_rewrite, sound_files, unfinished_rewrites
+from flows.promotion.state import CHAMPION
 from pipeline.config.errors import InputError, suggest
 from pipeline.config.study import safe_name
 from pipeline.scoring.recommender import Recommender
 from pipeline.storage.job import registry_turn
 from pipeline.storage.workspace import Workspace
 
-ALIAS = "champion"
-
 
 @dataclass(frozen=True)
 class Registry:
+    """`workspace` is the one whose commands take turns to change it, if there is one that may be written to."""
+
     client: MlflowClient
     name: str
+    workspace: Workspace | None = None
+
+    @classmethod
+    def of(cls, workspace: Workspace, name: str) -> "Registry":
+        """Return a study's registry, whether or not it has a version yet."""
+        return cls(open_store(workspace), name, workspace)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Keep the workspace's other commands from changing the registry, and finish a rewrite that was killed."""
+        if self.workspace is None:
+            yield
+            return
+        with registry_turn(self.workspace, self.name):
+            for folder in unfinished_rewrites(self.workspace, self.name):
+                finish_rewrite(self.client, self.find(folder.name), folder)
+            yield
 
     def model(self) -> RegisteredModel | None:
         """By a search, since `get_registered_model` reads every version that there has ever been."""
@@ -41,8 +59,13 @@ class Registry:
         return self.client.search_model_versions(f"name = '{self.name}'", order_by=["version_number DESC"])
 
     def champion(self) -> ModelVersion | None:
+        """Return the version that MLflow's alias points to."""
         model = self.model()
-        return self.find(model.aliases.get(ALIAS)) if model else None
+        return self.find(model.aliases.get(CHAMPION)) if model else None
+
+    def tags(self) -> dict[str, str]:
+        model = self.model()
+        return model.tags if model else {}
 
     def find(self, number: int | str | None) -> ModelVersion | None:
         try:
@@ -61,13 +84,13 @@ class Registry:
     def set_tag(self, key: str, value: object) -> None:
         self.client.set_registered_model_tag(self.name, key, str(value))
 
+    def set_version_tag(self, number: int, key: str, value: str) -> None:
+        self.client.set_model_version_tag(self.name, str(number), key, value)
+
     @retried
-    def load(self, number: int | None = None) -> Recommender:
-        """Exactly the version with this number, or else the champion's."""
-        version = self.champion() if number is None else self.version(number)
-        if version is None:
-            raise InputError(f"'{self.name}' has no champion yet. Run its study, or promote a version.")
-        with sound_files(self.client, version) as folder:
+    def load(self, number: int) -> Recommender:
+        """Return exactly the version with this number."""
+        with sound_files(self.client, self.version(number)) as folder:
             return load_recommender(folder)
 
     def tried(self, number: int) -> ModelVersion:
@@ -87,21 +110,31 @@ class Registry:
 @retried
 def open_registry(name: str, workspace: str | Path, *, to_read: bool = False) -> Registry:
     """The registry of a model that exists. A store that the user names needs no workspace."""
-    if (uri := os.environ.get("MLFLOW_TRACKING_URI")) and not Path(workspace).exists():
-        client = client_of(uri)
+    uri = os.environ.get("MLFLOW_TRACKING_URI")
+    if uri and not Path(workspace).exists():
+        registry = Registry(client_of(uri), name)
+    elif to_read and not is_writable(Path(workspace)):
+        registry = Registry(open_read_only_store(Workspace.open(workspace, create=False)), name)
     else:
-        client = (open_store_to_read if to_read else open_store)(Workspace.open(workspace, create=False))
-    registry = Registry(client, name)
-    with suppress(ValueError):
-        if safe_name(name) and registry.model():
-            return registry
-    known = [each.name for each in client.search_registered_models()]
-    raise InputError(f"No model is registered as '{name}'. {suggest(name, known)}")
+        registry = Registry.of(Workspace.open(workspace, create=False), name)
+
+    if not _exists(registry):
+        known = [model.name for model in registry.client.search_registered_models()]
+        raise InputError(f"No model is registered as '{name}'. {suggest(name, known)}")
+    if registry.workspace and unfinished_rewrites(registry.workspace, name):
+        # Taking a turn finishes them, or waits for the command that is doing so.
+        with registry.turn():
+            pass
+    return registry
 
 
-def turn_to_change(name: str, workspace: str | Path) -> AbstractContextManager[object]:
-    """Wait for any run or refresh of this workspace to finish registering."""
-    return registry_turn(Workspace.open(workspace, create=False), name) if Path(workspace).exists() else nullcontext()
+def _exists(registry: Registry) -> bool:
+    """A name that no study could have is never put into a search."""
+    try:
+        safe_name(registry.name)
+    except ValueError:
+        return False
+    return registry.model() is not None
 
 
 def current_registry(name: str, workspace: str | Path) -> Callable[[], Registry]:

@@ -35,11 +35,9 @@ def is_writable(workspace: Path) -> bool:
     return all(os.access(path, os.W_OK) for path in paths if path.exists())
 
 
-def open_store_to_read(workspace: Workspace) -> MlflowClient:
+def open_read_only_store(workspace: Workspace) -> MlflowClient:
     """A workspace that may not be written to is read through a copy of its database, which may need mending."""
     uri = store_uri(workspace)
-    if is_writable(workspace.root):
-        return open_store(workspace)
     if uri != database.uri_of(workspace.root / DATABASE):
         return client_of(uri)
     scratch = Path(mkdtemp())

@@ -1,25 +1,19 @@
-"""The tags that recause keeps on a registered version. Their names are part of the stored format."""
+"""The tags that recause keeps in MLflow. Their names are part of the stored format."""
 
-from datetime import UTC, datetime
+# On a registered model. PostgreSQL holds 5,000 characters in each.
+SERVING_TAG = "recause.serving"
+LAST_RUN_TAG = "recause.last_run"
+TEST_READS_TAG = "recause.looks"
+EXPERIMENT_RESULT_TAG = "recause.experiment.result"
 
-from mlflow.entities.model_registry import ModelVersion
-
+# On a version.
 RECIPE_TAG = "recause.recipe"
 REFRESH_TAG = "recause.refresh_of"
 BROKEN_TAG = "recause.broken"
 HISTORY_TAG = "recause.history"
 FINGERPRINT_TAG = "recause.fingerprint"
 DATA_TAG = "recause.data"
-BASELINE_TAG = "recause.baseline"
 READ_TAG = "recause.read_at"
 
-
-def origin_of(version: ModelVersion) -> int:
-    """The version that a run trained: this one, or the one that it is a refresh of."""
-    return int(version.tags.get(REFRESH_TAG, version.version))
-
-
-def read_at(version: ModelVersion) -> datetime:
-    """When the study's files last held this version's data."""
-    stored = version.tags.get(READ_TAG)
-    return datetime.fromisoformat(stored) if stored else datetime.fromtimestamp(version.creation_timestamp / 1000, UTC)
+# On the run that shows an A/B test's result.
+EXPERIMENT_TAG = "recause.experiment"

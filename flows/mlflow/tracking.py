@@ -164,10 +164,10 @@ class Tracker:
 
     @retried
     def log_outcome(self, job: Job, outcome: Outcome, report: Path) -> None:
-        """Add every child's test metrics, and give the parent the champion's, the study and the report."""
+        """Add every child's test metrics, and give the parent the winner's, the study and the report."""
         dataset, winner, now = outcome.dataset, outcome.choice.winner, time.time()
         params: dict[str, Any] = {"objective": dataset.objective, "holdout": job.study.holdout, "seed": job.study.seed}
-        params |= {"champion": winner, "data_fingerprint": dataset.fingerprint}
+        params |= {"winner": winner, "data_fingerprint": dataset.fingerprint}
         counts = {f"data/{key}": value for key, value in dataset.log.record.data.numbers.items()}
         counts |= {f"balanced/{key}": value for key, value in dataset.split.record.test.balance}
         on_test = partial(_metrics, Parts.TEST, objective=dataset.objective, headlines=outcome.headlines)

@@ -1,6 +1,7 @@
 """A version's files in the store: writing them with their digests, checking them, and writing them again."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,13 +18,15 @@ from safetensors import SafetensorError
 
 from flows.mlflow.model_files import load_recommender, save_model
 from flows.mlflow.retries import gist, retried
-from pipeline.config.addresses import public
+from pipeline.config.addresses import server_link
 from pipeline.config.errors import InputError
+from pipeline.scoring.recommender import FILE_NAME, Recommender
 from pipeline.storage.digests import changed_file, digest_of_file
 from pipeline.storage.workspace import Record, Workspace, damaged_file
 
 FILES_TAG = "recause.files"
 MODEL = "model"
+_REWRITES, _DRAFT = "rewrites", ".draft"
 # Users may edit a model's requirements.
 _UNCHECKED = {"__pycache__", "requirements.txt", "conda.yaml", "python_env.yaml"}
 
@@ -89,10 +92,44 @@ def mend(client: MlflowClient, version: ModelVersion, workspace: Workspace, stag
         stage = workspace.root / "stages" / _Files.model_validate_json(version.tags[FILES_TAG]).stage
     if stage is None or damaged_file(stage) or not _has_run(client, version):
         return damage
-    for key, value in upload(client, str(version.run_id), stage).items():
-        client.set_model_version_tag(version.name, version.version, key, value)
+    _replace_files(client, version, stage)
     log.warning(f"{damage}. It has been repaired from its stage.")
     return None
+
+
+def rewrite(client: MlflowClient, version: ModelVersion, workspace: Workspace, model: Recommender) -> None:
+    """Give a version another model. Hold the registry's turn for it.
+
+    Its files and their digests cannot change in one step. So the model first waits in the workspace, whole, and
+    whichever command comes next finishes a rewrite that was killed.
+    """
+    folder = workspace.root / _REWRITES / version.name / str(version.version)
+    draft = folder.with_name(_DRAFT)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    model.save(draft, FILE_NAME)
+    draft.rename(folder)
+    finish_rewrite(client, version, folder)
+
+
+def unfinished_rewrites(workspace: Workspace, name: str) -> list[Path]:
+    """Return the folders of a study's models that wait to be written. Each has its version's number as its name."""
+    return sorted((workspace.root / _REWRITES / name).glob("[0-9]*"))
+
+
+@retried
+def finish_rewrite(client: MlflowClient, version: ModelVersion | None, folder: Path) -> None:
+    """Write the model that waits in this folder, unless its version has since been deleted."""
+    if version is not None:
+        _replace_files(client, version, folder)
+    done = folder.with_name(_DRAFT)
+    shutil.rmtree(done, ignore_errors=True)
+    shutil.rmtree(folder.rename(done))
+
+
+def _replace_files(client: MlflowClient, version: ModelVersion, source: Path) -> None:
+    for key, value in upload(client, str(version.run_id), source).items():
+        client.set_model_version_tag(version.name, version.version, key, value)
 
 
 def delete_files(client: MlflowClient, run: str, folder: str | None = None) -> bool:
@@ -103,7 +140,7 @@ def delete_files(client: MlflowClient, run: str, folder: str | None = None) -> b
             files.delete_artifacts(folder)
     except Exception as error:
         # Some stores have no way to delete, and a bucket that forbids it raises an error of its own library.
-        place = f"{public(files.artifact_uri)}/{folder or ''}"
+        place = f"{server_link(files.artifact_uri)}/{folder or ''}"
         log.warning(f"The files at {place} cannot be deleted, so they stay: {gist(error)}")
         return False
     return True

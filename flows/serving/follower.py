@@ -7,10 +7,10 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 
-from flows.mlflow.editions import Edition, edition_of, load_edition
+from flows.mlflow.editions import Edition, edition_of, load_edition, require_champion
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import gist
-from flows.mlflow.steering import Steering
+from flows.mlflow.serving_state import read_state
 from pipeline.config.errors import InputError
 from pipeline.experiments.design import CONTROL, Design
 from pipeline.scoring.recommender import Recommender
@@ -67,20 +67,25 @@ class Follower:
 
     def _update(self, before: Live | None) -> None:
         registry = self._registry()
-        if (steering := Steering.of(registry)).champion is None:
-            raise InputError(f"'{self.name}' has no champion. Run its study, or promote a version.")
-        experiment, held = steering.experiment, [before.default, *before.arms.values()] if before else []
-        wanted = {arm: edition_of(registry, steering, number) for arm, number in steering.arms.items() if number}
-        self._failures = {edition: each for edition, each in self._failures.items() if edition in wanted.values()}
-        arms = {arm: loaded for arm, edition in wanted.items() if (loaded := self._loaded(registry, edition, held))}
+        state = read_state(registry)
+        champion = require_champion(registry, state)
+        held = [before.default, *before.arms.values()] if before else []
+        wanted = {arm: edition_of(registry, state, version) for arm, version in state.arms.items()}
+        self._failures = {edition: failure for edition, failure in self._failures.items() if edition in wanted.values()}
+
+        arms: dict[str, Loaded] = {}
+        for arm, edition in wanted.items():
+            if loaded := self._loaded(registry, edition, held):
+                arms[arm] = loaded
         problems = [problem for _, problem in self._failures.values()]
-        if (default := next(iter([*arms.values(), *held]), None)) is None:
+        usable = [*arms.values(), *held]
+        if not usable:
             raise InputError(" ".join(problems))
-        if experiment:
-            problems += [f"The {arm}'s users get another model." for arm in steering.arms if arm not in arms]
-        if steering.is_frozen:
-            problems.append(f"Version {steering.champion} is frozen, so it gets no news of clicks or of stock.")
-        self.live = Live(default, arms, experiment)
+        if state.experiment:
+            problems += [f"The {arm}'s users get another model." for arm in wanted if arm not in arms]
+        if state.is_frozen:
+            problems.append(f"Version {champion.number} is frozen, so it gets no news of clicks or of stock.")
+        self.live = Live(usable[0], arms, state.experiment)
         if before and _described(before) != _described(self.live):
             log.info(f"Now serving {_described(self.live)}.")
         self._note(problems)

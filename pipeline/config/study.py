@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from data_contracts import Parts
 from pipeline.config.durations import Duration
 from pipeline.config.profile import FeatureType, Kind, Role
+from pipeline.config.promotion import PromotionMode
 from pipeline.config.settings import Settings
 
 Format = Literal["movielens", "kuairand", "coat", "recbole", "mind", "ebnerd"]
@@ -262,7 +263,7 @@ class TuningSettings(Settings):
 class Promotion(Settings):
     max_shrink: Share = 0.3
     max_drop: Share = 0.3
-    mode: Literal["auto", "test"] = "auto"
+    mode: PromotionMode = "advice"
     max_days: Annotated[float, Field(gt=0)] = 28
 
 

@@ -32,6 +32,7 @@ class Dataset(Snapshot):
     The snapshot is of the training part, or of the `whole` log in the refit's dataset. `log_features` are those of the
     whole log's catalogue, and `known` and `likeness` have those of each held-out period, by the period's name.
     `fitted_on` is set if the objective only chooses among finished models. `purchases` is the flag that marks one.
+    `objective_is_given` says that the study names its objective, and did not leave the choice to us.
     """
 
     split: Split
@@ -41,6 +42,7 @@ class Dataset(Snapshot):
     findings: tuple[Finding, ...]
     fitted_on: tuple[Objective, GuardRule | None] | None = None
     purchases: str | None = None
+    objective_is_given: bool = False
     log_features: Features = field(default_factory=Features)
     known: dict[str, Stage[KnownRecord]] = field(default_factory=dict)
     likeness: dict[str, Stage[Record]] = field(default_factory=dict)
@@ -89,9 +91,19 @@ def assemble(job: Job, split: Split, graph: Graph, champions_objective: str = ""
     findings = [*data_findings(study, split, profile, objective), *check_features(job, split.log), *notes]
     findings += check_controls(study, split.log)
     fitted_on = fitting_objective(study, split.record) if objective.view == Views.OFF_POLICY else None
-    distinct = tuple(dict.fromkeys(findings))
-    measured_by = objective, guard, distinct, fitted_on
-    return Dataset(split.tables, graph, Features(), split, profile, *measured_by, purchases_in(study))
+    return Dataset(
+        tables=split.tables,
+        graph=graph,
+        features=Features(),
+        split=split,
+        profile=profile,
+        objective=objective,
+        guard=guard,
+        findings=tuple(dict.fromkeys(findings)),
+        fitted_on=fitted_on,
+        purchases=purchases_in(study),
+        objective_is_given=bool(study.evaluation.objective),
+    )
 
 
 def prepare_data(job: Job, champions_objective: str = "") -> Dataset:

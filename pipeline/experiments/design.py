@@ -20,7 +20,7 @@ ARMS = (CONTROL, CHALLENGER)
 
 
 class Arm(Record):
-    """The `version` that it started with. `kind` names its recipe's methods, and outlasts a new training."""
+    """The `version` that it started with. `kind` is a digest of its recipe's methods, and outlasts a new training."""
 
     version: int
     method: str

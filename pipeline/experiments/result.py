@@ -58,6 +58,12 @@ class ExperimentResult(Record):
     changes: dict[Measure, MeasuredChange]
     sizes: SizeCheck
 
+    @property
+    def winner(self) -> ArmName | None:
+        """The arm that has proved better, if either has."""
+        winners: dict[Verdict, ArmName] = {"won": CHALLENGER, "lost": CONTROL}
+        return winners.get(self.outcome)
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def sentences(self) -> list[str]:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from pipeline.config.errors import InputError
 from pipeline.config.settings import Settings
@@ -61,11 +61,6 @@ class Recipe(Settings):
         """The recipe without its names."""
         return [self.blend_penalty, [each.model_dump(mode="json", exclude={"label"}) for each in self.ingredients]]
 
-    @property
-    def kind(self) -> str:
-        """Its methods, which stay the same while their settings and weights are chosen afresh."""
-        return " + ".join(sorted({f"{each.method} {each.reading}".strip() for each in self.ingredients}))
-
     def trains_as(self, other: "Recipe") -> bool:
         """Whether both give the same model from the same rows."""
         if not (self.stacked and other.stacked):
@@ -90,14 +85,18 @@ class Recipe(Settings):
 
 
 class Incumbent(Settings):
-    """The registered champion: its recipe, the clicks it was trained on, and its objective's value on validation.
+    """A registered model's recipe, the clicks that it was trained on, and its objective's value on validation.
 
-    A/B tests have set it against the kinds of recipe in `tested_against`, and it `beat` some. Those are stored apart.
+    `rules` is a digest of the study's keys that this value depends on. Format 1, which named no format, lacks it.
     """
 
+    format: Literal[2] = 2
     recipe: Recipe
     clicks: int
     objective: str
     value: float
-    tested_against: tuple[str, ...] = Field((), exclude=True)
-    beat: tuple[str, ...] = Field((), exclude=True)
+    rules: str | None = None
+
+    def is_comparable_with(self, later: "Incumbent") -> bool:
+        """Return whether both values were measured in the same way, as far as is known."""
+        return self.objective == later.objective and self.rules in (None, later.rules)

@@ -29,10 +29,16 @@ def caught_up(trained: Recommender, later: Recommender) -> Recommender:
     return replace(later, known=known, scorer=trained.scorer.current(known), **scorers)  # type: ignore[arg-type]
 
 
-def restocked(model: Recommender, later: Recommender) -> Recommender:
-    """Without what the later model may not serve, and with its kept columns. Items that it lacks stay available."""
-    theirs, ours = _rows(model.item_ids, later.catalogue.rows), _rows(later.item_ids, model.catalogue.rows)
-    available = model.available & (later.available[theirs] | (theirs == PADDING))
+def restocked(model: Recommender, later: Recommender, *, only_withdraws: bool = False) -> Recommender:
+    """Return the model with the later one's stock, kept columns and list controls.
+
+    Items that the later one lacks stay as they are. With `only_withdraws`, no item is put back on the lists.
+    """
+    theirs = _rows(model.item_ids, later.catalogue.rows)
+    available = torch.where(theirs == PADDING, model.available, later.available[theirs])
+    if only_withdraws:
+        available &= model.available
+    ours = _rows(later.item_ids, model.catalogue.rows)
     columns = tuple(column.renumbered(ours) for column in later.columns)
     return replace(model, available=available, columns=columns, controls=later.controls)
 

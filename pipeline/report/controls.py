@@ -46,7 +46,7 @@ def control_effects(job: Job, outcome: Outcome) -> list[ControlEffect]:
 def control_sentence(job: Job, outcome: Outcome, effects: list[ControlEffect]) -> str:
     cost, variety = effects[0], effects[-1]
     change = per_cent(cost["value"] / cost["without"] - 1, "+") if cost["without"] else "nothing"
-    said = f"The study's list controls ({listed(job.study.lists.given)}) change the champion's {cost['metric']}"
+    said = f"The study's list controls ({listed(job.study.lists.given)}) change the winner's {cost['metric']}"
     said += f" for {view_words(outcome.dataset, cost['view']).short} by {change}"
     if variety["metric"].startswith("diversity"):
         said += f", and take {variety['metric']} from {variety['without']:.2f} to {variety['value']:.2f}"

@@ -1,11 +1,24 @@
-"""The advice: ship the champion, test it online first, or hold. It never moves the alias."""
+"""The advice: ship the winner, test it online first, or hold. The first of these that fits applies.
 
-from typing import Literal, NamedTuple
+    hold    the data or the model is broken
+    test    too few users judge it
+    hold    it does not clearly beat chance and popularity
+    test    it is clearly worse than the best standard method on the objective; or the forecast shows a clear loss; or
+            we chose a view that rests on an assumption, and it is clearly or a tenth lower on logged clicks or likes
+    ship    otherwise
+
+Any other loss is a price, which is stated. `truth` plays no part, since no real log has it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from typing_extensions import TypedDict
 
 from data_contracts import Views
+from pipeline.config.promotion import Advice
 from pipeline.config.wording import listed
+from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.data_findings import HIDDEN_REPEATS
 from pipeline.evaluation.comparisons import Comparison
 from pipeline.evaluation.untrained import CHANCE, POPULARITY
@@ -13,14 +26,15 @@ from pipeline.fitting.spec import MethodSpec
 from pipeline.methods.registry import BUILT_IN
 from pipeline.metrics.objective import REWARDS
 from pipeline.report.forecast import change_in
-from pipeline.report.glossary import few, view_words
+from pipeline.report.glossary import change, few, view_words
 from pipeline.selection.outcome import Outcome
-
-Advice = Literal["ship", "test", "hold"]
+from pipeline.storage.workspace import Record
 
 HEADINGS: dict[Advice, str] = {"ship": "Ship it", "test": "Test it online", "hold": "Hold"}
 # A loss that the test part is too small to confirm is still a risk, if it may be this large.
 _RISKY_LOSS = 0.1
+_RESTING_ON_AN_ASSUMPTION = (Views.BALANCED, Views.POST_CLICK)
+_AS_LOGGED = (Views.NATURAL, Views.LIKED)
 _CHEAP = ("trending", "ctr", "covisit")
 _FLOORS = {CHANCE: "chance", POPULARITY: "popularity (the same list for everyone)"}
 
@@ -30,28 +44,42 @@ class Decision(TypedDict):
     reason: str
 
 
-class Reasoning(NamedTuple):
-    """`why` completes "It ...". Where another run is the way on, `remedy` says what it does, with these `options`."""
+class Reasoning(Record):
+    """The advice, and the grounds for it.
+
+    Attributes:
+        finding: What the figures show. It completes "It ...".
+        doubt: Why that is not enough to ship it. It completes "..., but ...".
+        remarks: Whole sentences on what changes no advice: the winner's price, and baselines that were left out.
+        rerun: Why another run is the way on, if it is.
+    """
 
     advice: Advice
-    why: str
-    remedy: str = ""
-    options: tuple[str, ...] = ()
+    finding: str
+    doubt: str = ""
+    remarks: tuple[str, ...] = ()
+    rerun: Literal["broken", "out of time", "hidden repeats"] | None = None
+
+    @property
+    def why(self) -> str:
+        """The grounds, as whole sentences but for the first one's subject."""
+        first = f"{self.finding}, but {self.doubt}." if self.doubt else f"{self.finding}."
+        return " ".join([first, *self.remarks])
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
     def about(self, winner: str) -> Decision:
-        return Decision(advice=self.advice, reason=f"The best model, {winner}, {self.why}.")
-
-
-def unbeaten_floors(outcome: Outcome) -> str:
-    """What the champion fails to beat clearly, of chance and popularity, as the end of a sentence."""
-    return " or ".join(_FLOORS[each.against] for each in outcome.comparisons.floors if each.outcome != "better")
+        return Decision(advice=self.advice, reason=f"The winner, {winner}, {self.why}")
 
 
 def unsafe(cause: str) -> Reasoning:
-    return Reasoning("hold", f"failed a safety check: {cause}", "mend the cause, and run the study again")
+    """Return the reasoning of a safety hold."""
+    return Reasoning(advice="hold", finding=f"failed a safety check: {cause}", rerun="broken")
 
 
 def advise(outcome: Outcome) -> Decision:
+    """Return the advice that a run's own figures give. The result of an A/B test may still turn `ship` into `test`."""
     return reasoning_of(outcome).about(outcome.winner.name)
 
 
@@ -60,55 +88,102 @@ def reasoning_of(outcome: Outcome) -> Reasoning:
         return unsafe(outcome.choice.hold)
     reasoning = _by_the_figures(outcome)
     if outcome.leaderboard.left_out:
-        return reasoning._replace(remedy="train the methods that there was no time for", options=())
+        return reasoning.but(rerun="out of time")
+    hides_repeats = any(finding.kind == HIDDEN_REPEATS for finding in outcome.dataset.findings)
+    if hides_repeats and reasoning.advice != "test":
+        remark = "This log has many repeats, which the study keeps out of every list."
+        return reasoning.but(rerun="hidden repeats", remarks=(*reasoning.remarks, remark))
     return reasoning
 
 
+def unbeaten_floors(outcome: Outcome) -> str:
+    """Return what the winner fails to beat clearly, of chance and popularity, as the end of a sentence."""
+    return " or ".join(_FLOORS[floor.against] for floor in outcome.comparisons.floors if floor.outcome != "better")
+
+
 def _by_the_figures(outcome: Outcome) -> Reasoning:
-    """`truth` plays no part, since no real log has it."""
-    objective, users = outcome.dataset.objective.view, outcome.comparisons.floors[0].users
-    trades = [each for each in outcome.comparisons.trades if each.view != Views.TRUTH]
-
-    def on(some: list[Comparison]) -> str:
-        return listed(view_words(outcome.dataset, each.view).short for each in some)
-
-    aim = on(list({each.view: each for each in outcome.comparisons.floors}.values()))
+    dataset, floor = outcome.dataset, outcome.comparisons.floors[0]
+    measure = view_words(dataset, floor.view).short
+    if few(floor.users):
+        return Reasoning(advice="test", finding=f"was judged on {few(floor.users)}, which is too few to go by")
+    if outcome.winner.formula() == POPULARITY:
+        return Reasoning(advice="hold", finding=f"is no more than the floor that any model should beat on {measure}")
     if floors := unbeaten_floors(outcome):
-        evidence = f", with {few(users)} to judge by" if few(users) else ""
-        return Reasoning("hold", f"does not clearly beat {floors} on {aim}{evidence}")
+        return Reasoning(advice="hold", finding=f"does not clearly beat {floors} on {measure}")
 
-    gains = any(each.view == objective and each.outcome == "better" for each in trades)
-    lead = f"clearly beats {'every standard method' if gains else 'chance and the most popular items'} on {aim}"
-    losses = [each for each in trades if each.outcome == "worse"]
-    risks = [each for each in trades if each.difference < -_RISKY_LOSS * each.against_value]
-    if losses or risks:
-        doubt = f"gives up ground on {on(losses)}" if losses else f"may give up ground on {on(risks)}"
-        return Reasoning("test", f"{lead}, but {doubt}")
-    changes = {reward: change_in(outcome.test[outcome.winner.name], reward) for reward in REWARDS}
-    if fewer := [reward for reward, each in changes.items() if each and each["high"] < 0]:
-        return Reasoning("test", f"{lead}, but would get fewer {listed(fewer)} than the logged lists did")
-    if few(users):
-        return Reasoning("test", f"{lead}, but that rests on {few(users)}")
+    trades = [trade for trade in outcome.comparisons.trades if trade.view != Views.TRUTH]
+    on_objective = next((trade for trade in trades if trade.view == floor.view), None)
+    finding = _finding(outcome, on_objective, measure)
+    if on_objective and on_objective.outcome == "worse":
+        doubt = f"is clearly worse there than {_rival(outcome, on_objective)}"
+        return Reasoning(advice="test", finding=finding, doubt=doubt)
+    if rewards := _forecast_losses(outcome):
+        doubt = f"would get fewer {listed(rewards)} than the logged lists did"
+        return Reasoning(advice="test", finding=finding, doubt=doubt)
+    if risks := _risks_of_our_objective(dataset, trades):
+        losses = (f"{change(risk)} against {risk.against} on {view_words(dataset, risk.view).short}" for risk in risks)
+        doubt = f"that measure rests on an assumption, and it has {listed(losses)}"
+        return Reasoning(advice="test", finding=finding, doubt=doubt)
+
+    remarks = []
+    if price := [trade for trade in trades if trade.outcome == "worse"]:
+        remarks.append(_price_sentence(dataset, price))
     if missing := _cheap_and_not_run(outcome):
-        doubt = f"was not compared with {listed(missing)}, which may do as well"
-        methods = [row["method"] for row in outcome.leaderboard.statuses if not row["reason"]]
-        return Reasoning("test", f"{lead}, but {doubt}", "compare them", ("--methods", ",".join([*methods, *missing])))
-    if any(each.kind == HIDDEN_REPEATS for each in outcome.dataset.findings):
-        doubt = "lists no repeats, and this log has many. Set `exclude` under [evaluation] to say whether it should"
-        return Reasoning("test", f"{lead}, but {doubt}", "try it with repeats", ("--set", "evaluation.exclude=none"))
-    if gains or outcome.winner.is_plain:
-        return Reasoning("ship", f"{lead}, and clearly loses on nothing that was measured")
-    return Reasoning("test", f"{lead}, but is not clearly better than the best standard method")
+        remarks.append(f"It was not compared with {listed(missing)}, which may do as well.")
+    return Reasoning(advice="ship", finding=finding, remarks=tuple(remarks))
+
+
+def _finding(outcome: Outcome, on_objective: Comparison | None, measure: str) -> str:
+    beats_the_floors = f"clearly beats chance and popularity on {measure}"
+    if on_objective is None or on_objective.against == POPULARITY or on_objective.outcome == "worse":
+        return beats_the_floors
+    if on_objective.outcome == "better":
+        return f"clearly beats {_rival(outcome, on_objective)}, on {measure}"
+    return f"{beats_the_floors}, and is level with {_rival(outcome, on_objective)}"
+
+
+def _rival(outcome: Outcome, trade: Comparison) -> str:
+    other = "other " if outcome.winner.role == "baseline" else ""
+    return f"{trade.against}, the best {other}standard method"
+
+
+def _forecast_losses(outcome: Outcome) -> list[str]:
+    """Return the rewards, of clicks and likes, that the winner is forecast to lower clearly."""
+    losses = []
+    for reward in REWARDS:
+        forecast = change_in(outcome.test[outcome.winner.name], reward)
+        if forecast and forecast["high"] < 0:
+            losses.append(reward)
+    return losses
+
+
+def _risks_of_our_objective(dataset: Dataset, trades: Sequence[Comparison]) -> list[Comparison]:
+    """Return the losses on logged clicks and likes, if the objective is a proxy that the user did not ask for."""
+    if dataset.objective_is_given or dataset.objective.view not in _RESTING_ON_AN_ASSUMPTION:
+        return []
+    as_logged = [trade for trade in trades if trade.view in _AS_LOGGED]
+    return [trade for trade in as_logged if trade.outcome == "worse" or _is_risky(trade)]
+
+
+def _is_risky(trade: Comparison) -> bool:
+    return trade.difference < -_RISKY_LOSS * trade.against_value
+
+
+def _price_sentence(dataset: Dataset, losses: Sequence[Comparison]) -> str:
+    measures: dict[str, list[str]] = {}
+    for loss in losses:
+        measures.setdefault(loss.against, []).append(view_words(dataset, loss.view).short)
+    clauses = [f"{rival} on {listed(names)}" for rival, names in measures.items()]
+    return f"The price is that it trails {'; '.join(clauses)}."
 
 
 def _cheap_and_not_run(outcome: Outcome) -> list[str]:
-    """The baselines that only count, that this data allows, and that have no figures."""
-    dataset, components = (
-        outcome.dataset,
-        (each for tested in outcome.test.values() for each in tested.model.components),
-    )
-    run = {each.spec.method.name for each in components}
+    """Return the baselines that only count, that this data allows, and that have no figures."""
+    dataset = outcome.dataset
+    ran = {component.spec.method.name for tested in outcome.test.values() for component in tested.model.components}
+    names = list(_CHEAP)
     # Where no repeat can be listed, `repeat` is `trending`.
-    has_repeats = dataset.profile.repeats and dataset.graph.stage.record.exclude != "clicked"
-    specs = (MethodSpec.of(name, BUILT_IN[name], {}) for name in (*_CHEAP, *["repeat"] * bool(has_repeats)))
-    return [spec.label for spec in specs if spec.label not in run and not spec.unmet_need(dataset.profile)]
+    if dataset.profile.repeats and dataset.graph.stage.record.exclude != "clicked":
+        names.append("repeat")
+    specs = [MethodSpec.of(name, BUILT_IN[name], {}) for name in names if name not in ran]
+    return [spec.label for spec in specs if not spec.unmet_need(dataset.profile)]

@@ -7,8 +7,8 @@ from pipeline.config.wording import per_cent
 from pipeline.dataset.assembly import Dataset
 from pipeline.evaluation.comparisons import Comparison
 from pipeline.report.glossary import change, change_with_interval, few, model_words, said, view_words
-from pipeline.selection.baseline import baseline_recipe
 from pipeline.selection.outcome import Outcome
+from pipeline.selection.stand_ins import roles_of_the_winner
 from pipeline.storage.workspace import Record
 
 # The picture reaches at least this far to each side of no change, and at most this far.
@@ -20,6 +20,7 @@ class Gain(NamedTuple):
     """A row of the picture. `at`, `low` and `high` are in per cent of its width, in which 50 is no change."""
 
     measure: str
+    rival: str
     change: str
     interval: str
     outcome: str
@@ -30,7 +31,10 @@ class Gain(NamedTuple):
 
 
 class FirstScreen(Record):
-    """`about` is the winner in plain words, and `log` the data. `is_baseline` if an A/B test would meet its like."""
+    """`about` is the winner in plain words, and `log` the data.
+
+    `is_simplest` says that there is no simpler model to set against it in an A/B test.
+    """
 
     winner: str
     about: str
@@ -38,7 +42,7 @@ class FirstScreen(Record):
     gains: list[Gain]
     reach: str
     deciding: str
-    is_baseline: bool
+    is_simplest: bool
 
 
 def first_screen(outcome: Outcome) -> FirstScreen:
@@ -48,10 +52,19 @@ def first_screen(outcome: Outcome) -> FirstScreen:
     )
     reach = min(_WIDEST, max([_NARROWEST, *(abs(share) for each in trades for share in _shares(each))]))
 
-    def gain(each: Comparison) -> Gain:
-        places = (round(50 + 50 * min(1.0, max(-1.0, share / reach)), 1) for share in _shares(each))
-        words = view_words(dataset, each.view).short, change(each), change_with_interval(each), each.outcome
-        return Gain(*words, each.view == dataset.objective.view, *places)
+    def gain(trade: Comparison) -> Gain:
+        at, low, high = (round(50 + 50 * min(1.0, max(-1.0, share / reach)), 1) for share in _shares(trade))
+        return Gain(
+            measure=view_words(dataset, trade.view).short,
+            rival=trade.against,
+            change=change(trade),
+            interval=change_with_interval(trade),
+            outcome=trade.outcome,
+            decides=trade.view == dataset.objective.view,
+            at=at,
+            low=low,
+            high=high,
+        )
 
     return FirstScreen(
         winner=winner.name,
@@ -60,7 +73,7 @@ def first_screen(outcome: Outcome) -> FirstScreen:
         gains=list(map(gain, trades)),
         reach=per_cent(reach),
         deciding=_deciding(dataset, trades),
-        is_baseline=baseline_recipe(outcome).kind == winner.recipe.kind,
+        is_simplest={"baseline", "popular"} <= set(roles_of_the_winner(outcome)),
     )
 
 
@@ -86,4 +99,4 @@ def _deciding(dataset: Dataset, trades: list[Comparison]) -> str:
     lost = {each.view for each in trades if each.outcome == "worse"}
     biased = dataset.objective.view in _LESS_BIASED and lost and not lost & {*_LESS_BIASED, Views.TRUTH}
     remark = " The red measures also reward the log's biases." * bool(biased)
-    return f"{why} There it has {change_with_interval(trades[0])}, on {users}.{remark}"
+    return f"{why} There it has {change_with_interval(trades[0])} against {trades[0].against}, on {users}.{remark}"

@@ -49,7 +49,7 @@ def leaders(outcome: Outcome) -> list[Leader]:
         return "It is ahead by no more than luck, so the simpler model won."
 
     def row(name: str) -> Leader:
-        label = "winner" if name == winner else "best standard method" if name == baseline else ""
+        label = "winner" if name == winner else "standard method" if name == baseline else ""
         about = model_words(dataset, validation[name].model)
         return Leader(
             name, label, about, validation[name].find(*measure), outcome.test[name].find(*measure), remark(name)

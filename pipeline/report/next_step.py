@@ -10,6 +10,8 @@ from pipeline.report.standing import Standing
 from pipeline.storage.job import Job
 
 _USUAL_WORKSPACE = "workspace"
+# A name may have 64 letters, with its ending.
+_LONGEST_STEM = 56
 
 
 class NextStep(NamedTuple):
@@ -19,29 +21,42 @@ class NextStep(NamedTuple):
     command: str
 
 
-def next_step(job: Job, reasoning: Reasoning, standing: Standing, *, is_baseline: bool) -> NextStep:
-    """`is_baseline` says that the winner is the very model that an A/B test would set against it."""
-    name, version, is_live = job.study.name, str(standing.new.number), standing.live == standing.new.number
+def next_step(job: Job, reasoning: Reasoning, standing: Standing, *, is_simplest: bool) -> NextStep:
+    """`is_simplest` says that there is no simpler model to set against the winner in an A/B test."""
+    name, run_again = job.study.name, ["run", *_study(job)]
+    if reasoning.rerun == "broken":
+        return NextStep("mend the cause, and run the study again", _command(job, *run_again))
     if standing.is_testing:
         return NextStep("read the A/B test that is running", _command(job, "experiment", "status", *_study(job)))
-    if reasoning.remedy:
-        return NextStep(reasoning.remedy, _command(job, "run", *_study(job), *reasoning.options))
+    if standing.needs_another_run:
+        return NextStep("compare it with the new champion", _command(job, *run_again))
+    if reasoning.rerun == "out of time":
+        return NextStep("train the methods that there was no time for", _command(job, *run_again))
+    if reasoning.rerun == "hidden repeats":
+        # Under the study's own name, the trial's winner would replace what is being served.
+        trial = ["--set", "evaluation.exclude=none", "--set", f"name={name[:_LONGEST_STEM]}-repeats"]
+        return NextStep("try it with repeats, as a study of its own", _command(job, *run_again, *trial))
     if reasoning.advice == "hold":
         does = "bring more rows, or more signals such as likes. To see what each method lacks"
         return NextStep(does, _command(job, "check", *_study(job)))
-    if reasoning.advice == "ship":
-        if is_live:
-            return NextStep("serve it", _command(job, "serve", name))
-        return NextStep("make it the champion", _command(job, "promote", name, "--version", version))
-    start = "experiment", "start", name, "--challenger", version
-    if not is_live:
-        return NextStep("give it to half of the users, as an A/B test", _command(job, *start))
-    if is_baseline:
-        does = "serve it with a few random items, so that the next report can estimate its gain"
-        return NextStep(does, _command(job, "serve", name, "--explore", "0.1", "--log", "served"))
-    return NextStep(
-        "give half of the users a standard model, as an A/B test", _command(job, *start, "--control", "baseline")
-    )
+    if reasoning.advice == "test":
+        return _step_towards_a_test(job, standing, is_simplest=is_simplest)
+    if standing.is_champion:
+        return NextStep("serve it", _command(job, "serve", name))
+    return NextStep("make it the champion", _command(job, "promote", name, "--version", str(standing.winner.version)))
+
+
+def _step_towards_a_test(job: Job, standing: Standing, *, is_simplest: bool) -> NextStep:
+    name = job.study.name
+    start = _command(job, "experiment", "start", name, "--challenger", str(standing.winner.version))
+    if standing.is_frozen:
+        return NextStep("end the freeze, under which no A/B test can start", _command(job, "promote", name, "--unpin"))
+    if not standing.is_champion:
+        return NextStep("give the winner to half of the users, as an A/B test", start)
+    if not is_simplest:
+        return NextStep("give half of the users a simpler model, as an A/B test", start)
+    does = "serve it with a few random items, so that the next report can estimate its gain"
+    return NextStep(does, _command(job, "serve", name, "--explore", "0.1", "--log", "served"))
 
 
 def step_in_a_test(job: Job, result: ExperimentResult) -> NextStep:
@@ -62,8 +77,11 @@ def _study(job: Job) -> list[str]:
 
 
 def _command(job: Job, *words: str) -> str:
+    command = ["recause", *words]
     workspace = _as_typed(job.workspace.root)
-    return shlex.join(["recause", *words, *["--workspace", workspace] * (workspace != _USUAL_WORKSPACE)])
+    if workspace != _USUAL_WORKSPACE:
+        command += ["--workspace", workspace]
+    return shlex.join(command)
 
 
 def _as_typed(path: Path) -> str:

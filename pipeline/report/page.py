@@ -1,7 +1,7 @@
 """The report: one HTML file that works offline, and its gist as text for a terminal.
 
-Its stage runs before the champion is registered, and keeps all that lies below the first screen. That screen is written
-again afterwards, when it can say whether the model is live.
+Its stage runs before the winner is registered, and keeps all that lies below the first screen. That screen is written
+again afterwards, when it can say what is being served.
 """
 
 import re
@@ -19,16 +19,17 @@ from pipeline.config.findings import Finding
 from pipeline.config.wording import figure, per_cent
 from pipeline.experiments.result import ExperimentResult
 from pipeline.report.cohorts import CohortResult, by_cohort
+from pipeline.report.conclusion import conclude
 from pipeline.report.controls import ControlEffect, control_effects, control_sentence
-from pipeline.report.decision import HEADINGS, Decision, Reasoning, reasoning_of, unsafe
+from pipeline.report.decision import HEADINGS, Decision, Reasoning, reasoning_of
 from pipeline.report.details import details
 from pipeline.report.first_screen import FirstScreen, first_screen
 from pipeline.report.forecast import Forecast, forecast
 from pipeline.report.glossary import change, few, said
 from pipeline.report.helped import BiasRow, bias_rows, not_run, stack_sentences
 from pipeline.report.leaders import Leader, leaders
-from pipeline.report.next_step import next_step, step_in_a_test
-from pipeline.report.standing import Standing
+from pipeline.report.next_step import step_in_a_test
+from pipeline.report.standing import Serving, Standing
 from pipeline.report.verdict import model_findings, verdict
 from pipeline.selection.outcome import Outcome
 from pipeline.storage.atomic import replacing
@@ -60,8 +61,9 @@ class ReportRecord(Record):
     def decision(self) -> Decision:
         return self.reasoning.about(self.screen.winner)
 
-    def held(self, reason: str) -> "ReportRecord":
-        return self.model_copy(update={"reasoning": unsafe(reason)})
+    def advising(self, reasoning: Reasoning) -> "ReportRecord":
+        """Return the report with other advice, as when the registry finds the winner unfit."""
+        return self.model_copy(update={"reasoning": reasoning})
 
 
 def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
@@ -97,7 +99,7 @@ def write_report(job: Job, outcome: Outcome) -> Stage[ReportRecord]:
             for each in outcome.test.values()
         ],
     ]
-    return job.workspace.stage("report", ReportRecord, build, version=11, inputs=inputs)
+    return job.workspace.stage("report", ReportRecord, build, version=12, inputs=inputs)
 
 
 def write_final_page(
@@ -110,19 +112,22 @@ def write_final_page(
 ) -> Path:
     """Write the report into `folder`. Its first screen gets the standing, the data's health and any A/B test."""
     record = report.record
-    step = next_step(job, record.reasoning, standing, is_baseline=record.screen.is_baseline)
     values = _top(record, report.folder) | {"standing": standing, "warnings": findings, "ran": job.started}
-    values |= {"next": step_in_a_test(job, tested) if tested and not tested.stopped else step}
-    values |= {"experiment": tested.sentences if tested else []}
+    values["conclusion"] = conclude(job, record.screen, record.reasoning, standing, tested)
+    values["experiment"] = tested.sentences if tested else []
     _write(folder / BRIEF, _render("brief.txt", values))
     return _write(folder / FILE_NAME, _render("page.html", values))
 
 
-def show_experiment(job: Job, page: Path, result: ExperimentResult) -> None:
-    """Put an A/B test's result on the first screen of a finished report, with the step that follows from it."""
+def show_experiment(job: Job, page: Path, result: ExperimentResult, serving: Serving) -> None:
+    """Put an A/B test's result on a finished report's first screen, with what is served now and what comes next."""
     macros: Any = _templates().get_template("macros.html.jinja").module
     html = page.read_text(encoding="utf-8")
-    parts = {"experiment": macros.experiment(result.sentences), "next": macros.next(step_in_a_test(job, result))}
+    parts = {
+        "serving": macros.paragraphs([serving.sentence()]),
+        "experiment": macros.paragraphs(result.sentences),
+        "next": macros.next(step_in_a_test(job, result)),
+    }
     for name, content in parts.items():
         before, opening, rest = html.partition(f'<div id="{name}">')
         html = "".join([before, opening, str(content), rest[rest.index("</div>") :]]) if opening else html

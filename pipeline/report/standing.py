@@ -1,55 +1,112 @@
-"""Where the champion stands once it is registered: whether it is live, and what changed since the last run."""
+"""Where the winner stands once it is registered: what is being served, and what changed since the last run."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pipeline.config.promotion import Advice
 from pipeline.config.wording import listed, per_cent
 from pipeline.fitting.recipe import Incumbent
 
 
-class Version(NamedTuple):
-    number: int
+class RunResult(NamedTuple):
+    """A run's winner: the number of its version, and its recipe and record."""
+
+    version: int
     record: Incumbent
+
+
+class ServedModel(NamedTuple):
+    method: str
+    version: int
+
+    def __str__(self) -> str:
+        return f"{self.method} (version {self.version})"
+
+
+class Serving(NamedTuple):
+    """What servers show. There is a `control` only while an A/B test runs."""
+
+    champion: ServedModel | None
+    challenger: ServedModel | None = None
+    control: ServedModel | None = None
+
+    def sentence(self, remark: str = "") -> str:
+        """Say what users get. A `remark` follows the champion's name."""
+        if self.control:
+            return f"Servers split the users between {self.control} and the challenger, {self.challenger}."
+        if self.champion is None:
+            return "Nothing is served."
+        champion = f"{self.champion}, {remark}" if remark else self.champion
+        return f"Servers show the champion, {champion}."
 
 
 @dataclass(frozen=True)
 class Standing:
-    """`new` holds this run's winner, and `previous` the last run's. `live` is the number that the alias points to.
+    """What a run has left behind.
 
-    `reason` says why the alias moved or stayed, and `arm` which arm of a running A/B test the winner is, if any.
+    Attributes:
+        previous: The last run's winner.
+        reason: Why the winner got the alias `champion`, or did not.
+        remark: Words that follow the champion's name, where it is not a winner that ships.
+        needs_another_run: Whether the champion changed during the run, so that the two were not compared.
     """
 
-    new: Version
-    previous: Version | None
-    live: int | None
+    winner: RunResult
+    previous: RunResult | None
+    serving: Serving
     reason: str
-    is_testing: bool = False
-    arm: str | None = None
+    remark: str = ""
+    needs_another_run: bool = False
+    is_frozen: bool = False
 
-    def live_sentence(self, advice: str) -> str:
-        if self.arm:
-            return f"Some users see it now, as the {self.arm} of an A/B test. It is version {self.new.number}."
-        if self.live != self.new.number:
-            stays = f"version {self.live} is still served" if self.live else "nothing is served"
-            # The reason for a hold has just been given.
-            why = "" if advice == "hold" else f", because {self.reason}"
-            return f"Users do not see it. It is stored as version {self.new.number}, but {stays}{why}."
-        remark = "" if advice == "ship" else " This advice does not stop that."
-        return f"It is already the champion, as version {self.live}, so servers now show it to all users.{remark}"
+    @property
+    def is_testing(self) -> bool:
+        return self.serving.control is not None
+
+    @property
+    def is_champion(self) -> bool:
+        """Whether the winner is the champion."""
+        return self._is_the_winner(self.serving.champion)
+
+    def serving_sentences(self, advice: Advice) -> str:
+        """Say what users get, and where that leaves the winner."""
+        version, serving = self.winner.version, self.serving
+        if self.is_champion and not self.is_testing:
+            if advice == "ship":
+                return f"It is the champion (version {version}), so servers show it to all users."
+            return f"It is the champion (version {version}) and servers show it, {self.remark}."
+
+        served = serving.sentence(self.remark)
+        if self._is_the_winner(serving.challenger) or self._is_the_winner(serving.control):
+            if self.is_testing:
+                return served
+            return f"{served} The winner waits as the challenger (version {version})."
+        # The reason for a hold has just been given.
+        why = "" if advice == "hold" else f", because {self.reason}"
+        return f"{served} The winner is only stored, as version {version}{why}."
 
     def change_sentence(self) -> str:
+        """Say what has changed since the `previous` run."""
         assert self.previous is not None
-        if self.previous.number == self.new.number:
+        if self.previous.version == self.winner.version:
             return "Nothing has changed since the last run."
-        before, now = self.previous.record, self.new.record
-        size = f"the log went from {before.clicks:,} pairs of user and item to {now.clicks:,}"
-        best = f"the best model changed from {before.recipe.name} to {now.recipe.name}"
-        changes = [
-            f"the log has the same {now.clicks:,} pairs of user and item" if now.clicks == before.clicks else size
-        ]
-        changes.append(f"the best model is still {now.recipe.name}" if now.recipe.name == before.recipe.name else best)
+        before, now = self.previous.record, self.winner.record
+        changes = []
+        if now.clicks == before.clicks:
+            changes.append(f"the log has the same {now.clicks:,} pairs of user and item")
+        else:
+            changes.append(f"the log went from {before.clicks:,} pairs of user and item to {now.clicks:,}")
+        if now.recipe.name == before.recipe.name:
+            changes.append(f"the winner is still {now.recipe.name}")
+        else:
+            changes.append(f"the winner changed from {before.recipe.name} to {now.recipe.name}")
         if now.objective != before.objective:
             changes.append(f"it is now chosen by {now.objective} in place of {before.objective}")
+        elif not before.is_comparable_with(now):
+            changes.append("the study now measures it by other rules")
         elif before.value:
             changes.append(f"the score that chose it moved by {per_cent(now.value / before.value - 1, '+')}")
-        return f"Since the last run (version {self.previous.number}), {listed(changes)}."
+        return f"Since the last run (version {self.previous.version}), {listed(changes)}."
+
+    def _is_the_winner(self, served: ServedModel | None) -> bool:
+        return served is not None and served.version == self.winner.version

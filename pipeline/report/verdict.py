@@ -29,10 +29,10 @@ LEFT_OUT = "left out"
 
 
 def verdict(job: Job, outcome: Outcome, cohorts: Sequence[CohortResult] = ()) -> list[str]:
-    of_champion = *_champion(outcome), *sentences(model_findings(outcome)), *_standing(outcome)
-    of_champion += (*_repeats(job, outcome), *_baskets(outcome), *_trees(outcome))
-    of_champion += (*worst_served(outcome, cohorts), *_strangers(job, outcome))
-    return [*of_champion, *_methods(outcome), *stack_sentences(outcome), *_limits(job, outcome)]
+    of_winner = *_winner(outcome), *sentences(model_findings(outcome)), *_standing(outcome)
+    of_winner += (*_repeats(job, outcome), *_baskets(outcome), *_trees(outcome))
+    of_winner += (*worst_served(outcome, cohorts), *_strangers(job, outcome))
+    return [*of_winner, *_methods(outcome), *stack_sentences(outcome), *_limits(job, outcome)]
 
 
 def model_findings(outcome: Outcome) -> Iterator[Finding]:
@@ -43,7 +43,7 @@ def model_findings(outcome: Outcome) -> Iterator[Finding]:
         behind = "had under a tenth of the leader's figure after their first epochs, and were stopped"
         yield Finding("hopeless", f"The fits of {hopeless} {behind}. Name them in --methods to finish them.")
     if floors := unbeaten_floors(outcome):
-        weak = f"The champion, {outcome.winner.name}, does not clearly beat {floors} on {outcome.dataset.objective}."
+        weak = f"The winner, {outcome.winner.name}, does not clearly beat {floors} on {outcome.dataset.objective}."
         yield Finding("weak champion", weak)
     components = (component for each in outcome.test.values() for component in each.model.components)
     stalled = dict.fromkeys(each.spec.label for each in components if each.kept_first_epoch)
@@ -53,7 +53,7 @@ def model_findings(outcome: Outcome) -> Iterator[Finding]:
         yield Finding("first epoch", f"{listed(stalled)} {kept}: {why}.")
 
 
-def _champion(outcome: Outcome) -> Iterator[str]:
+def _winner(outcome: Outcome) -> Iterator[str]:
     winner, choice, objective = outcome.winner, outcome.choice, outcome.dataset.objective
     made_of = f" ({winner.formula()})" if winner.formula() != winner.name else ""
     value, chance = (
@@ -65,7 +65,7 @@ def _champion(outcome: Outcome) -> Iterator[str]:
     if outcome.test[winner.name].find(objective.view, objective.metric) is None:
         reached = "the log cannot tell its figure"
     yield (
-        f"The champion is {winner.name}{made_of}, chosen on validation by {objective}. On test {reached}."
+        f"The winner is {winner.name}{made_of}, chosen on validation by {objective}. On test {reached}."
         f"{f' That rests on {users}.' if users else ''}"
     )
     if choice.pick.unproven:
@@ -85,7 +85,7 @@ def _standing(outcome: Outcome) -> Iterator[str]:
     for found, verb in _TRADE_VERBS.items():
         if trades := [each for each in outcome.comparisons.trades if each.outcome == found]:
             views = listed(f"{each.view} ({change(each)} against {each.against})" for each in trades)
-            yield f"Against each view's best baseline, the champion {verb} {views}."
+            yield f"Against each view's best baseline, the winner {verb} {views}."
     if guard and barred:
         yield (
             f"The {guard.on.view} guard decided this: {barred} leads on {outcome.dataset.objective}, but keeps under "
@@ -119,7 +119,7 @@ def _baskets(outcome: Outcome) -> Iterator[str]:
         own = figure(outcome.test[outcome.winner.name].value(Views.BASKET, metric))
         yield (
             f"A basket that is sent as the history is answered by what shares sessions with it ({row['method']}). That "
-            f"reaches {figure(row['value'])} in {Views.BASKET}/{metric}, where the champion itself would reach {own}."
+            f"reaches {figure(row['value'])} in {Views.BASKET}/{metric}, where the winner itself would reach {own}."
         )
 
 

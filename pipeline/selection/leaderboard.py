@@ -60,6 +60,7 @@ class Leaderboard:
 
     `incumbent_failure` says why that recipe failed, unless the study no longer meets its needs. `causal` is the plan's.
     `left_out` has the methods for which there was no time, and `hopeless` those that were given up.
+    `is_one_method` says that the run was asked for no more than one.
     """
 
     validation: dict[str, Evaluation]
@@ -69,6 +70,7 @@ class Leaderboard:
     incumbent_failure: str | None = None
     left_out: tuple[str, ...] = ()
     hopeless: tuple[str, ...] = ()
+    is_one_method: bool = False
 
 
 def features_needed(dataset: Dataset, plan: Plan, incumbent: Recipe | None) -> set[str]:
@@ -151,7 +153,13 @@ def leaderboard_of(plan: Plan, runs: Sequence[MethodRun], incumbent: MethodRun |
     unfinished = {run.label: status for run in runs if (status := _why_unfinished(run))}
     validation, statuses = _evaluations(runs), [unfinished.get(row["method"], row) for row in plan.statuses]
     out_of_time, hopeless = (run.label for run in runs if run.left_out), (run.label for run in runs if run.hopeless)
-    board = partial(Leaderboard, causal=plan.causal, left_out=tuple(out_of_time), hopeless=tuple(hopeless))
+    board = partial(
+        Leaderboard,
+        causal=plan.causal,
+        left_out=tuple(out_of_time),
+        hopeless=tuple(hopeless),
+        is_one_method=len(plan.statuses) == 1,
+    )
     if incumbent is None:
         return board(validation, tuple(statuses))
     if incumbent.failure:

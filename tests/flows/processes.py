@@ -33,13 +33,13 @@ def environment(**settings):
     return inherited | {"PATH": path, **settings}
 
 
-def recause(folder, *arguments, **settings):
+def recause(folder, *arguments, status=0, **settings):
     """Run a command in a fresh process, and return its JSON."""
     command = [sys.executable, "-m", "recause", *arguments, "--json"]
     done = subprocess.run(
         command, cwd=folder, env=environment(**settings), capture_output=True, text=True, timeout=2400
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return json.loads(done.stdout)
 
 

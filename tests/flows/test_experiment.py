@@ -15,9 +15,11 @@ import pytest
 import recause
 from benchmarks import experiment as benchmark
 from data_contracts import schemas, store
+from flows import tasks
 from flows.alerts import DECIDED, Alerter
+from flows.mlflow.editions import edition_of, load_edition
 from flows.mlflow.registry import open_registry
-from flows.mlflow.steering import Steering
+from flows.mlflow.serving_state import read_state
 from tests.flows.processes import until
 from tests.flows.shops import add_click, aliases, serving, write_items
 from tests.pipeline.evaluation.served_rows import served_table
@@ -36,7 +38,7 @@ def alerts(monkeypatch):
 
 
 def running_design():
-    return Steering.of(open_registry("shop", "workspace")).experiment
+    return read_state(open_registry("shop", "workspace")).experiment
 
 
 def visits(better):
@@ -51,6 +53,12 @@ def visits(better):
     likes = [user for user, arm in arms.items() if rng.random() < (0.6 if arm == better else 0.3)]
     rows = pl.DataFrame({"user": likes}).with_columns(item=pl.lit("001"), time=time.time(), rating=5)
     rows.write_csv(f"day-{design.id}.csv")
+
+
+def without_the_visits():
+    """So many strangers who like all that they see are a safety hold."""
+    for path in Path().glob("day-" + "?" * 32 + ".csv"):
+        path.unlink()
 
 
 def run(*overrides, methods=None):
@@ -134,7 +142,7 @@ def test_a_result_goes_everywhere_and_a_later_run_does_not_overturn_it(cli, aler
     assert tracked.data.metrics["likes/change"] == result["changes"]["likes"]["change"]
 
     assert cli("experiment", "stop", "shop", "--promote", "--json")["version"] == 1
-    Path(f"day-{result['id']}.csv").unlink()
+    without_the_visits()
     later = run()
     by_method = {
         row["method"]: row["value"]
@@ -142,7 +150,56 @@ def test_a_result_goes_everywhere_and_a_later_run_does_not_overturn_it(cli, aler
         if f"{row['view']}/{row['metric']}" == later["objective"]
     }
     assert by_method["ease"] > by_method["popularity"]
-    assert (later["champion"]["method"], "A/B test" in later["champion"]["reason"]) == ("popularity", True)
+    assert {alias: served["method"] for alias, served in later["serving"].items()} == {
+        "champion": "popularity",
+        "challenger": "ease",
+    }
+    assert (later["decision"]["advice"], "lost an A/B test" in later["decision"]["reason"]) == ("test", True)
+
+
+def test_a_run_that_was_training_when_the_test_ended_does_not_promote_its_loser(cli, monkeypatch):
+    cli("experiment", "start", "shop", "--challenger", 1)
+    refit = tasks.refit_winner
+
+    def refit_after_the_stop(*arguments):
+        cli("experiment", "stop", "shop", "--promote")
+        return refit(*arguments)
+
+    monkeypatch.setattr(tasks, "refit_winner", refit_after_the_stop)
+    add_click("u1", "002")
+    late = run()
+    assert (late["champion"]["method"], late["champion"]["promoted"], aliases()) == ("ease", False, {"champion": 1})
+    assert (late["experiment"], late["conclusion"][-1].split()[:2]) == (None, ["recause", "run"])
+
+
+@pytest.mark.parametrize("ending", ["lost", "overdue"])
+def test_a_run_ends_a_test_that_was_started_by_hand_and_its_own_model_goes_live(ending, cli, alerts):
+    cli("experiment", "start", "shop", "--challenger", 1)
+    add_click("u1", "002")
+    if ending == "lost":
+        visits(better="control")
+        assert run()["experiment"]["outcome"] == "lost"
+        without_the_visits()
+        summary = run()
+    else:
+        summary = run("promotion.max_days=1e-6")
+    assert (running_design(), summary["champion"]["promoted"], len(alerts)) == (None, True, 1)
+    assert aliases() == {"champion": summary["champion"]["version"]}
+
+
+def test_a_baseline_from_the_last_runs_study_brings_no_withdrawn_item_back(cli):
+    changes = "--set", "items.available=id <> '001'", "--set", 'lists.pin=["058"]'
+    cli("refresh", "study.toml", *changes)
+    assert "Both arms" in cli("experiment", "start", "shop", "--challenger", 2, "--control", "baseline", status=2)
+    add_click("u1", "002")
+    cli("experiment", "start", "shop", "--challenger", 1, "--control", "baseline")
+    registry = open_registry("shop", "workspace")
+    state = read_state(registry)
+    assert [version.number for version in state.arms.values()] == [4, 1]
+    for version in state.arms.values():
+        model, _ = load_edition(registry, edition_of(registry, state, version))
+        items = [row["item_id"] for row in model.recommend(["stranger"], 60)]
+        assert (items[0], len(items), "001" in items) == ("058", 59, False)
 
 
 def test_the_baseline_is_trained_when_it_is_asked_for_and_a_rollback_ends_the_test(cli):
@@ -173,21 +230,20 @@ def test_runs_start_a_test_on_their_own_advice_and_end_it(better, champion, aler
     open_registry("shop", "workspace").client.delete_registered_model("shop")
     asked, methods = ["promotion.mode=test", "methods.mf-pnsm.dim=8"], ["popularity", "mf-pnsm"]
     first = run(*asked, methods=methods)
-    assert (first["decision"]["advice"], first["champion"]["promoted"]) == ("test", False)
+    assert (first["champion"]["promoted"], first["serving"]["challenger"]["method"]) == (False, "mf-pnsm")
     assert (aliases(), first["experiment"]["arms"]["control"]["method"]) == (
         {"challenger": 1, "champion": 2},
         "popularity",
     )
-    assert "as the challenger of an A/B test" in Path(first["report"]).read_text(encoding="utf-8")
+    assert "and the challenger, mf-pnsm (version 1)" in Path(first["report"]).read_text(encoding="utf-8")
     visits(better)
     ending = run(*asked, *["promotion.max_days=1e-6"] * (better is None), methods=methods)
     assert ending["experiment"]["outcome"] == {"challenger": "won", "control": "lost", None: "undecided"}[better]
-    assert (ending["champion"]["method"], list(aliases()), running_design(), len(alerts)) == (
-        champion,
-        ["champion"],
-        None,
-        1,
-    )
+    assert (ending["serving"]["champion"]["method"], running_design(), len(alerts)) == (champion, None, 1)
+    without_the_visits()
+    later = run(*asked, methods=methods)
+    assert (later["serving"]["champion"]["method"], running_design()) == (champion, None)
+    assert ("challenger" in aliases()) == (champion == "popularity")
 
 
 def test_the_intervals_cover_the_simulators_true_changes(tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 import torch
+from mlflow import MlflowClient
 
 import recause
 from flows.mlflow import registration
@@ -106,6 +107,26 @@ def test_on_a_teams_server_it_says_that_prefects_history_may_hold_the_id(cli, mo
     monkeypatch.setenv("PREFECT_PROFILES_PATH", str(profiles))
     monkeypatch.delenv("PREFECT_API_URL")
     assert "earlier releases" in remains()["your Prefect server"]
+
+
+@pytest.mark.usefixtures("in_shop")
+def test_a_forget_that_died_between_a_versions_files_and_their_digests_is_finished_by_the_next(cli, tmp_path):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    with serving(tmp_path) as (server, client):
+
+        def source():
+            return client.post("/recommend", json={"user_id": "u4"}).json()["items"][0]["source"]
+
+        assert source() == "model"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(MlflowClient, "set_model_version_tag", die)
+            cli("forget", "shop", "--user", "u4", status=1)
+        answer = cli("forget", "shop", "--user", "u4", "--json")
+        assert not [remains for remains in answer["remains"] if remains["where"].startswith("version")]
+        until(lambda: source() == "fallback", server, 60)
+    assert all("u4" not in recause.load_model("shop", version=number).user_ids for number in (1, 2))
 
 
 @pytest.mark.usefixtures("in_shop")

@@ -26,7 +26,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.overload import flood
 from flows.mlflow.editions import Edition, edition_of
 from flows.mlflow.registry import Registry
-from flows.mlflow.steering import Steering
+from flows.mlflow.serving_state import read_state
 from flows.serving import connections, page, served_log, visits
 from flows.serving.app import ServerOptions, build_app
 from flows.serving.follower import Live, Loaded
@@ -252,7 +252,8 @@ def test_a_look_at_the_alias_does_not_read_a_years_deleted_versions(tmp_path):
         database.execute(sqlalchemy.insert(SqlModelVersion), deleted)
     loaded, registry = Counter(), Registry(client, "shop")
     sqlalchemy.event.listen(SqlModelVersion, "load", count := lambda row, _: loaded.update([row.version]))
-    assert edition_of(registry, Steering.of(registry), 1) == Edition(1, 1)
+    state = read_state(registry)
+    assert edition_of(registry, state, state.champion) == Edition(1, 1)
     sqlalchemy.event.remove(SqlModelVersion, "load", count)
     assert loaded.keys() == {1}
 

@@ -193,9 +193,17 @@ def test_a_refresh_is_held_by_a_freeze_and_by_shrunken_data(cli, tmp_path):
     cli("promote", "shop", "--unpin")
     for day in range(6):
         Path(f"day{day:02}.csv").unlink()
-    held = cli("refresh", "study.toml", "--json")["champion"]
+    held = cli("refresh", "study.toml", "--json", status=3)["champion"]
     assert (held["promoted"], "the data shrank" in held["reason"]) == (False, True)
     assert int(open_registry("shop", "workspace").champion().version) == 1
+
+
+def test_a_log_that_ends_early_brings_back_no_article_that_is_too_old(cli):
+    before = recause.load_model("shop").recommend(["stranger"], 100)
+    for day in range(5, TRAINED_DAYS):
+        Path(f"day{day:02}.csv").unlink()
+    cli("refresh", "study.toml", status=3)
+    assert recause.load_model("shop").recommend(["stranger"], 100) == before
 
 
 def test_a_refresh_needs_a_champion(cli):

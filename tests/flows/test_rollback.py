@@ -109,6 +109,15 @@ def test_sound_news_of_stock_gets_through_a_held_refresh(tmp_path):
     assert ("nothing has changed" in refreshed()["reason"], listed()) == (True, before)
 
 
+def test_an_item_that_is_restocked_during_a_hold_is_listed_again():
+    before = listed()
+    write_items(".", sold_out=before[:2])
+    assert (refreshed()["promoted"], listed()) == (True, before[2:])
+    shop_log().head(300).write_csv("day1.csv")
+    write_items(".", sold_out=before[:1])
+    assert (refreshed()["promoted"], listed()) == (False, before[1:])
+
+
 def test_a_refresh_goes_live_while_a_run_trains_and_the_run_does_not_undo_it(monkeypatch, tmp_path):
     gone, train = listed()[0], tasks.leaderboard.train_method
     add_click("u2", "001")

@@ -63,9 +63,9 @@ def test_the_summary(summary):
     assert not any(stage["reused"] for stage in summary["stages"])
     for part in ("results", "validation"):
         assert list(summary[part][0]) == ["method", "view", "metric", "users", "value", "low", "high"]
-    assert (summary["decision"]["advice"], summary["chance"][0]["method"]) == ("test", "random")
+    assert (summary["decision"]["advice"], summary["chance"][0]["method"]) == ("ship", "random")
     assert "was not compared with trending and covisit" in summary["decision"]["reason"]
-    assert "servers now show it to all users" in Path(summary["report"]).read_text(encoding="utf-8")
+    assert "so servers show it to all users" in Path(summary["report"]).read_text(encoding="utf-8")
     assert all(Path(path).is_file() for path in [summary["report"], *summary["tables"].values()])
 
 
@@ -88,7 +88,7 @@ def test_mlflow_has_a_parent_run_a_child_per_method_and_trial_and_a_version_wort
     assert {"validation/balanced/ndcg_at_20", "test/balanced/ndcg_at_20"} <= dice.data.metrics.keys()
     assert {"report.html", "model"} <= {artifact.path for artifact in client.list_artifacts(version.run_id)}
     assert "report.html" in version.description
-    assert version.description.startswith("Decision: test it online.")
+    assert version.description.startswith("Decision: ship it.")
     for run in (dice, runs[parent]):
         first = sorted(run.data.metrics)[:3]
         assert first == ["0_objective/test", "0_objective/validation", "1_test/balanced/ndcg_at_20"]
@@ -216,9 +216,9 @@ def test_a_second_run_reuses_every_stage_and_registers_nothing(summary, cli):
     assert (again["champion"]["version"], again["champion"]["promoted"]) == (1, False)
     assert "Nothing has changed since the last run" in Path(again["report"]).read_text(encoding="utf-8")
     brief = cli("run", "study.toml")
-    assert re.search(r"ease \(winner\).*random \(chance\).*dice.*Decision: test it.*Report: ", brief, re.S)
+    assert re.search(r"ease \(winner\).*random \(chance\).*dice.*Decision: ship it.*Report: ", brief, re.S)
     assert len(brief.splitlines()) <= 35
-    assert "The champion is ease" in cli("run", "study.toml", "--verbose")
+    assert "The winner is ease, chosen on validation" in cli("run", "study.toml", "--verbose")
 
 
 def test_check_gives_the_objective_that_a_run_would_keep(summary, cli):
@@ -349,12 +349,14 @@ def test_a_worse_challenger_is_not_promoted_and_a_pin_holds_the_alias(summary, c
 
 def test_shrunken_data_leaves_the_alias_and_says_why(summary, cli, tmp_path):
     shop_log().head(400).write_csv(tmp_path / "day1.csv")
-    cli("run", "study.toml", "--methods", "ease")
+    cli("run", "study.toml", "--methods", "ease", status=3)
     latest = open_registry("shop", "workspace").versions()[0]
     assert (int(latest.version), latest.tags["promoted"], champion()) == (2, "false", 1)
     assert "the data shrank" in latest.tags["reason"]
     report = Path(download_artifacts(latest.tags["report"])).read_text(encoding="utf-8")
-    assert re.search(r"Decision: Hold.*version 1 is still served.*Since the last run \(version 1\)", report, re.S)
+    assert re.search(
+        r"Decision: Hold.*the champion, ease \(version 1\).*Since the last run \(version 1\)", report, re.S
+    )
 
 
 @pytest.mark.slow

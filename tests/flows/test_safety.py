@@ -106,7 +106,8 @@ def stored(pattern):
 )
 def test_broken_data_holds_the_alias_and_is_reported_everywhere(command, fault, message, cli, with_prefect):
     fault()
-    summary = cli(command, "study.toml", "--json")
+    summary = cli(command, "study.toml", "--json", status=3)
+    assert message in summary["safety_hold"]
     assert (summary["champion"]["promoted"], champion()) == (False, 1)
     assert message in summary["champion"]["reason"]
     assert message in " ".join(summary["warnings"])
@@ -122,26 +123,26 @@ def test_broken_data_holds_the_alias_and_is_reported_everywhere(command, fault, 
 
 def test_a_held_version_that_is_promoted_by_hand_is_the_new_normal(cli):
     write_day(Path(), 10, renamed_likes)
-    cli("run", "study.toml")
+    cli("run", "study.toml", status=3)
     cli("promote", "shop", "--version", "2")
     cli("promote", "shop", "--unpin")
     write_day(Path(), 11, renamed_likes)
     assert cli("run", "study.toml", "--json")["champion"]["promoted"]
 
 
-def test_a_log_that_shrinks_a_little_each_night_is_held(cli):
+def test_a_log_that_shrinks_a_little_each_night_is_held():
     promoted = []
     for files in (7, 5, 4):
         for path in sorted(Path().glob("day*.csv"))[:-files]:
             path.unlink()
-        promoted.append(cli("run", "study.toml", "--json")["champion"]["promoted"])
+        promoted.append(recause.run("study.toml")["champion"]["promoted"])
     assert promoted[1:] == [False, False]
 
 
 def test_a_failure_of_the_champions_method_holds_the_alias_for_that_night_only(cli):
     write_day(Path(), 10)
     with out_of_memory():
-        held = cli("run", "study.toml", "--json")["champion"]
+        held = cli("run", "study.toml", "--json", status=3)["champion"]
     assert (held["method"], held["promoted"], "MemoryError" in held["reason"], champion()) == (
         "popularity",
         False,
@@ -170,7 +171,7 @@ def test_a_model_whose_scores_are_all_the_same_is_held(cli):
 
     write_day(Path(), 10)
     with fitting_by("ease", zeros_in_the_refit):
-        summary = cli("run", "study.toml", "--json")
+        summary = cli("run", "study.toml", "--json", status=3)
     assert "gives every item the same score" in summary["champion"]["reason"]
     assert (summary["decision"]["advice"], champion()) == ("hold", 1)
     assert "Decision: Hold" in Path(summary["report"]).read_text(encoding="utf-8")
@@ -202,11 +203,11 @@ def test_a_damaged_champion_is_reported_by_recommend_and_repaired_by_the_next_ni
 def test_on_a_held_night_a_damaged_champion_is_repaired_or_else_reported(cli):
     write_items(Path(), 3)
     shutil.rmtree("workspace/mlartifacts")
-    cli("run", "study.toml")
+    cli("run", "study.toml", status=3)
     assert (champion(), len(lists())) == (1, 20)
     shutil.rmtree("workspace/mlartifacts")
     cli("clean", "--keep", "0")
-    assert "cannot be served or repaired" in cli("run", "study.toml", "--json")["warnings"][0]
+    assert "cannot be served or repaired" in cli("run", "study.toml", "--json", status=3)["warnings"][0]
     assert "is damaged" in cli("refresh", "study.toml", status=2)
 
 
@@ -217,7 +218,7 @@ def test_clean_frees_old_models_and_spares_aliases_recent_versions_and_what_a_re
         cli(command, "study.toml")
     registry.client.set_registered_model_alias("shop", "canary", "1")
     write_items(Path(), 3)
-    cli("run", "study.toml")
+    cli("run", "study.toml", status=3)
     cli("clean")
     assert len(registry.versions()) == 5
     assert "Deleted 1 old versions of 'shop'" in cli("clean", "--models", "1")
@@ -251,7 +252,7 @@ def test_a_hold_a_severe_finding_and_a_failure_each_emit_an_event_and_notify(web
     cli(*run)
     assert not webhook
     write_day(Path(), 10, renamed_likes)
-    cli(*run)
+    cli(*run, status=3)
     with out_of_memory():
         Path("day10.csv").unlink()
         write_day(Path(), 11)
@@ -326,7 +327,8 @@ def test_twenty_nights_with_faults_and_a_sale_mixed_in(cli):
         (fault, reason), options = held.get(night, (harmless.get(night, lambda night: None), "")), []
         with ExitStack() as stack:
             fault(night)
-            summary = cli("refresh" if night % 4 == 3 else "run", "study.toml", "--json", *options)
+            command = "refresh" if night % 4 == 3 else "run"
+            summary = cli(command, "study.toml", "--json", *options, status=3 if night in held else 0)
         assert reason in summary["champion"]["reason"], night
         assert summary["champion"]["promoted"] == (night not in held), (night, summary["champion"])
         quality = precision(recause.load_model("shop"))

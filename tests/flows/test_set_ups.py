@@ -115,7 +115,7 @@ def test_a_proxy_gets_no_loopback_call_and_the_workspaces_server_keeps_the_event
         settings |= dict.fromkeys(("NO_PROXY", "no_proxy"), "intranet.example")
         assert recause(tmp_path, "run", study, *EASE, **settings)["champion"]["promoted"]
         shop_log().head(300).write_csv(tmp_path / "day1.csv")
-        assert not recause(tmp_path, "run", study, *EASE, **settings)["champion"]["promoted"]
+        assert not recause(tmp_path, "run", study, *EASE, status=3, **settings)["champion"]["promoted"]
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
@@ -256,4 +256,4 @@ def test_work_is_kept_when_the_tracking_server_dies_and_a_model_lost_there_is_re
         shutil.rmtree(tmp_path / "served")
         assert "is damaged" in cli("recommend", "shop", "--all", status=2)
         assert "repaired" in cli("run", "study.toml", *EASE)
-        assert open_registry("shop", "workspace").load().recommend(["u4"])
+        assert open_registry("shop", "workspace").load(1).recommend(["u4"])

@@ -24,7 +24,6 @@ def outcome_on(folder, rows, methods, log=TIMED, **tables):
 @pytest.fixture(scope="module")
 def clear(tmp_path_factory):
     methods = {"ease": {}, "weak": {"method": "mf", "epochs": 2, "dim": 2}}
-    # With times, `ship` would also need the baselines that read them.
     return outcome_on(tmp_path_factory.mktemp("shop"), shop_log(), methods, {"like": "rating >= 4"})
 
 
@@ -42,21 +41,40 @@ def test_each_view_has_its_own_best_baseline_and_the_gain_is_in_per_cent(clear):
     assert [each.view for each in clear.comparisons.trades] == list(clear.headlines)
 
 
+CLEAR_LOSS = {"outcome": "worse", "difference": -0.001, "against": "weak"}
+LARGE_LOSS = {"outcome": "no clear difference", "difference": -1.0, "against": "weak"}
+SMALL_LOSS = {"outcome": "no clear difference", "difference": -0.001}
+
+
 @pytest.mark.parametrize(
-    ("view", "changes", "advice", "reason"),
+    ("view", "changes", "is_given", "advice", "reason"),
     [
-        ("natural", {"outcome": "worse", "difference": -0.001}, "test", "but gives up ground on clicks overall."),
-        ("liked", {"outcome": "no clear difference", "difference": -1.0}, "test", "may give up ground on logged likes"),
-        ("liked", {"outcome": "worse", "view": "truth", "difference": -1.0}, "ship", "loses on nothing"),
+        ("balanced", CLEAR_LOSS, True, "test", "but is clearly worse there than weak, the best other standard method."),
+        ("balanced", LARGE_LOSS, False, "ship", "is level with weak"),
+        ("natural", CLEAR_LOSS, False, "test", "against weak on clicks overall."),
+        ("liked", LARGE_LOSS, False, "test", "against weak on logged likes."),
+        ("liked", SMALL_LOSS, False, "ship", "clearly beats"),
+        ("natural", CLEAR_LOSS, True, "ship", "The price is that it trails weak on clicks overall."),
+        ("post_click", CLEAR_LOSS, False, "ship", "The price is that it trails weak on likes after a click."),
+        ("liked", CLEAR_LOSS | {"view": "truth"}, False, "ship", "clearly beats"),
     ],
 )
-def test_a_loss_on_any_real_view_calls_for_an_online_test(clear, view, changes, advice, reason):
-    trades = [replace(each, **changes) if each.view == view else each for each in clear.comparisons.trades]
-    decision = advise(replace(clear, comparisons=clear.comparisons._replace(trades=trades)))
+def test_only_some_losses_call_for_an_online_test(clear, view, changes, is_given, advice, reason):
+    assert clear.dataset.objective.view == "balanced"
+    trades = [replace(trade, **changes) if trade.view == view else trade for trade in clear.comparisons.trades]
+    dataset = replace(clear.dataset, objective_is_given=is_given)
+    decision = advise(replace(clear, dataset=dataset, comparisons=clear.comparisons._replace(trades=trades)))
     assert (decision["advice"], reason in decision["reason"]) == (advice, True)
+    assert "truth" not in decision["reason"]
 
 
-def test_on_a_log_of_noise_the_champion_is_called_no_better_than_chance(tmp_path):
+def test_too_few_users_come_before_a_hold(clear):
+    floors = [replace(floor, users=29, outcome="no clear difference") for floor in clear.comparisons.floors]
+    decision = advise(replace(clear, comparisons=clear.comparisons._replace(floors=floors)))
+    assert (decision["advice"], "only 29 users" in decision["reason"]) == ("test", True)
+
+
+def test_on_a_log_of_noise_the_winner_is_called_no_better_than_chance(tmp_path):
     rng = np.random.default_rng(0)
     noise = pl.DataFrame(
         {"user": rng.integers(100, size=2000), "item": rng.integers(80, size=2000), "time": 1, "rating": 1}
@@ -87,7 +105,7 @@ def test_a_method_that_is_judged_as_its_variant_says_what_that_is_and_how_the_pl
     assert row.notes[2].startswith("For plain dice the answer is “not clearly”")
 
 
-def test_random_is_champion_only_when_it_runs_alone(tmp_path):
+def test_random_wins_only_when_it_runs_alone(tmp_path):
     worst = {"method": "mf", "epochs": 1, "learning_rate": 1e-9, "popularity_penalty": 9.0}
     tables = {"evaluation": {"objective": "natural/ndcg@10"}}
     rows = shop_log(items=200).filter(pl.col("item").cast(int) < 2 * pl.col("user").str.slice(1).cast(int) + 20)

@@ -7,9 +7,10 @@ import pytest
 
 from benchmarks.common import outcome_of
 from pipeline.experiments.result import ArmResult, ExperimentResult, MeasuredChange, SizeCheck
-from pipeline.fitting.recipe import Incumbent
+from pipeline.report.decision import Reasoning
 from pipeline.report.page import BRIEF, show_experiment, write_final_page, write_report
-from pipeline.report.standing import Standing, Version
+from pipeline.report.standing import RunResult, ServedModel, Serving, Standing
+from pipeline.selection.champion import record_for
 from pipeline.simulator import media
 from pipeline.simulator.files import write_world
 from pipeline.simulator.world import Population, World
@@ -49,19 +50,30 @@ def job(tmp_path_factory):
     return job_of(study)
 
 
-def record_of(outcome):
-    value = outcome.leaderboard.validation[outcome.winner.name].objective(outcome.dataset)
-    clicks = outcome.dataset.log.record.data.clicks
-    return Incumbent(recipe=outcome.winner.recipe, clicks=clicks, objective=str(outcome.dataset.objective), value=value)
+def record_of(job, outcome):
+    return record_for(job.study, outcome.dataset, outcome.leaderboard.validation[outcome.winner.name])
 
 
-def page_of(job, folder, methods=None, previous=None, tested=None):
-    """The report of a run, after one whose champion has the record `previous`."""
+def page_of(job, folder, methods=None, previous=None, tested=None, waits=False):
+    """The report of a run, after one whose champion has the record `previous`. A winner that `waits` is not served."""
     outcome = outcome_of(job, methods, previous)
-    new, reason = Version(2 if previous else 1, record_of(outcome)), outcome.choice.hold or outcome.choice.reason
-    standing = Standing(new, previous and Version(1, previous), 1 if outcome.choice.hold else new.number, reason)
-    standing = replace(standing, arm=tested and "challenger")
-    return write_final_page(job, write_report(job, outcome), standing, folder, tested=tested)
+    winner, other = (
+        ServedModel(outcome.winner.name, 2 if previous else 1),
+        ServedModel("popularity", 1 if previous else 2),
+    )
+    serving, remark = Serving(winner), "since it was the only method that was asked for"
+    if outcome.choice.hold:
+        serving, remark = Serving(other), ""
+    elif tested or waits:
+        serving, remark = Serving(other, winner, tested and other), "the standard method that best predicts clicks"
+    result, last = RunResult(winner.version, record_of(job, outcome)), previous and RunResult(1, previous)
+    standing = Standing(result, last, serving, outcome.choice.hold or outcome.choice.reason, remark)
+    report = write_report(job, outcome)
+    if waits:
+        finding = report.record.reasoning.finding
+        doubt = Reasoning(advice="test", finding=finding, doubt="it lost an A/B test against popularity")
+        report = replace(report, record=report.record.advising(doubt))
+    return write_final_page(job, report, standing, folder, tested=tested)
 
 
 def experiment(outcome):
@@ -135,7 +147,8 @@ def test_the_picture_the_leaderboard_and_the_lists_show_what_was_measured(job, p
     assert [float(text.rstrip("%").replace("−", "-")) for _, text in drawn] == pytest.approx(
         [100 * share for share in shares], abs=0.5
     )
-    assert rows[0].locator("th").inner_text() == "clicks within a slate"
+    rival = next(trade.against for trade in outcome.comparisons.trades if trade.view == "slate")
+    assert rows[0].locator("th").inner_text().split() == f"clicks within a slate vs {rival}".split()
 
     name, validation, test = (
         each.split()[0] for each in page.locator("#leaders tr").nth(1).locator("td").all_inner_texts()
@@ -157,20 +170,30 @@ def test_the_picture_the_leaderboard_and_the_lists_show_what_was_measured(job, p
 STATES = {
     "a failed method": (
         {},
-        ["champion, as version 1, so servers now show it", "Failed: the loss is not finite", "cr needs a content"],
+        ["It is the champion (version 1)", "Failed: the loss is not finite", "cr needs a content"],
     ),
-    "test": ({"methods": ["ease", "ctr"]}, ["Decision: Test it online", "not a forecast", "no causal method"]),
+    "test": (
+        {"methods": ["ease", "ctr"], "waits": True},
+        [
+            "Decision: Test it online",
+            "the champion, popularity (version 2)",
+            "waits as the challenger (version 1)",
+            "recause experiment start shop --challenger 1",
+            "not a forecast",
+            "no causal method",
+        ],
+    ),
     "a second version": (
         {"methods": ["ease"], "previous": {"clicks": 100}},
-        ["as version 2", "from 100 pairs", "changed from popularity to ease"],
+        ["champion (version 2)", "from 100 pairs", "changed from popularity to ease"],
     ),
     "hold": (
         {"methods": ["ease"], "previous": {"clicks": 10**6}},
-        ["Decision: Hold", "the data shrank", "version 1 is still served", "recause run study.toml"],
+        ["Decision: Hold", "the data shrank", "the champion, popularity (version 1)", "recause run study.toml"],
     ),
     "a running experiment": (
         {"methods": ["ease"], "tested": experiment("undecided")},
-        ["Some users see it now", "running, undecided", "recause experiment status study.toml"],
+        ["Servers split the users", "running, undecided", "recause experiment status study.toml"],
     ),
     "ship, on clicks alone": (
         {},
@@ -189,7 +212,7 @@ def test_the_first_screen_says_what_happened_and_the_page_reads_well(state, job,
     (given, phrases), job = STATES[state], clicks_alone if "clicks alone" in state else job
     monkeypatch.chdir(job.study.folder)
     if "previous" in given:
-        given = given | {"previous": record_of(outcome_of(job, ["popularity"])).but(**given["previous"])}
+        given = given | {"previous": record_of(job, outcome_of(job, ["popularity"])).but(**given["previous"])}
     page.goto((report := page_of(job, job.study.folder, **given)).as_uri())
     top = " ".join(page.locator("main").inner_text().partition("What would a user see?")[0].split())
     assert [phrase for phrase in phrases if phrase not in top] == []
@@ -202,8 +225,9 @@ def test_the_first_screen_says_what_happened_and_the_page_reads_well(state, job,
 
 def test_reading_a_test_again_replaces_its_result_and_the_next_command(job, page, tmp_path):
     report = page_of(job, tmp_path, ["ease"], tested=experiment("undecided"))
-    show_experiment(job, report, experiment("won"))
+    show_experiment(job, report, experiment("won"), Serving(ServedModel("ease", 7)))
     page.goto(report.as_uri())
+    assert page.locator("#serving").inner_text() == "Servers show the champion, ease (version 7)."
     assert "undecided" not in page.locator("#decision").inner_text()
     assert "the challenger has won" in page.locator("#experiment").inner_text()
     assert page.locator("#next code").inner_text().startswith("recause experiment stop shop --promote --workspace /")

@@ -122,13 +122,14 @@ def test_a_log_of_strangers_alone_gets_a_report(split, tmp_path):
     assert any("flatters" in each for each in report.record.verdict) == (split == {"holdout": "last"})
 
 
-def test_ship_is_not_advised_over_a_cheap_baseline_that_was_not_run(tmp_path):
+def test_a_cheap_baseline_that_was_not_run_is_named_and_changes_no_advice(tmp_path):
     ORDERS.write_csv(
         write_study(tmp_path, {"time": "time"}, split={"holdout": "time"}, evaluation=HOME_PAGE).with_name("log.csv")
     )
     alone, beside = (advise(compare(tmp_path / "study.toml", methods)[0]) for methods in (["repeat"], CHEAP))
-    assert (alone["advice"], beside["advice"]) == ("test", "ship")
+    assert (alone["advice"], beside["advice"]) == ("ship", "ship")
     assert "not compared with trending and covisit" in alone["reason"]
+    assert "not compared" not in beside["reason"]
 
 
 @pytest.mark.parametrize(("exclude", "kinds"), [(None, ["hidden repeats"]), ("clicked", ["repeats"]), ("none", [])])

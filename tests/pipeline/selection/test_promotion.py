@@ -3,8 +3,10 @@
 import pytest
 
 from benchmarks.common import outcome_of
+from benchmarks.noise import noise
 from pipeline.fitting.recipe import Incumbent
 from pipeline.selection import leaderboard
+from pipeline.selection.champion import record_for
 from tests.studies import TIMED, feed_log, job_in, shop_log
 
 METHODS = {"popularity": {}, "ease": {"ridge": 1e4}, "twin": {"method": "ease", "ridge": 100}, "blend": {}}
@@ -56,6 +58,20 @@ def test_a_blend_is_entered_again_with_its_weights(night):
 @pytest.mark.parametrize(("record", "why"), [({"clicks": 10_000}, "the data shrank"), ({"value": 5.0}, "dropped from")])
 def test_a_sharp_fall_holds_the_alias(night, record, why):
     assert why in night(["ease"], champion=["ease"], **record).choice.hold
+
+
+def test_a_figure_under_other_rules_is_no_sharp_fall(night):
+    assert night(["ease"], champion=["ease"], value=5.0, rules="of another study").choice.hold is None
+
+
+@pytest.mark.parametrize(("champion", "status"), [("rarest", "lapsed"), ("popularity", "sound")])
+def test_a_recipe_that_clearly_loses_to_popularity_is_no_incumbent(champion, status, tmp_path):
+    methods = {"rarest": {"method": "popularity", "popularity_penalty": 5.0}}
+    job = job_in(tmp_path, methods=methods, evaluation={"objective": "natural/ndcg@10"})
+    noise(0, has_favourites=True).write_csv(tmp_path / "log.csv")
+    first = outcome_of(job, [champion])
+    incumbent = record_for(job.study, first.dataset, first.leaderboard.validation[champion])
+    assert outcome_of(job, ["ease"], incumbent).choice.incumbent == status
 
 
 def test_a_lead_that_would_pass_a_first_read_fails_a_late_one(night):

@@ -151,7 +151,7 @@ def test_a_method_that_fails_is_named_and_the_others_go_on(tmp_path):
 def test_when_a_baseline_is_best_the_verdict_says_so(tmp_path):
     study = study_in(tmp_path, methods={"dice": {"epochs": 1, "learning_rate": 1e-5}, "ease": {}})
     sentences = " ".join(verdict(job_of(study), compare(study)[0]))
-    assert sentences.startswith("The champion is ease,")
+    assert sentences.startswith("The winner is ease,")
     assert "A plain baseline wins" in sentences
     assert "dice is worse than ease" in sentences
     assert "With one seed" in sentences

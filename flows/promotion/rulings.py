@@ -1,0 +1,203 @@
+"""What becomes of a run's winner or a refresh's version, and why. It is judged against the state as it is by then.
+
+    The run's advice    The winner        The champion
+    a safety hold       gets no alias     stays as it is
+    hold                gets no alias     the incumbent's recipe, refitted; without one, the most popular items
+    test                the challenger    the incumbent's recipe, refitted; without one, the best predictor of clicks
+    ship                the champion      the winner
+
+A pin, a rollback or a running experiment comes before all but the first row.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from flows.promotion.events import Refreshed, RunFinished
+from flows.promotion.state import ServingState, Version
+from pipeline.config.promotion import Advice, StandIn
+
+Obstacle = Literal["safety", "pin", "rollback", "experiment", "overtaken"]
+
+NOTHING_CHANGED = "nothing has changed since this version was registered"
+_STAND_INS: dict[StandIn, str] = {
+    "incumbent": "the model that was being served, trained again",
+    "baseline": "the standard method that best predicts clicks",
+    "popular": "which lists what most people choose",
+}
+_WINNER_STANDS_IN: dict[StandIn, str] = {
+    "incumbent": "since it was being served already",
+    "baseline": "since no standard method predicts clicks better",
+    "popular": "since there is nothing simpler to serve",
+}
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """The verdict on a new version.
+
+    Attributes:
+        reason: Why it gets the alias `champion`, or does not.
+        obstacle: What keeps the aliases from following the advice, if anything does.
+        champion: The next champion, or None if it stays as it is.
+        remark: Words that follow the champion's name, where it is not a winner that ships.
+        challenger: The winner, if it is to be tested.
+        doubt: Why an A/B test's result has turned the advice from `ship` into `test`, if it has.
+        stand_in_needed: A stand-in that the run has to register first. The ruling is not final while there is one.
+    """
+
+    reason: str
+    obstacle: Obstacle | None = None
+    champion: Version | None = None
+    remark: str = ""
+    challenger: Version | None = None
+    starts_experiment: bool = False
+    doubt: str | None = None
+    stand_in_needed: StandIn | None = None
+
+    @property
+    def safety_hold(self) -> str | None:
+        """Why the data or the model is broken, if it is."""
+        return self.reason if self.obstacle == "safety" else None
+
+    @property
+    def is_held(self) -> bool:
+        """Whether someone should be told that the new version is not live."""
+        return self.obstacle in ("safety", "pin", "rollback")
+
+
+def rule_on_refresh(state: ServingState, refresh: Refreshed) -> Ruling:
+    """Return the ruling on a refreshed version. Without an obstacle, it replaces each live version of its model."""
+    version = refresh.version
+    holders = [holder for holder in state.live_aliases.values() if holder.origin == version.origin]
+    is_live = any(holder.number == version.number for holder in holders)
+    if is_live and state.clicks and state.clicks.data == version.data:
+        return Ruling(NOTHING_CHANGED)
+    if refresh.safety_hold:
+        return Ruling(refresh.safety_hold, "safety")
+    if state.is_frozen:
+        return Ruling(_pinned(state), "pin")
+    if version.fingerprint in state.barred:
+        return Ruling(_rolled_back(version), "rollback")
+    if not holders:
+        return Ruling("another model got the alias while this refresh was being made", "overtaken")
+    return Ruling(NOTHING_CHANGED if is_live else f"a refresh of version {version.origin}")
+
+
+def rule_on_run(state: ServingState, run: RunFinished) -> Ruling:
+    """Return the ruling on a run's winner."""
+    ruling = _rule_on_winner(state, run)
+    champion_stays = ruling.stand_in_needed is None and ruling.champion in (None, run.winner)
+    if champion_stays and state.is_up_to_date_with(run.winner):
+        if ruling.obstacle:
+            return Ruling(NOTHING_CHANGED, remark=_WINNER_STANDS_IN["incumbent"])
+        return replace(ruling, reason=NOTHING_CHANGED)
+    return ruling
+
+
+def _rule_on_winner(state: ServingState, run: RunFinished) -> Ruling:
+    if run.safety_hold:
+        return _under_a_safety_hold(state, run, run.safety_hold)
+
+    objection = _objection_of_past_tests(state, run)
+    if objection and run.advice == "ship":
+        return replace(_rule_by_advice(state, run, "test", objection), doubt=objection)
+    return _rule_by_advice(state, run, run.advice, objection)
+
+
+def _under_a_safety_hold(state: ServingState, run: RunFinished, cause: str) -> Ruling:
+    """The champion stays. A first run, whose winner is broken, still leaves one if it can."""
+    held = Ruling(cause, "safety")
+    if state.champion is not None:
+        return held
+    if "popular" not in run.stand_ins:
+        return replace(held, stand_in_needed="popular")
+    stand_in = run.stand_ins["popular"]
+    if stand_in.fault or stand_in.version == run.winner:
+        return held
+    return replace(held, champion=stand_in.version, remark=_STAND_INS["popular"])
+
+
+def _rule_by_advice(state: ServingState, run: RunFinished, advice: Advice, objection: str | None) -> Ruling:
+    winner, champion = run.winner, state.champion
+    promoted = Ruling(run.reason, champion=winner)
+    if state.pin:
+        return Ruling(_pinned(state), "pin")
+    if winner.fingerprint in state.barred:
+        return Ruling(_rolled_back(winner), "rollback")
+    if state.experiment:
+        return Ruling("an A/B test is running, and its arms stay as they are", "experiment")
+    if champion and champion.recipe != run.compared_with:
+        if champion.recipe == winner.recipe:
+            return replace(promoted, remark=_WINNER_STANDS_IN["incumbent"])
+        return Ruling("the champion changed during this run, which did not compare the two", "overtaken")
+
+    has_incumbent = _has_incumbent(state, run)
+    if advice == "ship" and run.mode != "test":
+        return promoted
+    if run.mode == "auto" and not objection:
+        return replace(promoted, remark='since mode = "auto" promotes any winner that is safe')
+    if run.is_only_method and not has_incumbent:
+        return replace(promoted, remark="since it was the only method that was asked for")
+
+    if has_incumbent:
+        return _with_a_stand_in(state, run, advice, objection, "incumbent")
+    return _with_a_stand_in(state, run, advice, objection, "popular" if advice == "hold" else "baseline")
+
+
+def _with_a_stand_in(
+    state: ServingState, run: RunFinished, advice: Advice, objection: str | None, role: StandIn
+) -> Ruling:
+    """The winner does not ship, so the model with this role is the champion. That may be the winner itself."""
+    if role not in run.stand_ins:
+        return Ruling(run.reason, stand_in_needed=role)
+    stand_in, fault = run.stand_ins[role]
+    if stand_in.number == run.winner.number:
+        return Ruling(run.reason, champion=run.winner, remark=_WINNER_STANDS_IN[role])
+    if fault and state.champion is None:
+        return Ruling(run.reason, champion=run.winner, remark="since no simpler model is fit to serve")
+    if fault:
+        return Ruling(f"{stand_in.method} was to be the champion, but {fault}", "safety")
+    if stand_in.fingerprint in state.barred:
+        return Ruling(_rolled_back(stand_in), "rollback")
+
+    ruling = Ruling("it does not clearly beat chance and popularity", champion=stand_in, remark=_STAND_INS[role])
+    if advice == "hold":
+        return ruling
+    # Each pair of recipes is tested only once by itself, or a loser would be put before users again every night.
+    starts_experiment = run.mode == "test" and state.test_between(run.winner, stand_in) is None
+    reason = "it is the challenger of an A/B test" if starts_experiment else "it is to be tested online first"
+    return replace(ruling, reason=objection or reason, challenger=run.winner, starts_experiment=starts_experiment)
+
+
+def _has_incumbent(state: ServingState, run: RunFinished) -> bool:
+    """Figures from the log do not unseat a champion that has won an A/B test."""
+    if state.champion is None or run.incumbent == "none":
+        return False
+    return run.incumbent == "sound" or state.has_won_a_test(state.champion)
+
+
+def _objection_of_past_tests(state: ServingState, run: RunFinished) -> str | None:
+    """Return why an A/B test's result keeps the winner from replacing the champion, or None."""
+    champion, winner = state.champion, run.winner
+    if champion is None or champion.recipe == winner.recipe:
+        return None
+    is_champion_of_the_run = champion.recipe == run.compared_with
+    incumbent = run.stand_ins.get("incumbent")
+    if is_champion_of_the_run and (run.incumbent == "none" or (incumbent and incumbent.version == winner)):
+        return None
+    test = state.test_between(winner, champion)
+    if test and test.winner == champion.kind:
+        return f"it lost an A/B test against {champion.method}"
+    if state.has_won_a_test(champion) and not run.is_randomised:
+        return f"{champion.method} has won an A/B test, and figures from the log do not overturn that"
+    return None
+
+
+def _pinned(state: ServingState) -> str:
+    assert state.champion is not None
+    pinned = f"the alias is pinned to version {state.champion.number}"
+    return f"{pinned}, which is frozen" if state.is_frozen else pinned
+
+
+def _rolled_back(version: Version) -> str:
+    return f"version {version.number} was rolled back, and returns only if you promote it"

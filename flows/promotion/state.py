@@ -1,0 +1,130 @@
+"""The record of what a study serves. Its class fields are a stored format."""
+
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pipeline.experiments.design import CHALLENGER, CONTROL, ArmName, Design
+from pipeline.storage.workspace import Record
+
+CHAMPION = "champion"
+ALIASES = (CHAMPION, CHALLENGER, CONTROL)
+# The record is one tag, which holds 5,000 characters on PostgreSQL, so its two lists keep only their newest entries.
+MOST_BARRED = 30
+MOST_TESTS = 12
+
+
+class Version(Record):
+    """A registered version, with all that a transition needs to know of it.
+
+    Attributes:
+        origin: The number of the version that a run trained: this one, or the one that it is a refresh of.
+        recipe: A digest of how the model was made, which another day's training leaves as it is.
+        kind: A digest of the recipe's methods alone. An A/B test speaks for every recipe of the kinds that it tried.
+        fingerprint: A digest of the recipe, the weights and the data together.
+        data: A digest of the clicks, the stock and the list controls that it holds.
+        read_at: When the study's files last held that data.
+    """
+
+    number: int
+    origin: int
+    method: str
+    recipe: str
+    kind: str
+    fingerprint: str
+    origin_fingerprint: str
+    data: str
+    read_at: datetime
+
+
+class FinishedTest(Record):
+    """The two kinds of recipe in an A/B test that has ended, and the one that won, if either did."""
+
+    kinds: tuple[str, str]
+    winner: str | None
+
+
+class ServingState(Record):
+    """All that decides what a study serves.
+
+    Attributes:
+        champion: What every user gets, outside an experiment.
+        challenger: An experiment's second arm. Outside one, it is a winner that waits to be tested.
+        control: An experiment's first arm, if that is not the champion.
+        clicks: The version with the newest sound log. Every model that is served takes its users' clicks from it.
+        stock: The version with the newest sound item file, which may be one that was held.
+        stock_only_withdraws: Whether `stock` can only take items off the lists, and put none back.
+        pin: Runs leave a champion that is pinned. Refreshes too leave one that is frozen.
+        barred: The fingerprints of versions that were rolled back, which return only by hand.
+        last_experiment: The experiment that is running, or else the last that ran.
+    """
+
+    champion: Version | None = None
+    challenger: Version | None = None
+    control: Version | None = None
+    clicks: Version | None = None
+    stock: Version | None = None
+    stock_only_withdraws: bool = False
+    pin: Literal["pinned", "frozen"] | None = None
+    barred: tuple[str, ...] = ()
+    last_experiment: Design | None = None
+    finished_tests: tuple[FinishedTest, ...] = ()
+
+    def but(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed."""
+        return self.model_copy(update=changes)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.pin == "frozen"
+
+    @property
+    def experiment(self) -> Design | None:
+        """The experiment that is running, if any."""
+        if self.last_experiment is None or self.last_experiment.stopped:
+            return None
+        return self.last_experiment
+
+    @property
+    def aliases(self) -> dict[str, Version]:
+        """The version to which each of MLflow's aliases should point."""
+        holders = {CHAMPION: self.champion, CHALLENGER: self.challenger, CONTROL: self.control}
+        return {alias: version for alias, version in holders.items() if version is not None}
+
+    @property
+    def arms(self) -> dict[ArmName, Version]:
+        """The versions that answer requests. Outside an experiment, every user is in the control."""
+        if self.champion is None:
+            return {}
+        if self.experiment is None:
+            return {CONTROL: self.champion}
+        assert self.challenger is not None
+        return {CONTROL: self.control or self.champion, CHALLENGER: self.challenger}
+
+    @property
+    def live_aliases(self) -> dict[str, Version]:
+        """The aliases that a refresh moves: the champion's, and those of a running experiment's arms."""
+        if self.experiment:
+            return self.aliases
+        return {CHAMPION: self.champion} if self.champion else {}
+
+    @property
+    def versions_in_use(self) -> set[int]:
+        """The numbers of the versions that serving reads."""
+        versions = [*self.aliases.values(), self.clicks, self.stock]
+        return {version.number for version in versions if version is not None}
+
+    def is_up_to_date_with(self, version: Version) -> bool:
+        """Return whether this version is the champion already, and holds the very data that is being served."""
+        if self.champion is None or self.clicks is None:
+            return False
+        return self.champion.number == version.number and self.clicks.data == version.data
+
+    def test_between(self, one: Version, other: Version) -> FinishedTest | None:
+        """Return the last A/B test of these two versions' kinds of recipe, or None."""
+        for test in self.finished_tests:
+            if set(test.kinds) == {one.kind, other.kind}:
+                return test
+        return None
+
+    def has_won_a_test(self, version: Version) -> bool:
+        return any(test.winner == version.kind for test in self.finished_tests)

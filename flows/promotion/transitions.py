@@ -1,0 +1,175 @@
+"""The one function that changes what a study serves."""
+
+from datetime import datetime
+
+from flows.promotion.events import (
+    AliasMoved,
+    Event,
+    ExperimentEnded,
+    ExperimentStarted,
+    PromotedByHand,
+    Refreshed,
+    RunFinished,
+    Unpinned,
+)
+from flows.promotion.rulings import Ruling, rule_on_refresh, rule_on_run
+from flows.promotion.state import CHAMPION, MOST_BARRED, MOST_TESTS, FinishedTest, ServingState, Version
+from pipeline.config.errors import InputError
+from pipeline.config.promotion import StockNews
+from pipeline.experiments.design import CHALLENGER, CONTROL, Arm, Design
+
+
+def transition(state: ServingState, event: Event) -> ServingState:
+    """Return the state after an event.
+
+    Raises:
+        InputError: The event is a command that this state does not allow.
+    """
+    match event:
+        case RunFinished():
+            return _after_a_run(state, event)
+        case Refreshed():
+            return _after_a_refresh(state, event)
+        case PromotedByHand():
+            return _after_a_promotion(state, event)
+        case Unpinned():
+            return state.but(pin=None)
+        case AliasMoved():
+            return _after_a_move_in_mlflow(state, event)
+        case ExperimentStarted():
+            return _with_an_experiment(state, event)
+        case ExperimentEnded():
+            return _after_an_experiment(state, event)
+
+
+def require_room_for_an_experiment(state: ServingState) -> Version:
+    """Return the champion, or raise `InputError` if no experiment may start."""
+    if state.champion is None:
+        raise InputError("The study has no champion. Run it, or promote a version.")
+    if state.experiment:
+        raise InputError("The study has an experiment already. End it with `recause experiment stop`.")
+    if state.is_frozen:
+        raise InputError("The champion is frozen, so the arms would not stay equally fresh. Unpin it first.")
+    return state.champion
+
+
+def _after_a_run(state: ServingState, run: RunFinished) -> ServingState:
+    ruling = rule_on_run(state, run)
+    assert ruling.stand_in_needed is None, "the run has to register its stand-in first"
+    if ruling.champion is None:
+        return _with_news_of(state, run.winner, ruling, run.stock_news)
+
+    # An earlier winner that waited for a test gives way, since the newest advice is about this one.
+    state = state.but(champion=ruling.champion, challenger=ruling.challenger)
+    state = _with_data_of(state, ruling.champion)
+    if ruling.starts_experiment:
+        return _with_an_experiment(state, ExperimentStarted(run.winner, None, run.terms))
+    return state
+
+
+def _after_a_refresh(state: ServingState, refresh: Refreshed) -> ServingState:
+    version, ruling = refresh.version, rule_on_refresh(state, refresh)
+    if ruling.obstacle is None:
+        moved = {alias: version for alias, holder in state.live_aliases.items() if holder.origin == version.origin}
+        state = state.but(**moved)
+    return _with_news_of(state, version, ruling, refresh.stock_news)
+
+
+def _with_news_of(state: ServingState, version: Version, ruling: Ruling, stock_news: StockNews) -> ServingState:
+    """Clicks and stock belong to no model, so even a version without an alias brings whatever it has that is sound."""
+    if state.champion is None or state.is_frozen or version.fingerprint in state.barred:
+        return state
+    if ruling.obstacle != "safety":
+        return _with_data_of(state, version)
+    if stock_news == "none" or not _is_newer(version, state.stock):
+        return state
+    return state.but(stock=version, stock_only_withdraws=stock_news == "withdrawals")
+
+
+def _with_data_of(state: ServingState, version: Version) -> ServingState:
+    """Take this version's clicks and stock, unless newer ones came first, as a refresh's do during a long run."""
+    if _is_newer(version, state.clicks):
+        state = state.but(clicks=version)
+    if _is_newer(version, state.stock):
+        state = state.but(stock=version, stock_only_withdraws=False)
+    return state
+
+
+def _is_newer(version: Version, source: Version | None) -> bool:
+    return source is None or version.read_at >= source.read_at
+
+
+def _after_a_promotion(state: ServingState, promotion: PromotedByHand) -> ServingState:
+    """A version that was held is accepted with its data. An older one gets the newest data, unless it is frozen."""
+    version = promotion.version
+    barred = _barred_after(state, promotion)
+    state = _without_an_experiment(state, promotion.at)
+    state = state.but(champion=version, barred=barred)
+    if promotion.freeze:
+        return state.but(pin="frozen", clicks=version, stock=version, stock_only_withdraws=False)
+    return _with_data_of(state.but(pin="pinned"), version)
+
+
+def _barred_after(state: ServingState, promotion: PromotedByHand) -> tuple[str, ...]:
+    """A rollback bars the trained model that it undoes. A freeze also bars the refreshes that it undoes."""
+    version, undone = promotion.version, []
+    if state.champion and state.champion.origin > version.origin:
+        undone.append(state.champion.origin_fingerprint)
+    if promotion.freeze:
+        for later in (state.champion, state.clicks, state.stock):
+            if later and later.number != later.origin and later.number > version.number:
+                undone.append(later.fingerprint)
+
+    wanted = (version.fingerprint, version.origin_fingerprint)
+    barred = [fingerprint for fingerprint in dict.fromkeys([*state.barred, *undone]) if fingerprint not in wanted]
+    return tuple(barred[-MOST_BARRED:])
+
+
+def _after_a_move_in_mlflow(state: ServingState, move: AliasMoved) -> ServingState:
+    """Moving the champion is a promotion by hand. Giving an arm another model ends its experiment."""
+    if move.alias == CHAMPION:
+        if move.version is None:
+            return _without_an_experiment(state, move.at).but(champion=None, pin=None, clicks=None, stock=None)
+        return _after_a_promotion(state, PromotedByHand(move.version, move.at))
+
+    moved = state.but(**{move.alias: move.version})
+    if state.experiment is None:
+        return moved
+    arm = state.arms[CHALLENGER if move.alias == CHALLENGER else CONTROL]
+    if move.version and move.version.origin == arm.origin:
+        return moved
+    return _without_an_experiment(state, move.at).but(**{move.alias: move.version})
+
+
+def _with_an_experiment(state: ServingState, start: ExperimentStarted) -> ServingState:
+    champion = require_room_for_an_experiment(state)
+    challenger, control = start.challenger, start.control
+    if control is None or control.origin == champion.origin:
+        control = champion
+    if control.origin == challenger.origin:
+        raise InputError(f"Both arms would be the model that was trained as version {control.origin}.")
+    design = Design(control=_arm(control), challenger=_arm(challenger), **start.terms._asdict())
+    return state.but(last_experiment=design, challenger=challenger, control=None if control == champion else control)
+
+
+def _arm(version: Version) -> Arm:
+    return Arm(version=version.number, method=version.method, kind=version.kind)
+
+
+def _after_an_experiment(state: ServingState, end: ExperimentEnded) -> ServingState:
+    if state.experiment is None or state.experiment.id != end.id:
+        return state
+    arms = state.arms
+    kinds = arms[CONTROL].kind, arms[CHALLENGER].kind
+    test = FinishedTest(kinds=kinds, winner=arms[end.winner].kind if end.winner else None)
+    others = [other for other in state.finished_tests if set(other.kinds) != set(kinds)]
+    state = _without_an_experiment(state, end.at).but(finished_tests=(*others, test)[-MOST_TESTS:])
+    if end.promoted is None or (state.pin and end.by == "run"):
+        return state
+    return state.but(champion=arms[end.promoted])
+
+
+def _without_an_experiment(state: ServingState, at: datetime) -> ServingState:
+    if state.experiment:
+        state = state.but(last_experiment=state.experiment.model_copy(update={"stopped": at}))
+    return state.but(challenger=None, control=None)

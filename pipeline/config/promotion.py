@@ -1,0 +1,20 @@
+"""The words in which a run tells the registry what it has found."""
+
+from typing import Literal
+
+Advice = Literal["ship", "test", "hold"]
+
+# Under "advice" the advice decides. "auto" promotes any safe winner, and "test" puts each new recipe to an A/B test.
+PromotionMode = Literal["advice", "auto", "test"]
+
+# The champion's recipe has "lapsed" if it breaks the guard or clearly loses to popularity. It is "none" if there is no
+# champion, or if its recipe cannot be trained any more.
+IncumbentStatus = Literal["sound", "lapsed", "none"]
+
+# What is served in place of a winner that does not ship: the champion's own recipe, the plain method that best
+# predicts clicks, or the most popular items, of late or of all time.
+StandIn = Literal["incumbent", "baseline", "popular"]
+
+# What an item file is good for on a night when the log is broken: all of its news, only the items that it withdraws,
+# or nothing.
+StockNews = Literal["all", "withdrawals", "none"]
