@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from pipeline.evaluation.comparisons import best_baseline
 from pipeline.evaluation.stage import Result
 from pipeline.evaluation.untrained import CHANCE
 from pipeline.methods.registry import BUILT_IN
@@ -25,7 +24,7 @@ class Leader(NamedTuple):
 
 
 def leaders(outcome: Outcome) -> list[Leader]:
-    """The winner comes first, and the best baseline and chance are always there."""
+    """The winner comes first, and chance is always there, as is the standard method that the first screen names."""
     dataset, validation, winner = outcome.dataset, outcome.leaderboard.validation, outcome.winner.name
     measure = dataset.objective.view, dataset.objective.metric
     eligible = [each for each in validation.values() if each.model.eligible and each.find(*measure)]
@@ -34,7 +33,9 @@ def leaders(outcome: Outcome) -> list[Leader]:
         each for each in eligible if each.name != winner and not (each.model.is_combined and each.model.size == 1)
     )
     nearest = [each.name for each in sorted(rivals, key=lambda each: -each.objective(dataset))[:_RIVALS]]
-    baseline, guard = best_baseline(validation, *measure), Guard.among(dataset, eligible)
+    guard = Guard.among(dataset, eligible)
+    standard = (trade.against for trade in outcome.comparisons.trades if trade.view == dataset.objective.view)
+    baseline = next((name for name in standard if name in validation), None)
 
     def remark(name: str) -> str:
         if validation[name].objective(dataset) <= validation[winner].objective(dataset):
@@ -49,7 +50,7 @@ def leaders(outcome: Outcome) -> list[Leader]:
         return "It is ahead by no more than luck, so the simpler model won."
 
     def row(name: str) -> Leader:
-        label = "winner" if name == winner else "standard method" if name == baseline else ""
+        label = "winner" if name == winner else "standard rival" if name == baseline else ""
         about = model_words(dataset, validation[name].model)
         return Leader(
             name, label, about, validation[name].find(*measure), outcome.test[name].find(*measure), remark(name)

@@ -85,7 +85,7 @@ def _standing(outcome: Outcome) -> Iterator[str]:
     for found, verb in _TRADE_VERBS.items():
         if trades := [each for each in outcome.comparisons.trades if each.outcome == found]:
             views = listed(f"{each.view} ({change(each)} against {each.against})" for each in trades)
-            yield f"Against each view's best baseline, the winner {verb} {views}."
+            yield f"Against the standard method that is best on test in each view, the winner {verb} {views}."
     if guard and barred:
         yield (
             f"The {guard.on.view} guard decided this: {barred} leads on {outcome.dataset.objective}, but keeps under "
@@ -149,7 +149,11 @@ def _methods(outcome: Outcome) -> Iterator[str]:
         is_correction = outcome.test[each.method].model.role in ("causal", "corrected")
         if each.p is not None and (is_correction or each.method in outcome.comparisons.forms.values()):
             judged.setdefault((each.method, each.view), []).append(each)
-    roles = {"control": "its control", "baseline": "the best plain baseline", "uncorrected": "its uncorrected variant"}
+    roles = {
+        "control": "its control",
+        "baseline": "the best standard method on validation",
+        "uncorrected": "its uncorrected variant",
+    }
     for (method, view), comparisons in judged.items():
         rivals: dict[str, dict[str, list[str]]] = {}
         for each in comparisons:

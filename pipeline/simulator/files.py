@@ -43,5 +43,8 @@ def write_world(world: World, folder: Path, *, real_media: bool = False) -> Path
         # Most histories here are short, and a step costs what the longest may.
         "methods": {name: {"history": 16} if name in ("multi-interest", "cwmi") else {} for name in DEFAULT_METHODS},
     }
+    if real_media:
+        # This is the demo's study. Unless it chose, its report would ask the reader to try listing repeats.
+        study["evaluation"] = {"exclude": "clicked"}
     (folder / STUDY_FILE).write_text(tomli_w.dumps(study), encoding="utf-8")
     return folder / STUDY_FILE

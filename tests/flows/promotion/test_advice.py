@@ -75,7 +75,7 @@ def test_a_winner_that_few_users_judged_waits_and_the_reports_command_is_the_gui
 
 @pytest.mark.slow
 def test_another_exclude_is_no_safety_hold_and_the_reports_trial_has_its_own_name(cli, tmp_path):
-    order_log(users=200).write_csv("log.csv")
+    order_log(users=300, weeks=4).write_csv("log.csv")
     tables = {"methods": {"repeat": {}}, "evaluation": {"objective": "natural/ndcg@10"}}
     study = write_study(tmp_path, {"time": "time"}, split={"holdout": "time"}, **tables)
     with_repeats = cli("run", study, "--set", "evaluation.exclude=none", "--json")
