@@ -11,16 +11,18 @@ from flows.mlflow.registry import Registry
 from flows.mlflow.serving_state import apply, settled_state, turn_to_change
 from flows.mlflow.tags import FINGERPRINT_TAG
 from flows.mlflow.version_files import mend
+from flows.prefect_runner import prefect_runner
 from flows.promotion.events import Refreshed, Registered
 from flows.promotion.rulings import Ruling, rule_on_refresh
 from flows.study_flow import alerting, tracking
 from flows.summary import Champion, RefreshSummary, refresh_summary
-from flows.task_graph import stage_task, task_graph
 from pipeline.config import progress
 from pipeline.dataset.packing import served_data
 from pipeline.dataset.snapshot import Snapshot
 from pipeline.health.check import Health
 from pipeline.health.stock import stock_news
+from pipeline.running import steps
+from pipeline.running.runner import Runner, step
 from pipeline.selection.refresh import RefreshRecord, refresh_model
 from pipeline.storage.atomic import write_json
 from pipeline.storage.cleaning import SUMMARY, forget_refreshes
@@ -38,26 +40,27 @@ class RefreshedModel(NamedTuple):
 def refresh_champion(job: Job, *, server_stops: bool = False) -> RefreshSummary:
     """The body of the flow. With `server_stops`, it ends only when Prefect's server has recorded every task."""
     with alerting(job):
-        with task_graph(None, server_stops=server_stops):
-            summary = refresh_stages(job, Registry.of(job.workspace, job.study.name))
+        with prefect_runner(None, server_stops=server_stops) as runner:
+            summary = refresh_stages(runner, job, Registry.of(job.workspace, job.study.name))
         if job.workspace.run:
             write_json(job.workspace.run / SUMMARY, summary)
         forget_refreshes(job.workspace, job.study.name)
     return summary
 
 
-def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
+def refresh_stages(runner: Runner, job: Job, registry: Registry) -> RefreshSummary:
     """Refresh the champion, and then the other arms of any experiment."""
     settled_state(registry)
-    tables = tasks.ingest(job)
-    today = tasks.read_clicks_and_features(job, tables)
-    health = tasks.check_health(job, tables, today.features, records.history(registry))
+    tables = runner.run(steps.ingest, job, runner.run_pieces)
+    today = runner.run(steps.read_clicks_and_features, job, tables)
+    health = runner.run(steps.check_health, job, tables, today.features, records.history(registry))
+    tasks.alert_if_severe(job, health.findings)
     champion, *arms = lineages_of(registry)
-    registered, ruling = _refresh(job, registry, champion, today, health)
+    registered, ruling = _refresh(runner, job, registry, champion, today, health)
     findings = [*tasks.after_registering(job, registry, registered, ruling), *health.findings]
     safety_hold = ruling.safety_hold
     for arm in arms:
-        of_arm, ruling = _refresh(job, registry, arm, today, health)
+        of_arm, ruling = _refresh(runner, job, registry, arm, today, health)
         progress.steps.info(f"The experiment's {arm.alias} has version {of_arm['version']}: {of_arm['reason']}.")
         safety_hold = safety_hold or ruling.safety_hold
 
@@ -67,14 +70,17 @@ def refresh_stages(job: Job, registry: Registry) -> RefreshSummary:
     return refresh_summary(job, tables, findings, champion.current.origin, registered, state, safety_hold)
 
 
-def _refresh(job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health) -> RefreshedModel:
+def _refresh(
+    runner: Runner, job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health
+) -> RefreshedModel:
     """Register the model with today's data, unless its current version has that already and is whole."""
     current = lineage.current
     has_todays_data = current.data == served_data(job.study, today)
     if has_todays_data and mend(registry.client, registry.version(current.number), job.workspace) is None:
         version = registration.note_reading(registry, current.number, job.started, health.history)
         return _go_live(registry, Registered(version), today, health)
-    return register(job, registry, lineage, today, health, update_model(job, registry, lineage, today))
+    model = runner.run(update_model, job, registry, lineage, today)
+    return runner.run(register, job, registry, lineage, today, health, model)
 
 
 def _go_live(registry: Registry, registered: Registered, today: Snapshot, health: Health) -> RefreshedModel:
@@ -95,7 +101,7 @@ def _go_live(registry: Registry, registered: Registered, today: Snapshot, health
     return RefreshedModel(summary, ruling)
 
 
-@stage_task("Updating the model", after=[tasks.read_clicks_and_features])
+@step("Updating the model", after=[steps.read_clicks_and_features])
 def update_model(job: Job, registry: Registry, lineage: Lineage, today: Snapshot) -> Stage[RefreshRecord]:
     trained = lineage.trained
     mend(registry.client, trained, job.workspace)
@@ -106,7 +112,7 @@ def update_model(job: Job, registry: Registry, lineage: Lineage, today: Snapshot
     return model
 
 
-@stage_task(after=[update_model, tasks.check_health])
+@step(after=[update_model, steps.check_health])
 def register(
     job: Job, registry: Registry, lineage: Lineage, today: Snapshot, health: Health, model: Stage[RefreshRecord]
 ) -> RefreshedModel:

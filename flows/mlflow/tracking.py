@@ -144,14 +144,13 @@ class Tracker:
             raise
         retried(self.client.set_terminated)(self.run)
 
-    def logged(self, dataset: Dataset, run: MethodRun) -> MethodRun:
-        """Add a child for each of a method's models, lasting as long as the work on it did, and return `run`."""
+    def log_method(self, dataset: Dataset, run: MethodRun) -> None:
+        """Add a child for each of a method's models, lasting as long as the work on it did."""
         spans = list(pairwise(run.times))
         if run.failure:
             self._child(run.label, spans[0], _Values({"failure": run.failure}), "FAILED")
         for evaluation, span in zip(run.evaluations, spans, strict=False):
             self._child(evaluation.model.name, span, _model_values(dataset, evaluation))
-        return run
 
     def log_trials(self, dataset: Dataset, specs: Sequence[MethodSpec], tuning: Tuning) -> None:
         for spec in specs:

@@ -40,7 +40,7 @@ def test_the_default_set_stops_hopeless_fits_and_naming_one_finishes_it(tmp_path
     study = write_study(tmp_path, {"time": "time"}, **tables)
     rows.write_csv(tmp_path / "log.csv")
     # In so small a catalogue, even chance has over a tenth of the leader's figure.
-    monkeypatch.setattr("flows.training.SHARE_OF_THE_LEADER", 0.9)
+    monkeypatch.setattr("pipeline.running.effort.SHARE_OF_THE_LEADER", 0.9)
     summary = recause.run(study, workspace=tmp_path / "workspace")
     stopped = {row["method"] for row in summary["methods"] if "was stopped after 5 epochs" in (row["reason"] or "")}
     assert stopped >= {"mf", "mf-pnsm", "dice"}

@@ -15,11 +15,11 @@ import pytest
 import recause
 from benchmarks import experiment as benchmark
 from data_contracts import schemas, store
-from flows import tasks
 from flows.alerts import DECIDED, Alerter
 from flows.mlflow.editions import edition_of, load_edition
 from flows.mlflow.registry import open_registry
 from flows.mlflow.serving_state import read_state
+from pipeline.running import steps
 from tests.flows.processes import until
 from tests.flows.shops import add_click, aliases, serving, write_items
 from tests.pipeline.evaluation.served_rows import served_table
@@ -159,13 +159,13 @@ def test_a_result_goes_everywhere_and_a_later_run_does_not_overturn_it(cli, aler
 
 def test_a_run_that_was_training_when_the_test_ended_does_not_promote_its_loser(cli, monkeypatch):
     cli("experiment", "start", "shop", "--challenger", 1)
-    refit = tasks.refit_winner
+    refit = steps.refit_winner
 
     def refit_after_the_stop(*arguments):
         cli("experiment", "stop", "shop", "--promote")
         return refit(*arguments)
 
-    monkeypatch.setattr(tasks, "refit_winner", refit_after_the_stop)
+    monkeypatch.setattr(steps, "refit_winner", refit_after_the_stop)
     add_click("u1", "002")
     late = run()
     assert (late["champion"]["method"], late["champion"]["promoted"], aliases()) == ("ease", False, {"champion": 1})

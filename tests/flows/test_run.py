@@ -17,10 +17,11 @@ from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 
 import recause
+from benchmarks.common import outcome_of
 from flows.mlflow import records, retries, version_files
 from flows.mlflow.registry import open_registry
 from tests.flows.processes import METHODS, answers, free_port, running, shop_in, until
-from tests.studies import shop_log
+from tests.studies import job_of, shop_log
 
 pytestmark = [pytest.mark.xdist_group("flows"), pytest.mark.usefixtures("with_prefect")]
 
@@ -200,6 +201,22 @@ def test_a_method_that_fails_is_a_failed_task_and_a_failed_mlflow_run(summary, c
     assert "not finite" in tasks["train wild"]["state"]["message"]
     (run,) = open_registry("shop", "workspace").client.search_runs(["1"], "attributes.run_name = 'wild'")
     assert run.info.status == "FAILED"
+
+
+def test_the_inline_runner_gives_the_figures_of_prefects(summary, tmp_path):
+    shutil.rmtree(tmp_path / "workspace")
+    outcome = outcome_of(job_of(tmp_path / "study.toml"))
+    assert [row for tested in outcome.test.values() for row in tested.results] == summary["results"]
+
+
+@pytest.mark.slow
+def test_reading_an_experiment_comes_between_the_first_two_tasks(summary, cli, with_prefect):
+    cli("experiment", "start", "shop", "--challenger", "1")
+    add_a_day(Path())
+    cli("run", "study.toml", "--methods", "ease", "--set", "promotion.max_days=1e-6", "--set", "tuning.trials=0")
+    reading = {"read experiment": ["ingest"], "split log": ["read experiment"]}
+    training = {"train ease": ["record periods"], "train incumbent": ["train ease"], "evaluate": ["train incumbent"]}
+    assert_graph(summary, with_prefect, FIRST_AND_LAST_TASKS | reading | training)
 
 
 def test_prefect_has_the_edges_of_a_refresh(summary, cli, with_prefect):

@@ -21,7 +21,7 @@ from mlflow.store.db.utils import _get_alembic_config
 from flows.mlflow import retries
 from flows.mlflow.registry import open_registry
 from flows.mlflow.store import artifact_location
-from flows.task_graph import local_cluster
+from flows.prefect_runner import local_cluster
 from pipeline.selection import leaderboard
 from pipeline.storage.workspace import Workspace
 from tests.flows.processes import answers, environment, free_port, kill, recause, running, shop_in, until

@@ -11,11 +11,11 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
-from flows import tasks
 from flows.cli import main
 from flows.mlflow.editions import edition_of, load_edition
 from flows.mlflow.registry import open_registry
 from flows.mlflow.serving_state import read_state, settled_state
+from pipeline.running import steps
 from tests.flows.processes import until
 from tests.flows.shops import add_click, serving, write_items
 from tests.studies import shop_log
@@ -127,14 +127,14 @@ class Walk:
         self.command("run", "study.toml", "--methods", methods, "--set", "promotion.max_drop=1", *options)
 
     def overlapped_run(self):
-        refit, other = tasks.refit_winner, getattr(self, self.random.choice(BESIDE_A_RUN))
+        refit, other = steps.refit_winner, getattr(self, self.random.choice(BESIDE_A_RUN))
 
         def refit_after_another_command(*arguments):
             other()
             return refit(*arguments)
 
         with self.patch.context() as patch:
-            patch.setattr(tasks, "refit_winner", refit_after_another_command)
+            patch.setattr(steps, "refit_winner", refit_after_another_command)
             self.run()
 
     def refresh(self):

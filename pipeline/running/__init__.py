@@ -1,0 +1,1 @@
+"""The pipeline itself: its steps in their order, and the runner that carries them out."""
