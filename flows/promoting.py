@@ -79,6 +79,8 @@ def promote_by_advice(
         remark=ruling.remark,
         needs_another_run=ruling.obstacle == "overtaken",
         is_frozen=after.is_frozen,
+        won_its_test=after.won_its_last_test(winner.version),
+        has_met_the_champion=bool(after.champion and after.test_between(winner.version, after.champion)),
     )
     summary = Champion(method=outcome.winner.name, version=number, promoted=is_promoted, reason=ruling.reason)
     return RunEnding(summary, ruling, after, standing)

@@ -90,8 +90,10 @@ def _final_reasoning(reasoning: Reasoning, ruling: Ruling) -> Reasoning:
     """The registry may find a model unfit, and it knows the results of A/B tests."""
     if ruling.safety_hold:
         return unsafe(ruling.safety_hold)
-    if ruling.doubt:
-        return reasoning.but(advice="test", doubt=ruling.doubt, remarks=(), rerun=None)
+    if ruling.objection and reasoning.advice == "ship":
+        return reasoning.but(advice="test", doubt=ruling.objection, remarks=(), rerun=None)
+    if ruling.objection:
+        return reasoning.but(remarks=(f"Besides, {ruling.objection}.",))
     return reasoning
 
 

@@ -41,7 +41,7 @@ class Ruling:
         champion: The next champion, or None if it stays as it is.
         remark: Words that follow the champion's name, where it is not a winner that ships.
         challenger: The winner, if it is to be tested.
-        doubt: Why an A/B test's result has turned the advice from `ship` into `test`, if it has.
+        objection: How an A/B test's result stands against the winner, if it does. The advice is then `test`.
         stand_in_needed: A stand-in that the run has to register first. The ruling is not final while there is one.
     """
 
@@ -51,7 +51,7 @@ class Ruling:
     remark: str = ""
     challenger: Version | None = None
     starts_experiment: bool = False
-    doubt: str | None = None
+    objection: str | None = None
     stand_in_needed: StandIn | None = None
 
     @property
@@ -70,10 +70,10 @@ def rule_on_refresh(state: ServingState, refresh: Refreshed) -> Ruling:
     version = refresh.version
     holders = [holder for holder in state.live_aliases.values() if holder.origin == version.origin]
     is_live = any(holder.number == version.number for holder in holders)
-    if is_live and state.clicks and state.clicks.data == version.data:
-        return Ruling(NOTHING_CHANGED)
     if refresh.safety_hold:
         return Ruling(refresh.safety_hold, "safety")
+    if is_live and state.clicks and state.clicks.data == version.data:
+        return Ruling(NOTHING_CHANGED)
     if state.is_frozen:
         return Ruling(_pinned(state), "pin")
     if version.fingerprint in state.barred:
@@ -87,10 +87,8 @@ def rule_on_run(state: ServingState, run: RunFinished) -> Ruling:
     """Return the ruling on a run's winner."""
     ruling = _rule_on_winner(state, run)
     champion_stays = ruling.stand_in_needed is None and ruling.champion in (None, run.winner)
-    if champion_stays and state.is_up_to_date_with(run.winner):
-        if ruling.obstacle:
-            return Ruling(NOTHING_CHANGED, remark=_WINNER_STANDS_IN["incumbent"])
-        return replace(ruling, reason=NOTHING_CHANGED)
+    if champion_stays and state.is_up_to_date_with(run.winner) and not ruling.safety_hold:
+        return Ruling(NOTHING_CHANGED, remark=ruling.remark)
     return ruling
 
 
@@ -99,8 +97,8 @@ def _rule_on_winner(state: ServingState, run: RunFinished) -> Ruling:
         return _under_a_safety_hold(state, run, run.safety_hold)
 
     objection = _objection_of_past_tests(state, run)
-    if objection and run.advice == "ship":
-        return replace(_rule_by_advice(state, run, "test", objection), doubt=objection)
+    if objection and run.advice != "hold":
+        return replace(_rule_by_advice(state, run, "test", objection), objection=objection)
     return _rule_by_advice(state, run, run.advice, objection)
 
 
@@ -163,17 +161,20 @@ def _with_a_stand_in(
     ruling = Ruling("it does not clearly beat chance and popularity", champion=stand_in, remark=_STAND_INS[role])
     if advice == "hold":
         return ruling
-    # Each pair of recipes is tested only once by itself, or a loser would be put before users again every night.
-    starts_experiment = run.mode == "test" and state.test_between(run.winner, stand_in) is None
-    reason = "it is the challenger of an A/B test" if starts_experiment else "it is to be tested online first"
-    return replace(ruling, reason=objection or reason, challenger=run.winner, starts_experiment=starts_experiment)
+    ruling = replace(ruling, challenger=run.winner)
+    if run.mode != "test":
+        return replace(ruling, reason=objection or "it is to be tested online first")
+    # Otherwise a loser would be put before users again every night.
+    if state.test_between(run.winner, stand_in):
+        return replace(ruling, reason=objection or "these methods have met in an A/B test before")
+    return replace(ruling, reason="it is the challenger of an A/B test", starts_experiment=True)
 
 
 def _has_incumbent(state: ServingState, run: RunFinished) -> bool:
-    """Figures from the log do not unseat a champion that has won an A/B test."""
+    """Figures from the log do not unseat a champion that won its last A/B test."""
     if state.champion is None or run.incumbent == "none":
         return False
-    return run.incumbent == "sound" or state.has_won_a_test(state.champion)
+    return run.incumbent == "sound" or state.won_its_last_test(state.champion)
 
 
 def _objection_of_past_tests(state: ServingState, run: RunFinished) -> str | None:
@@ -186,9 +187,10 @@ def _objection_of_past_tests(state: ServingState, run: RunFinished) -> str | Non
     if is_champion_of_the_run and (run.incumbent == "none" or (incumbent and incumbent.version == winner)):
         return None
     test = state.test_between(winner, champion)
-    if test and test.winner == champion.kind:
+    # A test between two settings of the same methods says nothing of a third.
+    if test and test.winner == champion.kind and winner.kind != champion.kind:
         return f"it lost an A/B test against {champion.method}"
-    if state.has_won_a_test(champion) and not run.is_randomised:
+    if state.won_its_last_test(champion) and not run.is_randomised:
         return f"{champion.method} has won an A/B test, and figures from the log do not overturn that"
     return None
 

@@ -126,5 +126,7 @@ class ServingState(Record):
                 return test
         return None
 
-    def has_won_a_test(self, version: Version) -> bool:
-        return any(test.winner == version.kind for test in self.finished_tests)
+    def won_its_last_test(self, version: Version) -> bool:
+        """Return whether this version's kind of recipe won the last of its A/B tests that had a winner."""
+        winners = [test.winner for test in self.finished_tests if test.winner and version.kind in test.kinds]
+        return bool(winners) and winners[-1] == version.kind

@@ -1,5 +1,6 @@
 """The one function that changes what a study serves."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from flows.promotion.events import (
@@ -113,15 +114,20 @@ def _after_a_promotion(state: ServingState, promotion: PromotedByHand) -> Servin
 def _barred_after(state: ServingState, promotion: PromotedByHand) -> tuple[str, ...]:
     """A rollback bars the trained model that it undoes. A freeze also bars the refreshes that it undoes."""
     version, undone = promotion.version, []
-    if state.champion and state.champion.origin > version.origin:
+    # A stand-in is numbered after its winner, so choosing the challenger only looks like a rollback.
+    is_challenger = state.challenger is not None and state.challenger.origin == version.origin
+    if state.champion and state.champion.origin > version.origin and not is_challenger:
         undone.append(state.champion.origin_fingerprint)
     if promotion.freeze:
         for later in (state.champion, state.clicks, state.stock):
             if later and later.number != later.origin and later.number > version.number:
                 undone.append(later.fingerprint)
+    return _barred_but_for(version, [*state.barred, *undone])
 
-    wanted = (version.fingerprint, version.origin_fingerprint)
-    barred = [fingerprint for fingerprint in dict.fromkeys([*state.barred, *undone]) if fingerprint not in wanted]
+
+def _barred_but_for(champion: Version, fingerprints: Sequence[str]) -> tuple[str, ...]:
+    wanted = (champion.fingerprint, champion.origin_fingerprint)
+    barred = [fingerprint for fingerprint in dict.fromkeys(fingerprints) if fingerprint not in wanted]
     return tuple(barred[-MOST_BARRED:])
 
 
@@ -166,7 +172,8 @@ def _after_an_experiment(state: ServingState, end: ExperimentEnded) -> ServingSt
     state = _without_an_experiment(state, end.at).but(finished_tests=(*others, test)[-MOST_TESTS:])
     if end.promoted is None or (state.pin and end.by == "run"):
         return state
-    return state.but(champion=arms[end.promoted])
+    champion = arms[end.promoted]
+    return state.but(champion=champion, barred=_barred_but_for(champion, state.barred))
 
 
 def _without_an_experiment(state: ServingState, at: datetime) -> ServingState:

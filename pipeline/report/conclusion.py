@@ -33,7 +33,7 @@ def conclude(
 ) -> Conclusion:
     """`tested` is the result of an A/B test that is running, or that this run has ended."""
     if tested and not tested.stopped and reasoning.rerun != "broken":
-        step = step_in_a_test(job, tested)
+        step = step_in_a_test(job, tested, standing.serving)
     else:
         step = next_step(job, reasoning, standing, is_simplest=screen.is_simplest)
     return Conclusion(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pipeline.experiments.result import ExperimentResult
 from pipeline.report.decision import Reasoning
-from pipeline.report.standing import Standing
+from pipeline.report.standing import Serving, Standing
 from pipeline.storage.job import Job
 
 _USUAL_WORKSPACE = "workspace"
@@ -39,7 +39,8 @@ def next_step(job: Job, reasoning: Reasoning, standing: Standing, *, is_simplest
     if reasoning.advice == "hold":
         does = "bring more rows, or more signals such as likes. To see what each method lacks"
         return NextStep(does, _command(job, "check", *_study(job)))
-    if reasoning.advice == "test":
+    is_proven = standing.is_champion and standing.won_its_test
+    if reasoning.advice == "test" and not is_proven:
         return _step_towards_a_test(job, standing, is_simplest=is_simplest)
     if standing.is_champion:
         return NextStep("serve it", _command(job, "serve", name))
@@ -51,6 +52,8 @@ def _step_towards_a_test(job: Job, standing: Standing, *, is_simplest: bool) -> 
     start = _command(job, "experiment", "start", name, "--challenger", str(standing.winner.version))
     if standing.is_frozen:
         return NextStep("end the freeze, under which no A/B test can start", _command(job, "promote", name, "--unpin"))
+    if not standing.is_champion and standing.has_met_the_champion:
+        return NextStep("only if much has changed since their last A/B test, start another", start)
     if not standing.is_champion:
         return NextStep("give the winner to half of the users, as an A/B test", start)
     if not is_simplest:
@@ -59,7 +62,7 @@ def _step_towards_a_test(job: Job, standing: Standing, *, is_simplest: bool) -> 
     return NextStep(does, _command(job, "serve", name, "--explore", "0.1", "--log", "served"))
 
 
-def step_in_a_test(job: Job, result: ExperimentResult) -> NextStep:
+def step_in_a_test(job: Job, result: ExperimentResult, serving: Serving) -> NextStep:
     stop = "experiment", "stop", job.study.name
     if result.stopped:
         return NextStep("train on the newest rows", _command(job, "run", *_study(job)))
@@ -67,6 +70,9 @@ def step_in_a_test(job: Job, result: ExperimentResult) -> NextStep:
         return NextStep("read the test again later", _command(job, "experiment", "status", *_study(job)))
     if result.outcome == "won":
         return NextStep("make the challenger the champion", _command(job, *stop, "--promote"))
+    if result.outcome == "lost" and serving.champion == serving.challenger:
+        # Stopping it would leave the loser as the champion.
+        return NextStep("let a run end the test and promote the control", _command(job, "run", *_study(job)))
     return NextStep("end the test", _command(job, *stop))
 
 

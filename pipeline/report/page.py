@@ -126,7 +126,7 @@ def show_experiment(job: Job, page: Path, result: ExperimentResult, serving: Ser
     parts = {
         "serving": macros.paragraphs([serving.sentence()]),
         "experiment": macros.paragraphs(result.sentences),
-        "next": macros.next(step_in_a_test(job, result)),
+        "next": macros.next(step_in_a_test(job, result, serving)),
     }
     for name, content in parts.items():
         before, opening, rest = html.partition(f'<div id="{name}">')

@@ -49,6 +49,8 @@ class Standing:
         reason: Why the winner got the alias `champion`, or did not.
         remark: Words that follow the champion's name, where it is not a winner that ships.
         needs_another_run: Whether the champion changed during the run, so that the two were not compared.
+        won_its_test: Whether the winner's methods won their last A/B test.
+        has_met_the_champion: Whether an A/B test has set them against the champion's.
     """
 
     winner: RunResult
@@ -58,6 +60,8 @@ class Standing:
     remark: str = ""
     needs_another_run: bool = False
     is_frozen: bool = False
+    won_its_test: bool = False
+    has_met_the_champion: bool = False
 
     @property
     def is_testing(self) -> bool:
@@ -72,15 +76,14 @@ class Standing:
         """Say what users get, and where that leaves the winner."""
         version, serving = self.winner.version, self.serving
         if self.is_champion and not self.is_testing:
-            if advice == "ship":
-                return f"It is the champion (version {version}), so servers show it to all users."
-            return f"It is the champion (version {version}) and servers show it, {self.remark}."
+            return self._as_the_champion(advice)
 
         served = serving.sentence(self.remark)
-        if self._is_the_winner(serving.challenger) or self._is_the_winner(serving.control):
-            if self.is_testing:
-                return served
-            return f"{served} The winner waits as the challenger (version {version})."
+        if self.is_testing and any(self._is_the_winner(model) for model in serving):
+            return served
+        if self._is_the_winner(serving.challenger):
+            why = f", because {self.reason}" if advice == "ship" else ""
+            return f"{served} The winner waits as the challenger (version {version}){why}."
         # The reason for a hold has just been given.
         why = "" if advice == "hold" else f", because {self.reason}"
         return f"{served} The winner is only stored, as version {version}{why}."
@@ -107,6 +110,18 @@ class Standing:
         elif before.value:
             changes.append(f"the score that chose it moved by {per_cent(now.value / before.value - 1, '+')}")
         return f"Since the last run (version {self.previous.version}), {listed(changes)}."
+
+    def _as_the_champion(self, advice: Advice) -> str:
+        sentence = f"It is the champion (version {self.winner.version})"
+        if advice == "ship":
+            sentence += ", so servers show it to all users."
+        elif self.won_its_test:
+            sentence += " and servers show it, since it has won an A/B test already."
+        else:
+            sentence += f" and servers show it, {self.remark or 'since it was being served already'}."
+        if self.serving.challenger:
+            sentence += f" The challenger, {self.serving.challenger}, still waits for an A/B test."
+        return sentence
 
     def _is_the_winner(self, served: ServedModel | None) -> bool:
         return served is not None and served.version == self.winner.version

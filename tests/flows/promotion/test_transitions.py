@@ -28,6 +28,9 @@ PINNED, FROZEN = serving(EASE, pin="pinned"), serving(EASE, pin="frozen")
 TESTING = transition(USUAL, ExperimentStarted(RIVAL, None, TERMS))
 BEAT_DICE = serving(EASE, finished_tests=(FinishedTest(kinds=("ease", "dice"), winner="ease"),))
 BEAT_MF = serving(EASE, finished_tests=(FinishedTest(kinds=("ease", "mf"), winner="ease"),))
+LOST_TO_DICE = BEAT_MF.but(
+    finished_tests=(*BEAT_MF.finished_tests, FinishedTest(kinds=("ease", "dice"), winner="dice"))
+)
 DREW_WITH_DICE = serving(EASE, finished_tests=(FinishedTest(kinds=("ease", "dice"), winner=None),))
 
 STAYS = {"champion": ("ease", 2)}
@@ -70,6 +73,7 @@ RUNS = {
     "the champion won another": (BEAT_MF, "ship", {}, REFITTED | CHALLENGES),
     "the champion won another, and has lapsed": (BEAT_MF, "ship", {"incumbent": "lapsed"}, REFITTED | CHALLENGES),
     "the champion won another, but this is randomised": (BEAT_MF, "ship", {"is_randomised": True}, PROMOTED),
+    "the champion won another, and then lost to it": (LOST_TO_DICE, "ship", {}, PROMOTED),
     "an undecided test blocks nothing": (DREW_WITH_DICE, "ship", {}, PROMOTED),
     "the champion changed meanwhile": (USUAL, "ship", {"compared_with": "mf"}, STAYS),
     "a champion came meanwhile": (USUAL, "ship", {"compared_with": None, "incumbent": "none"}, STAYS),
@@ -88,13 +92,14 @@ def test_a_run(state, advice, changes, expected):
 @pytest.mark.parametrize("state", [USUAL, BEAT_MF])
 def test_the_champions_own_recipe_is_refitted_whatever_the_advice(state, advice, mode):
     after, ruling = finish(state, run(state, EASE_AGAIN, advice, mode=mode, winner_is=["incumbent"]))
-    assert (aliases(after), after.experiment, ruling.doubt) == ({"champion": ("ease", 5)}, None, None)
+    assert (aliases(after), after.experiment, ruling.objection) == ({"champion": ("ease", 5)}, None, None)
 
 
 def test_only_an_a_b_test_changes_the_advice():
-    assert finish(BEAT_DICE, run(BEAT_DICE, WINNER, "ship"))[1].doubt == "it lost an A/B test against ease"
-    assert finish(BEAT_DICE, run(BEAT_DICE, WINNER, "hold"))[1].doubt is None
-    assert finish(PINNED, run(PINNED, WINNER, "ship"))[1].doubt is None
+    assert finish(BEAT_DICE, run(BEAT_DICE, WINNER, "ship"))[1].objection == "it lost an A/B test against ease"
+    assert finish(BEAT_DICE, run(BEAT_DICE, WINNER, "test"))[1].objection == "it lost an A/B test against ease"
+    assert finish(BEAT_DICE, run(BEAT_DICE, WINNER, "hold"))[1].objection is None
+    assert finish(PINNED, run(PINNED, WINNER, "ship"))[1].objection is None
 
 
 @pytest.mark.parametrize(
@@ -122,14 +127,25 @@ def test_a_run_that_outlasts_an_experiment_does_not_promote_its_loser():
     began_in_the_test = run(TESTING, EASE_AGAIN, "ship", winner_is=["incumbent"])
     won = transition(TESTING, ExperimentEnded("test", START, "challenger", "challenger", by="hand"))
     after, ruling = finish(won, began_in_the_test)
-    assert (aliases(after), ruling.doubt) == ({"champion": ("dice", 3)}, "it lost an A/B test against dice")
+    assert (aliases(after), ruling.objection) == ({"champion": ("dice", 3)}, "it lost an A/B test against dice")
     assert aliases(finish(won, run(TESTING, WINNER, "ship"))[0]) == PROMOTED
 
 
-@pytest.mark.parametrize("state", [USUAL, PINNED, TESTING])
+@pytest.mark.parametrize("state", [USUAL, WAITING, PINNED, TESTING])
 def test_a_run_that_finds_the_champion_again_changes_nothing_and_holds_nothing(state):
     after, ruling = finish(state, run(state, EASE, "ship", winner_is=["incumbent"]))
     assert (after, ruling.reason, ruling.is_held) == (state, NOTHING_CHANGED, False)
+
+
+def test_broken_data_is_a_safety_hold_even_if_it_is_being_served():
+    assert finish(USUAL, run(USUAL, EASE, "hold", **BROKEN))[1].safety_hold == "the data shrank"
+    assert rule_on_refresh(USUAL, Refreshed(EASE, "the data shrank", "all")).safety_hold == "the data shrank"
+
+
+def test_a_test_between_two_settings_of_a_method_is_no_loss_for_a_third():
+    state = serving(EASE, finished_tests=(FinishedTest(kinds=("ease", "ease"), winner="ease"),))
+    retuned = EASE_AGAIN.model_copy(update={"recipe": "ease, retuned"})
+    assert finish(state, run(state, retuned, "ship", is_randomised=True))[0].champion == retuned
 
 
 REFRESH = version(7, "ease", origin=2)
@@ -183,6 +199,12 @@ def test_a_freeze_goes_back_to_its_versions_own_data_and_bars_the_refreshes_sinc
     state = transition(transition(USUAL, Refreshed(REFRESH, None, "all")), Refreshed(held, "the data shrank", "all"))
     after = transition(state, PromotedByHand(EASE, START, freeze=True))
     assert after == FROZEN.but(barred=(REFRESH.fingerprint, held.fingerprint))
+
+
+def test_choosing_the_challenger_bars_nothing_and_winning_a_test_lifts_a_bar():
+    assert transition(serving(EASE, challenger=OLDER), PromotedByHand(OLDER, START)).barred == ()
+    won = ExperimentEnded("test", START, "challenger", "challenger", by="hand")
+    assert transition(TESTING.but(barred=(RIVAL.fingerprint,)), won).barred == ()
 
 
 def test_a_held_version_that_is_promoted_by_hand_brings_its_data():
