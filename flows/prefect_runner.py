@@ -29,7 +29,7 @@ from flows.servers import DEPLOYED_MODULE, HOST
 from pipeline.config import progress
 from pipeline.config.addresses import public_scheduler, without_secrets
 from pipeline.config.cores import THREAD_VARIABLES, usable_cores
-from pipeline.running.runner import AnyStep, FailedAlone, P, PipelineStep, Runner, T
+from pipeline.running.runner import AnyStep, FailedAlone, InlineRunner, P, PipelineStep, Runner, T
 from pipeline.scoring.products import fastest_products
 
 _RECORDING_SECONDS = 20
@@ -44,6 +44,10 @@ class PrefectRunner(Runner):
         self._cluster = cluster
         self._threads: ThreadPoolExecutor | None = None
         self._finished: list[tuple[AnyStep, State[Any]]] = []
+
+    def __reduce__(self) -> tuple[type[InlineRunner], tuple[()]]:
+        """Prefect sends a Dask worker the task that a piece belongs to, and so this runner. Its cluster cannot go."""
+        return InlineRunner, ()
 
     def run(self, step: PipelineStep[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         self._announce(step)
