@@ -59,7 +59,7 @@ def test_a_study_file_in_the_docs_runs(text, tmp_path):
     (tmp_path / "study.toml").write_text(text, encoding="utf-8")
     methods = None if "[methods" in text else ["ease", "cr"]
     summary = recause.run(tmp_path / "study.toml", workspace=tmp_path / "workspace", methods=methods)
-    assert summary["champion"]["promoted"]
+    assert summary["champion"]["version"] in [served["version"] for served in summary["serving"].values() if served]
     assert "failed" not in {row["status"] for row in summary["methods"]}
     assert not missing(summary, PAGES["commands"])
 

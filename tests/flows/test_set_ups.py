@@ -169,7 +169,7 @@ def test_each_local_dask_worker_sees_one_gpu_of_its_own():
 
 
 def servers_of(process):
-    return [child for child in process.children(recursive=True) if "server" in child.cmdline()]
+    return [child for child in process.children(recursive=True) if "local_prefect.py" in " ".join(child.cmdline())]
 
 
 def is_gone(process):
