@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,28 +75,21 @@ def start(name: str, workspace: str | Path, arms: Arms, study_file: str | None =
 
     # Every version is tried first, so that a mistake is refused before any baseline is trained.
     stored = {arm: registry.tried(arm) for arm in (arms.challenger, arms.control) if isinstance(arm, int)}
-    recipes: dict[int | str | None, Recipe] = {arm: records.record_of(stored[arm]).recipe for arm in stored}
-    recipes[None] = records.record_of(registry.version(champion.number)).recipe
+    for version in stored.values():
+        records.record_of(version)
     numbers: dict[int | str, int] = {arm: arm for arm in stored}
 
     control = arms.control
-    if control is None and isinstance(arms.challenger, int) and origin_of(stored[arms.challenger]) == champion.origin:
+    challenges_itself = isinstance(arms.challenger, int) and origin_of(stored[arms.challenger]) == champion.origin
+    if control is None and challenges_itself:
         control = BASELINE
-    if control == arms.challenger == BASELINE:
-        raise InputError("Both arms would be the baseline.")
     if BASELINE in (control, arms.challenger):
-        if last is None:
-            raise InputError(f"No run of '{name}' has noted its baseline yet. Run the study, or name a version.")
-        if not study_file and has_hidden_path(str(last.study)):
-            raise InputError("The last run's study has a web address, which was not kept. Name its file with --study.")
-        opened = Workspace.open(workspace)
-        located = study if study and study_file else last.study_in(opened)
-        options = [last.baseline]
-        if control != arms.control:
-            # Nobody named the baseline, so a simpler model will do if the champion has its recipe.
-            options.append(popular_recipe(located))
-        recipe = _first_unlike(recipes[arms.challenger if control == BASELINE else control], options)
-        numbers[BASELINE] = _register_baseline(registry, opened, located, recipe, last.objective)
+        rival = arms.challenger if control == BASELINE else control or champion.number
+        if not isinstance(rival, int):
+            raise InputError("Both arms would be the baseline.")
+        is_named = BASELINE in (arms.control, arms.challenger)
+        own_study = study if study_file else None
+        numbers[BASELINE] = _baseline_against(registry, Workspace.open(workspace), last, own_study, rival, is_named)
 
     with turn_to_change(registry) as state:
         challenger = describe(registry, registry.version(numbers[arms.challenger]))
@@ -195,14 +188,29 @@ def _study_of(name: str, last: LastRun | None, study_file: str | None) -> Study 
     return study
 
 
-def _first_unlike(rival: Recipe, options: Sequence[Recipe]) -> Recipe:
-    """Return the first of the recipes that gives another model than the other arm's."""
+def _baseline_against(
+    registry: Registry, workspace: Workspace, last: LastRun | None, study: Study | None, rival: int, is_named: bool
+) -> int:
+    """Register the baseline that is to meet version `rival`, and return its number.
+
+    It is trained from `study`, or else from the last run's. If it has the rival's own recipe it is refused, or where
+    nobody named it, the most popular items take its place.
+    """
+    if last is None:
+        raise InputError(f"No run of '{registry.name}' has noted its baseline yet. Run the study, or name a version.")
+    if study is None:
+        if has_hidden_path(str(last.study)):
+            raise InputError("The last run's study has a web address, which was not kept. Name its file with --study.")
+        study = last.study_in(workspace)
+
     known = Methods()
+    rivals_recipe = records.record_of(registry.version(rival)).recipe.with_defaults(known)
+    options = [last.baseline] if is_named else [last.baseline, popular_recipe(study)]
     for recipe in options:
-        if not recipe.with_defaults(known).trains_as(rival.with_defaults(known)):
-            return recipe
+        if not recipe.with_defaults(known).trains_as(rivals_recipe):
+            return _register_baseline(registry, workspace, study, recipe, last.objective)
     raise InputError(
-        f"Both arms would be {rival.name}, which is the baseline's own recipe. "
+        f"Both arms would be {rivals_recipe.name}, which is the baseline's own recipe. "
         "Name two versions, with --challenger and --control."
     )
 

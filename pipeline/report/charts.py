@@ -38,12 +38,12 @@ def _svg(axes: Axes) -> Markup:
     return Markup(svg)
 
 
-def accuracy_against_popularity(points: Mapping[str, tuple[float, float]], champion: str, accuracy: str) -> Markup:
+def accuracy_against_popularity(points: Mapping[str, tuple[float, float]], winner: str, accuracy: str) -> Markup:
     """Labels stand in a column at the right, in the order of accuracy, so that close points stay readable."""
     axes = _axes("Training clicks of the items listed", accuracy, (4.3, max(3.3, 0.19 * len(points) + 0.8)))
     for place, (name, (x, y)) in enumerate(sorted(points.items(), key=lambda point: point[1][1])):
-        colour = _WARNING if name == champion else _INK
-        axes.scatter(x, y, color=colour if name == champion else _ACCENT, zorder=3)
+        colour = _WARNING if name == winner else _INK
+        axes.scatter(x, y, color=colour if name == winner else _ACCENT, zorder=3)
         line = {"arrowstyle": "-", "color": _RULE, "relpos": (0, 0.5)}
         label = 1.03, (place + 0.5) / len(points)
         axes.annotate(name, (x, y), label, textcoords="axes fraction", c=colour, va="center", size=10, arrowprops=line)

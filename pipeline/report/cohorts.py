@@ -1,4 +1,4 @@
-"""The champion's figure for each value of an attribute, so that a team sees whom it serves badly."""
+"""The winner's figure for each value of an attribute, so that a team sees whom it serves badly."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +21,7 @@ UNKNOWN = "(unknown or rare)"
 
 
 class CohortResult(TypedDict):
-    """The champion's `value` on test for the users whose `attribute` is `cohort`, and that of `popularity` for them."""
+    """The winner's `value` on test for the users whose `attribute` is `cohort`, and that of `popularity` for them."""
 
     attribute: str
     cohort: str

@@ -1,4 +1,4 @@
-"""What the study's list controls cost the champion in accuracy, and what they add in diversity."""
+"""What the study's list controls cost the winner in accuracy, and what they add in diversity."""
 
 from typing_extensions import TypedDict
 

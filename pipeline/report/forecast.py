@@ -1,4 +1,4 @@
-"""How much the champion would gain over what was logged, and what it takes to find out."""
+"""How much the winner would gain over what was logged, and what it takes to find out."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _USUAL_SHARE, _MOST_SHARE, _SHORT_LIST = 0.1, 0.2, 50
 
 
 class Change(TypedDict):
-    """The champion's `value` per impression against the `logged` one. `change` and its interval are shares of that."""
+    """The winner's `value` per impression against the `logged` one. `change` and its interval are shares of that."""
 
     value: float
     logged: float
@@ -73,10 +73,10 @@ def change_in(measured: Measurement, reward: str) -> Change | None:
     return Change(value=value, logged=logged, change=row["value"], low=row["low"], high=row["high"])
 
 
-def forecast(dataset: Dataset, champion: Measurement) -> Forecast:
-    clicks, likes = (change_in(champion, reward) for reward in REWARDS)
-    is_replayed = champion.find(Views.OFF_POLICY, "logged_clicks") is not None
-    per_user = champion.sample(Views.OFF_POLICY, "logged_clicks").users if is_replayed else _clicks_per_user(dataset)
+def forecast(dataset: Dataset, winner: Measurement) -> Forecast:
+    clicks, likes = (change_in(winner, reward) for reward in REWARDS)
+    is_replayed = winner.find(Views.OFF_POLICY, "logged_clicks") is not None
+    per_user = winner.sample(Views.OFF_POLICY, "logged_clicks").users if is_replayed else _clicks_per_user(dataset)
     is_clear = clicks is not None and clicks["low"] * clicks["high"] > 0
     change = abs(clicks["change"]) if clicks and is_clear else _WORTHWHILE
     experiment = Experiment(
@@ -87,7 +87,7 @@ def forecast(dataset: Dataset, champion: Measurement) -> Forecast:
     counts = dataset.split.record.test.showings
     held_out = dataset.split.record.test.clicks
     remedy = None if clicks else exploration_needed(int(tensors.servable(dataset.log, "cpu").sum()), held_out)
-    sentences = [*_estimate(counts, clicks, likes)] if counts and clicks else [_obstacle(dataset, champion)]
+    sentences = [*_estimate(counts, clicks, likes)] if counts and clicks else [_obstacle(dataset, winner)]
     sentences += [_exploration(remedy, held_out, dataset)] if remedy else []
     sentences.append(
         f"An A/B test as long as {'the test part' if is_replayed else 'this log'} would need about "
@@ -136,15 +136,15 @@ def _estimate(counts: ImpressionCounts, clicks: Change, likes: Change | None) ->
         yield f"That covers {share} of the impressions. The rest went to new visitors, who always get the fallback."
 
 
-def _obstacle(dataset: Dataset, champion: Measurement) -> str:
+def _obstacle(dataset: Dataset, winner: Measurement) -> str:
     lead, counts = "How much it would change clicks cannot be told:", dataset.split.record.test.showings
     if counts is None and dataset.log.table("showings").exists():
         return f"{lead} that needs a hold-out by time."
     if counts is None:
         return f"{lead} the log has no propensities, which say how likely each item was to be shown."
-    if champion.find(Views.OFF_POLICY, NO_SUPPORT) is None:
+    if winner.find(Views.OFF_POLICY, NO_SUPPORT) is None:
         return f"{lead} the test part has {counts.answered:,} impressions for known users and {counts.clicks:,} clicks."
-    missing, rows = (champion.value(Views.OFF_POLICY, metric) for metric in (NO_SUPPORT, EFFECTIVE_ROWS))
+    missing, rows = (winner.value(Views.OFF_POLICY, metric) for metric in (NO_SUPPORT, EFFECTIVE_ROWS))
     worth = f"{lead} for its lists, the {counts.answered:,} impressions of {counts.users:,} users are worth {rows:,.0f}"
     if abs(missing) <= MOST_UNSUPPORTED:
         return f"{worth}, which is too few."
