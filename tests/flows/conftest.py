@@ -1,7 +1,11 @@
 import json
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from prefect.blocks.notifications import CustomWebhookNotificationBlock
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from flows.cli import main
 from tests.flows.shops import two_versions
@@ -35,3 +39,23 @@ def in_shop(trained_shop, with_prefect, tmp_path, monkeypatch):
     """A copy of that shop as the working folder."""
     shutil.copytree(trained_shop, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def webhook(with_prefect):
+    """The messages that reach a webhook on loopback, through the block `custom-webhook/on-call`."""
+    received = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url, body = f"http://127.0.0.1:{server.server_port}/", {"text": "{{subject}} | {{body}}"}
+        with temporary_settings({PREFECT_API_URL: with_prefect}):
+            CustomWebhookNotificationBlock(name="on-call", url=url, json_data=body).save("on-call", overwrite=True)
+        yield received
+        server.shutdown()

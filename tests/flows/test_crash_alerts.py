@@ -1,13 +1,7 @@
 """A scheduled run that is killed raises one alert, and one that fails by itself raises no second one."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import httpx
 import pytest
-from prefect.blocks.notifications import CustomWebhookNotificationBlock
-from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from tests.flows.processes import kill, recause, running, shop_in, until
 
@@ -18,33 +12,13 @@ ENDLESS = {"mf": {"epochs": 1_000_000, "patience": 1_000_000}}
 
 
 @pytest.fixture
-def messages(with_prefect):
-    """What reaches a webhook on loopback, through the block `custom-webhook/crashes`."""
-    received = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/"
-        with temporary_settings({PREFECT_API_URL: with_prefect}):
-            CustomWebhookNotificationBlock(name="crashes", url=url, json_data={"text": "{{body}}"}).save("crashes")
-        yield received
-        server.shutdown()
-
-
-@pytest.fixture
 def api(with_prefect):
     with httpx.Client(base_url=with_prefect, trust_env=False, timeout=60) as client:
         yield client
 
 
-def test_each_run_that_dies_or_fails_raises_one_alert_across_restarts(messages, api, tmp_path):
-    study = shop_in(tmp_path, name=NAME, methods=ENDLESS, alerts={"notify": "custom-webhook/crashes"})
+def test_each_run_that_dies_or_fails_raises_one_alert_across_restarts(webhook, api, tmp_path):
+    study = shop_in(tmp_path, name=NAME, methods=ENDLESS, alerts={"notify": "custom-webhook/on-call"})
 
     def read(run):
         return api.get(f"/flow_runs/{run['id']}").json()
@@ -60,7 +34,7 @@ def test_each_run_that_dies_or_fails_raises_one_alert_across_restarts(messages, 
         return run, process
 
     def wait_for_alerts(count, run, schedule):
-        until(lambda: len(messages) >= count and "alerted" in read(run)["tags"], schedule, 120)
+        until(lambda: len(webhook) >= count and "alerted" in read(run)["tags"], schedule, 120)
 
     with running(tmp_path, "recause", "schedule", study) as schedule:
         until(lambda: api.get(f"/deployments/name/recause-refresh/{NAME}").is_success, schedule)
@@ -80,7 +54,7 @@ def test_each_run_that_dies_or_fails_raises_one_alert_across_restarts(messages, 
             printed = max(tmp_path.glob("recause-*.log"))
             until(lambda: f"{failed['name']} ended as Failed" in printed.read_text(), schedule)
             assert read(orphan)["state_type"] == "RUNNING"
-            assert len(messages) == 2
+            assert len(webhook) == 2
 
             process.kill()
             wait_for_alerts(3, orphan, schedule)
@@ -88,8 +62,8 @@ def test_each_run_that_dies_or_fails_raises_one_alert_across_restarts(messages, 
     finally:
         kill(process)
 
-    assert f"The run {killed['name']} ended as Crashed" in messages[0]
-    assert "Crashed" not in messages[1]
-    assert f"The run {orphan['name']} ended as Crashed" in messages[2]
-    assert len(messages) == 3
+    assert f"The run {killed['name']} ended as Crashed" in webhook[0]
+    assert "Crashed" not in webhook[1]
+    assert f"The run {orphan['name']} ended as Crashed" in webhook[2]
+    assert len(webhook) == 3
     assert events() == ["recause.run.failed"] * 3

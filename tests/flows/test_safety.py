@@ -1,18 +1,13 @@
 """Bad nights, each of which must leave a sound champion and say what happened."""
 
-import json
 import shutil
-import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import httpx
 import pytest
 import torch
-from prefect.blocks.notifications import CustomWebhookNotificationBlock
-from prefect.settings import PREFECT_API_URL, temporary_settings
 
 import recause
 from flows.mlflow.registry import open_registry
@@ -224,26 +219,6 @@ def test_clean_frees_old_models_and_spares_aliases_recent_versions_and_what_a_re
     assert "Deleted 1 old versions of 'shop'" in cli("clean", "--models", "1")
     assert ([int(each.version) for each in registry.versions()], champion()) == ([5, 4, 3, 1], 4)
     assert (len(stored("mlartifacts/**/MLmodel")), len(stored("mlartifacts/**/report.html"))) == (4, 4)
-
-
-@pytest.fixture
-def webhook(with_prefect):
-    """The messages that reach a webhook on loopback, through the block `custom-webhook/on-call`."""
-    received = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url, body = f"http://127.0.0.1:{server.server_port}/", {"text": "{{subject}} | {{body}}"}
-        with temporary_settings({PREFECT_API_URL: with_prefect}):
-            CustomWebhookNotificationBlock(name="on-call", url=url, json_data=body).save("on-call", overwrite=True)
-        yield received
-        server.shutdown()
 
 
 def test_a_hold_a_severe_finding_and_a_failure_each_emit_an_event_and_notify(webhook, cli, with_prefect):
