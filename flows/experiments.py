@@ -76,7 +76,7 @@ def start(name: str, workspace: str | Path, arms: Arms, study_file: str | None =
     # Every version is tried first, so that a mistake is refused before any baseline is trained.
     stored = {arm: registry.tried(arm) for arm in (arms.challenger, arms.control) if isinstance(arm, int)}
     for version in stored.values():
-        records.record_of(version)
+        records.require_ours(version)
     numbers: dict[int | str, int] = {arm: arm for arm in stored}
 
     control = arms.control

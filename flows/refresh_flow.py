@@ -93,7 +93,7 @@ def _go_live(registry: Registry, registered: Registered, today: Snapshot, health
         ruling = rule_on_refresh(before, event)
         apply(registry, before, event)
 
-    was_live = any(holder.number == version.number for holder in before.live_aliases.values())
+    was_live = before.is_live(version)
     is_promoted = ruling.obstacle is None and not was_live
     if not was_live:
         registration.note_ruling(registry, version.number, promoted=is_promoted, reason=ruling.reason)

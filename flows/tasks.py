@@ -76,9 +76,10 @@ def register(
     on_top = [*findings, *(finding for finding in record.findings if finding.kind == LEFT_OUT)]
     final = write_final_page(job, replace(page, record=record), standing, job.workspace.run, on_top, tested)
     conclusion = conclude(job, record.screen, record.reasoning, standing, tested)
-    for version in {winner["version"], ruling.champion.number if ruling.champion else winner["version"]}:
-        as_of = f"That is as of the run on {job.started:%Y-%m-%d}."
-        registration.open_description_with(registry, version, "\n\n".join([*conclusion.lines, as_of]))
+    opening = "\n\n".join([*conclusion.lines, f"That is as of the run on {job.started:%Y-%m-%d}."])
+    registration.open_description_with(registry, winner["version"], opening)
+    if ruling.champion and ruling.champion.number != winner["version"]:
+        registration.open_description_with(registry, ruling.champion.number, opening)
     tracker.log_decision(record.reasoning.advice, final)
     tracker.log_health(findings)
     progress.results.info("\n".join(conclusion.lines))

@@ -13,13 +13,18 @@ from pipeline.health.history import DataHistory, Vitals
 from pipeline.selection.reads import TestReads
 
 
-def record_of(stored: ModelVersion) -> Incumbent:
-    """Return a version's recipe and record. Raises `InputError` if recause did not make it."""
+def require_ours(stored: ModelVersion) -> None:
+    """Raise `InputError` unless recause made this version."""
     if RECIPE_TAG not in stored.tags:
         raise InputError(
             f"Version {stored.version} of '{stored.name}' was not made by recause. "
             "If that model is someone else's, give the study another name."
         )
+
+
+def record_of(stored: ModelVersion) -> Incumbent:
+    """Return a version's recipe and record. Raises `InputError` if recause did not make it."""
+    require_ours(stored)
     return Incumbent.model_validate_json(stored.tags[RECIPE_TAG])
 
 

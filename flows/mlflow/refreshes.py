@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mlflow.entities.model_registry import ModelVersion
 
-from flows.mlflow.records import record_of
+from flows.mlflow.records import require_ours
 from flows.mlflow.registry import Registry
 from flows.mlflow.retries import retried
 from flows.mlflow.serving_state import read_state
@@ -40,7 +40,7 @@ def _trained_as(registry: Registry, alias: str, current: Version) -> ModelVersio
             f"Version {current.origin} of '{registry.name}', which the {alias} was trained as, is deleted. "
             "Run the study."
         )
-    record_of(trained)
+    require_ours(trained)
     if not current.data:
         raise InputError(
             f"The {alias} of '{registry.name}' was stored by an earlier recause, "

@@ -68,8 +68,8 @@ class Ruling:
 def rule_on_refresh(state: ServingState, refresh: Refreshed) -> Ruling:
     """Return the ruling on a refreshed version. Without an obstacle, it replaces each live version of its model."""
     version = refresh.version
-    holders = [holder for holder in state.live_aliases.values() if holder.origin == version.origin]
-    is_live = any(holder.number == version.number for holder in holders)
+    is_live = state.is_live(version)
+    is_of_a_live_model = any(holder.origin == version.origin for holder in state.live_aliases.values())
     if refresh.safety_hold:
         return Ruling(refresh.safety_hold, "safety")
     if is_live and state.clicks and state.clicks.data == version.data:
@@ -78,7 +78,7 @@ def rule_on_refresh(state: ServingState, refresh: Refreshed) -> Ruling:
         return Ruling(_pinned(state), "pin")
     if version.fingerprint in state.barred:
         return Ruling(_rolled_back(version), "rollback")
-    if not holders:
+    if not is_of_a_live_model:
         return Ruling("another model got the alias while this refresh was being made", "overtaken")
     return Ruling(NOTHING_CHANGED if is_live else f"a refresh of version {version.origin}")
 

@@ -1,7 +1,7 @@
 """The record of what a study serves. Its class fields are a stored format."""
 
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Literal
 
 from pipeline.experiments.design import CHALLENGER, CONTROL, ArmName, Design
 from pipeline.storage.workspace import Record
@@ -69,10 +69,6 @@ class ServingState(Record):
     last_experiment: Design | None = None
     finished_tests: tuple[FinishedTest, ...] = ()
 
-    def but(self, **changes: Any) -> Self:
-        """Return a copy with these fields changed."""
-        return self.model_copy(update=changes)
-
     @property
     def is_frozen(self) -> bool:
         return self.pin == "frozen"
@@ -112,6 +108,10 @@ class ServingState(Record):
         """The numbers of the versions that serving reads."""
         versions = [*self.aliases.values(), self.clicks, self.stock]
         return {version.number for version in versions if version is not None}
+
+    def is_live(self, version: Version) -> bool:
+        """Return whether this very version is the champion, or an arm of the running experiment."""
+        return any(holder.number == version.number for holder in self.live_aliases.values())
 
     def is_up_to_date_with(self, version: Version) -> bool:
         """Return whether this version is the champion already, and holds the very data that is being served."""

@@ -122,10 +122,11 @@ def _barred_after(state: ServingState, promotion: PromotedByHand) -> tuple[str, 
         for later in (state.champion, state.clicks, state.stock):
             if later and later.number != later.origin and later.number > version.number:
                 undone.append(later.fingerprint)
-    return _barred_but_for(version, [*state.barred, *undone])
+    return _sparing(version, [*state.barred, *undone])
 
 
-def _barred_but_for(champion: Version, fingerprints: Sequence[str]) -> tuple[str, ...]:
+def _sparing(champion: Version, fingerprints: Sequence[str]) -> tuple[str, ...]:
+    """Return the newest of the fingerprints to bar, without the champion's own and that of the model it refreshes."""
     wanted = (champion.fingerprint, champion.origin_fingerprint)
     barred = [fingerprint for fingerprint in dict.fromkeys(fingerprints) if fingerprint not in wanted]
     return tuple(barred[-MOST_BARRED:])
@@ -173,10 +174,10 @@ def _after_an_experiment(state: ServingState, end: ExperimentEnded) -> ServingSt
     if end.promoted is None or (state.pin and end.by == "run"):
         return state
     champion = arms[end.promoted]
-    return state.but(champion=champion, barred=_barred_but_for(champion, state.barred))
+    return state.but(champion=champion, barred=_sparing(champion, state.barred))
 
 
 def _without_an_experiment(state: ServingState, at: datetime) -> ServingState:
     if state.experiment:
-        state = state.but(last_experiment=state.experiment.model_copy(update={"stopped": at}))
+        state = state.but(last_experiment=state.experiment.but(stopped=at))
     return state.but(challenger=None, control=None)

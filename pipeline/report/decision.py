@@ -11,7 +11,7 @@ Any other loss is a price, which is stated. `truth` plays no part, since no real
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Literal
 
 from typing_extensions import TypedDict
 
@@ -65,9 +65,6 @@ class Reasoning(Record):
         """The grounds, as whole sentences but for the first one's subject."""
         first = f"{self.finding}, but {self.doubt}." if self.doubt else f"{self.finding}."
         return " ".join([first, *self.remarks])
-
-    def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
 
     def about(self, winner: str) -> Decision:
         return Decision(advice=self.advice, reason=f"The winner, {winner}, {self.why}")

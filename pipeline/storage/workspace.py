@@ -44,6 +44,10 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
+    def but(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed, which are not checked."""
+        return self.model_copy(update=changes)
+
 
 R = TypeVar("R", bound=Record, covariant=True)
 
