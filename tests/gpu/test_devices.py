@@ -70,7 +70,7 @@ def test_loss_gradients_and_scores_agree(name, device):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_model_trained_there_loads_on_a_cpu(name, device, tmp_path):
-    if name.startswith("ease-sparse"):
+    if name.startswith(("ease-sparse", "covisit")):
         pytest.importorskip("numba")
     device_data, device_view = checkerboard(device)
     cpu_data, cpu_view = checkerboard()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..model.hashing import hash_pairs
 from ..model.ragged import pair_keys
+from .row_scan import scan_rows
 from .row_search import NOT_FINITE, search_row
 
 # `fast_topk` takes the maximum of each group of this many columns.
@@ -27,6 +28,11 @@ _HASHED_AT_ONCE = 2**18
 _WIDE_ROW = 2**13
 _FEW_ROWS = 2
 _MANY_COLUMNS = 2**11
+# A chunk this large goes to `row_scan.py`, if so few columns are wanted. A server's batches have fewer rows, and so
+# never wait for it to be compiled.
+_MANY_ROWS = 64
+_MANY_CELLS = 2**20
+_FEW_COLUMNS = 128
 # This is less than any negated hash.
 _NOT_TIED = -(2**33)
 
@@ -74,7 +80,11 @@ def fast_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     The k best scores lie in the k groups of columns with the best maxima, so only those groups are searched.
     """
-    width = scores.shape[1]
+    rows, width = scores.shape
+    is_worth_scanning = rows >= _MANY_ROWS and rows * width >= _MANY_CELLS and k <= min(width, _FEW_COLUMNS)
+    if is_worth_scanning and scores.is_cpu and scores.dtype == torch.float32:
+        return scan_rows(scores, k)
+
     groups = width // _GROUP_SIZE
     if groups < 4 * k:
         return scores.topk(k)

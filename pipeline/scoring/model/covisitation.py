@@ -8,23 +8,24 @@ Clicks at one moment are at distance 1. Without a window, every pair up to `_MAX
 1 / √(the user's or session's clicks) in place of the term for distance. The clicks that a click is paired with are its
 partners.
 
-A log has too many pairs to hold at once. So they are made for a few rows of C at a time, and only the largest entries
-of those rows are kept.
+A log has too many pairs to hold at once. So a compiled loop adds up one row of C at a time, always on the CPU, and
+keeps only that row's largest entries.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import astuple
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..names import MAX_COVISITS_PER_ITEM
+from .compiling import compiled, to_array
 from .frozen import Frozen
 from .history import History, HistoryCache
-from .ragged import Ragged, expand_spans
+from .ragged import Ragged
 
 # A click whose weight, 2^(−age / half_life), has decayed to this or less is not counted.
 NEGLIGIBLE = 2.0**-12
@@ -32,9 +33,6 @@ NEGLIGIBLE = 2.0**-12
 # The most partners on each side of a click, unless the window is wider. It keeps the work linear in the number of
 # clicks, even if a robot or a wholesaler has a huge history.
 _MAX_PARTNERS = 100
-_PAIRS_AT_ONCE = 2**18
-# Adding up in a dense block beats sorting the pairs, unless the block has this many cells for each pair.
-_MAX_DENSE_CELLS_PER_PAIR = 12
 
 
 class CovisitationMatrix(Frozen, stored_as="Following"):
@@ -49,15 +47,7 @@ class CovisitationMatrix(Frozen, stored_as="Following"):
     weights: Tensor
 
 
-_matrix_cache: HistoryCache[CovisitationMatrix] = HistoryCache(size=24)
-
-
-class _MatrixEntries(NamedTuple):
-    """Weights in some cells of C. A cell's row is its source item, and its column its target. `sources` is sorted."""
-
-    sources: Tensor
-    targets: Tensor
-    weights: Tensor
+_matrix_cache: HistoryCache[CovisitationMatrix] = HistoryCache(size=16)
 
 
 class _Reach(NamedTuple):
@@ -70,10 +60,10 @@ class _Reach(NamedTuple):
         last_partner: The last click with which it makes a pair.
     """
 
-    moment_start: Tensor
-    moment_end: Tensor
-    first_partner: Tensor
-    last_partner: Tensor
+    moment_start: np.ndarray
+    moment_end: np.ndarray
+    first_partner: np.ndarray
+    last_partner: np.ndarray
 
 
 class CovisitationCounter(Frozen, stored_as="Counting"):
@@ -106,60 +96,44 @@ class CovisitationCounter(Frozen, stored_as="Counting"):
             history = history.by_session()
         history = history.with_ties_shuffled()
 
-        # The first block is empty, so that a history without pairs still has something to join.
-        empty = history.moments[:0]
-        blocks = [_MatrixEntries(sources=empty, targets=empty, weights=empty.float())]
-        for pairs in self._pairs(history):
-            blocks.append(_keep_largest(pairs, items, self.shrinkage))
-        sources = torch.cat([block.sources for block in blocks])
-        targets = torch.cat([block.targets for block in blocks])
-        weights = torch.cat([block.weights for block in blocks])
-        return CovisitationMatrix(targets=Ragged.from_sorted(sources, targets, items), weights=weights)
-
-    def _pairs(self, history: History) -> Iterator[_MatrixEntries]:
-        """Yield an entry for each pair of clicks, with all the pairs of a few rows of C at a time."""
-        clicked_items = history.items.values
-        if not len(clicked_items):
-            return
+        clicked_items = to_array(history.items.values)
         reach = _find_reach(history, self.window)
-        counted_clicks, click_weights = self._weigh_clicks(history)
-        # A click's partners are a run of `counted_clicks`.
-        first_partners = torch.searchsorted(counted_clicks, reach.first_partner)
-        partner_counts = torch.searchsorted(counted_clicks, reach.last_partner, right=True) - first_partners
+        partner_counts = reach.last_partner - reach.first_partner
+        pairs_per_item = np.bincount(clicked_items, partner_counts, minlength=items)
+        room = int(pairs_per_item.clip(max=MAX_COVISITS_PER_ITEM).sum())
 
-        for clicks in _split_clicks_by_item(clicked_items, partner_counts):
-            index, places = expand_spans(first_partners[clicks], partner_counts[clicks])
-            a = clicks.index_select(0, index)
-            b = counted_clicks.index_select(0, places)
-            # A click is within its own run of partners, and that pair must not count.
-            weights = click_weights.index_select(0, b).masked_fill_(a == b, 0)
-            if self.window or self.backward != 1:
-                self._scale_by_order(weights, a, b, reach)
-            yield _MatrixEntries(
-                sources=clicked_items.index_select(0, a),
-                targets=clicked_items.index_select(0, b),
-                weights=weights,
-            )
+        offsets = np.zeros(items + 1, dtype=np.int64)
+        targets = np.empty(room, dtype=np.int64)
+        weights = np.empty(room, dtype=np.float32)
+        _count_rows(
+            _order_by_item(clicked_items),
+            clicked_items,
+            to_array(self._weigh_clicks(history)),
+            *reach,
+            self.window > 0,
+            float(self.backward),
+            float(self.shrinkage),
+            MAX_COVISITS_PER_ITEM,
+            np.zeros(items),
+            np.empty(items, dtype=np.int64),
+            offsets,
+            targets,
+            weights,
+        )
+        size = offsets[-1]
+        row_targets = Ragged(torch.from_numpy(offsets), torch.from_numpy(targets[:size].copy()))
+        matrix = CovisitationMatrix(row_targets, torch.from_numpy(weights[:size].copy()))
+        return matrix.to(history.moments.device)
 
-    def _weigh_clicks(self, history: History) -> tuple[Tensor, Tensor]:
-        """Return the indices of the clicks that have not decayed away, and every click's weight as a pair's b."""
-        if self.half_life:
+    def _weigh_clicks(self, history: History) -> Tensor:
+        """Return every click's weight as a pair's b, which is 0 if it has decayed away."""
+        click_weights = torch.ones_like(history.items.values, dtype=torch.float32)
+        if self.half_life and len(click_weights):
             click_weights = ((history.moments - history.moments.max()) / self.half_life).exp2()
-        else:
-            click_weights = torch.ones_like(history.items.values, dtype=torch.float32)
-        counted_clicks = (click_weights > NEGLIGIBLE).nonzero()[:, 0]
+            click_weights.masked_fill_(click_weights <= NEGLIGIBLE, 0)
         if not self.window:
-            click_weights = click_weights * history.items.sizes[history.items.rows].rsqrt()
-        return counted_clicks, click_weights
-
-    def _scale_by_order(self, weights: Tensor, a: Tensor, b: Tensor, reach: _Reach) -> None:
-        """Multiply each pair's weight, in place, by the terms for its direction and its distance."""
-        ahead = reach.moment_start.index_select(0, b) - reach.moment_end.index_select(0, a)
-        behind = reach.moment_start.index_select(0, a) - reach.moment_end.index_select(0, b)
-        weights *= torch.where(behind > 0, self.backward, 1.0)
-        if self.window:
-            distances = torch.maximum(ahead, behind).clamp_(min=1)
-            weights *= distances.rsqrt()
+            click_weights *= history.items.sizes[history.items.rows].rsqrt()
+        return click_weights
 
 
 def _keep_recent_users(history: History, half_life: float) -> History:
@@ -171,77 +145,95 @@ def _keep_recent_users(history: History, half_life: float) -> History:
 
 def _find_reach(history: History, window: int) -> _Reach:
     """Find each click's partners. A window that reaches one click of a moment takes in all of that moment."""
-    moment_numbers = history.moment_numbers
-    moment_start = torch.searchsorted(moment_numbers, moment_numbers)
-    moment_end = torch.searchsorted(moment_numbers, moment_numbers, right=True) - 1
+    moment_sizes = np.bincount(to_array(history.moment_numbers))
+    moment_ends = moment_sizes.cumsum(dtype=np.int32)
+    moment_start = (moment_ends - moment_sizes.astype(np.int32)).repeat(moment_sizes)
+    moment_end = (moment_ends - 1).repeat(moment_sizes)
 
-    rows = history.items.rows
-    first = history.items.offsets[rows]
-    last = history.items.offsets[rows + 1] - 1
+    offsets = to_array(history.items.offsets).astype(np.int32)
+    first = offsets[:-1].repeat(np.diff(offsets))
+    last = (offsets[1:] - 1).repeat(np.diff(offsets))
     if window:
-        first = moment_start[torch.maximum(first, moment_start - window)]
-        last = moment_end[torch.minimum(last, moment_end + window)]
+        first = moment_start[np.maximum(first, moment_start - window)]
+        last = moment_end[np.minimum(last, moment_end + window)]
 
-    clicks = torch.arange(len(rows), device=rows.device)
+    clicks = np.arange(len(first), dtype=np.int32)
     limit = max(window, _MAX_PARTNERS)
     return _Reach(
         moment_start=moment_start,
         moment_end=moment_end,
-        first_partner=torch.maximum(first, clicks - limit),
-        last_partner=torch.minimum(last, clicks + limit),
+        first_partner=np.maximum(first, clicks - limit),
+        last_partner=np.minimum(last, clicks + limit),
     )
 
 
-def _split_clicks_by_item(clicked_items: Tensor, partner_counts: Tensor) -> tuple[Tensor, ...]:
-    """Return the clicks that have partners, in order of item, in batches of about `_PAIRS_AT_ONCE` pairs.
-
-    An item's clicks are never split between batches, so each row of C is made whole from one batch.
-    """
-    clicks = clicked_items.argsort(stable=True)
-    clicks = clicks[partner_counts[clicks] > 0]
-    pairs_per_item = clicked_items.bincount(partner_counts.double())
-    batch_of_item = pairs_per_item.cumsum(0).long() // _PAIRS_AT_ONCE
-    batch_sizes = batch_of_item[clicked_items[clicks]].unique_consecutive(return_counts=True)[1]
-    return clicks.split(batch_sizes.tolist())
+def _order_by_item(clicked_items: np.ndarray) -> np.ndarray:
+    """Return the clicks' indices in the order of their items."""
+    # Sorting keys that hold both numbers is several times as fast as `argsort`.
+    keys = (clicked_items << 32) + np.arange(len(clicked_items))
+    return np.sort(keys) & (2**32 - 1)
 
 
-def _keep_largest(pairs: _MatrixEntries, items: int, shrinkage: float) -> _MatrixEntries:
-    """Add up all the pairs of some rows of C, and return those rows' entries of the `CovisitationMatrix`."""
-    # Within this block the rows are numbered from 0, and a cell is row · items + target.
-    sources, rows = pairs.sources.unique_consecutive(return_inverse=True)
-    row_totals = pairs.weights.new_full((len(sources),), shrinkage).index_add_(0, rows, pairs.weights)
-    cells = rows * items + pairs.targets
-    if len(sources) * items < _MAX_DENSE_CELLS_PER_PAIR * len(cells):
-        largest = _largest_in_dense_block(cells, pairs.weights, len(sources), items)
-    else:
-        largest = _largest_by_sorting(cells, pairs.weights, items)
-    return _MatrixEntries(
-        sources=sources[largest.sources],
-        targets=largest.targets,
-        weights=largest.weights / row_totals[largest.sources],
-    )
+@compiled
+def _count_rows(
+    clicks_by_item: np.ndarray,
+    items: np.ndarray,
+    click_weights: np.ndarray,
+    moment_start: np.ndarray,
+    moment_end: np.ndarray,
+    first_partner: np.ndarray,
+    last_partner: np.ndarray,
+    by_distance: bool,
+    backward: float,
+    shrinkage: float,
+    most_per_row: int,
+    row: np.ndarray,
+    reached: np.ndarray,
+    offsets: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    """Fill the last three arguments with the matrix. `row` starts as zeros, and `reached` is room for its items."""
+    place = 0
+    for source in range(len(row)):
+        # 1. Add up the source's whole row of C, and note which items it reaches.
+        reached_count = 0
+        total = shrinkage
+        while place < len(items) and items[clicks_by_item[place]] == source:
+            a = clicks_by_item[place]
+            place += 1
+            for b in range(first_partner[a], last_partner[a] + 1):
+                ahead = moment_start[b] - moment_end[a]
+                behind = moment_start[a] - moment_end[b]
+                weight = click_weights[b] * (backward if behind > 0 else 1.0)
+                if weight == 0 or b == a:
+                    continue
+                if by_distance:
+                    weight /= math.sqrt(max(ahead, behind, 1))
+                if row[items[b]] == 0:
+                    reached[reached_count] = items[b]
+                    reached_count += 1
+                row[items[b]] += weight
+                total += weight
 
-
-def _largest_in_dense_block(cells: Tensor, weights: Tensor, row_count: int, items: int) -> _MatrixEntries:
-    """Return each row's largest positive sums, with the block's row numbers as the sources."""
-    block = weights.new_zeros(row_count * items).index_add_(0, cells, weights).view(-1, items)
-    per_row = min(MAX_COVISITS_PER_ITEM, items)
-    top = block.topk(per_row)
-    sums = top.values.flatten()
-    rows = torch.arange(len(sums), device=sums.device) // per_row
-    is_kept = sums > 0
-    return _MatrixEntries(sources=rows[is_kept], targets=top.indices.flatten()[is_kept], weights=sums[is_kept])
-
-
-def _largest_by_sorting(cells: Tensor, weights: Tensor, items: int) -> _MatrixEntries:
-    """Do as `_largest_in_dense_block`, but use memory only for the cells that have a pair."""
-    distinct_cells, cell_numbers = cells.unique(return_inverse=True)
-    sums = weights.new_zeros(len(distinct_cells)).index_add_(0, cell_numbers, weights)
-    rows = distinct_cells // items
-    # Positive floats sort as their bits do when read as integers, so one sort orders by row and then by falling sum.
-    order = ((rows << 32) - sums.view(torch.int32)).argsort(stable=True)
-    sums = sums[order]
-    targets = distinct_cells[order] % items
-    rank_in_row = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
-    is_kept = (sums > 0) & (rank_in_row < MAX_COVISITS_PER_ITEM)
-    return _MatrixEntries(sources=rows[is_kept], targets=targets[is_kept], weights=sums[is_kept])
+        # 2. Sort each entry into the row's largest, from the end. Among equals, the lower item comes first.
+        start = offsets[source]
+        end = start
+        for number in range(reached_count):
+            target = reached[number]
+            share = np.float32(row[target] / total)
+            row[target] = 0
+            position = end
+            end = min(end + 1, start + most_per_row)
+            while position > start:
+                rival = weights[position - 1]
+                if rival > share or (rival == share and targets[position - 1] < target):
+                    break
+                if position < end:
+                    weights[position] = rival
+                    targets[position] = targets[position - 1]
+                position -= 1
+            if position < end:
+                weights[position] = share
+                targets[position] = target
+        offsets[source + 1] = end

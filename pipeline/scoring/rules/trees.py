@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..model.compiling import to_array
 from ..model.query import Query
 from ..model.ragged import PADDING, Ragged
 from ..model.scorer import Scorer
 from ..model.snapshot import InteractionSnapshot
 from .ranker.cause_features import acts_feature
-from .ranker.compiling import to_array
 from .ranker.feature_groups import group_of, group_of_cause
 from .ranker.features import PairFeatures, RankerFeatures
 from .ranker.forest import Forest

@@ -103,9 +103,7 @@ def counts_by_hand(clicks, matrix, decay):
     ],
 )
 @pytest.mark.parametrize(("seed", "items"), [(0, MOSTLY_UNCLICKED), (1, ITEMS)])
-def test_covisit_counts_and_scores_as_its_formula_says(counting, seed, items, monkeypatch):
-    # Otherwise it takes a million pairs for them to be counted in several turns.
-    monkeypatch.setattr(covisitation, "_PAIRS_AT_ONCE", 60)
+def test_covisit_counts_and_scores_as_its_formula_says(counting, seed, items):
     clicks = random_clicks(seed)
     history = history_of(clicks)
     query = query_of(history, items)

@@ -9,6 +9,7 @@ from pipeline.metrics.validator import Validator, column_means
 from pipeline.metrics.views import View
 from pipeline.scoring.lists import ranking
 from pipeline.scoring.lists.ranking import CandidateSet, rank, top_k
+from pipeline.scoring.lists.row_scan import scan_rows
 from pipeline.scoring.model.hashing import hash_pairs
 from pipeline.scoring.model.query import Query
 from pipeline.scoring.model.ragged import PADDING, Ragged
@@ -29,6 +30,41 @@ def random_dot(users, items):
 
 def one_query(items):
     return Query.from_snapshot(empty_snapshot(items), torch.tensor([0]))
+
+
+@pytest.mark.parametrize("k", [1, 21, 32, 33, 100])
+def test_the_compiled_scan_finds_the_best_scores_of_any_kind_of_row(k):
+    scores = torch.randn(6, 1003, generator=torch.Generator().manual_seed(0))
+    scores[1] = scores[1].sort().values
+    scores[2] = scores[2].round()
+    scores[3] = -torch.inf
+    scores[4, 5:] = -torch.inf
+    scores[5, :-5] = -torch.inf
+
+    values, columns = scan_rows(scores, k)
+
+    assert torch.equal(values, scores.topk(k).values)
+    assert torch.equal(values, scores.gather(1, columns))
+    assert all(len(row.unique()) == k for row in columns)
+
+
+@pytest.mark.parametrize("column", [0, 2500, 4999])
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_large_chunk_with_one_score_that_is_not_finite_is_refused(fault, column):
+    scores = torch.randn(250, 5000, generator=torch.Generator().manual_seed(0))
+    scores[17, column] = fault
+    with pytest.raises(FloatingPointError):
+        top_k(scores, torch.arange(250), 20)
+
+
+@pytest.mark.parametrize("coarse", [False, True], ids=["distinct", "many ties"])
+def test_a_large_chunk_gets_the_lists_of_small_ones(coarse):
+    scores = torch.randn(250, 5000, generator=torch.Generator().manual_seed(0))
+    if coarse:
+        scores = scores.round()
+    users = torch.arange(250)
+    by_batch = [top_k(scores[batch], batch, 20).items for batch in users.split(25)]
+    assert torch.equal(top_k(scores, users, 20).items, torch.cat(by_batch))
 
 
 @pytest.mark.parametrize("items", [7, 100, 5003])

@@ -26,6 +26,7 @@ import torch
 from torch import Tensor
 
 from ...lists.best_columns import fast_topk
+from ...model.compiling import to_array
 from ...model.covisitation import CovisitationCounter
 from ...model.frozen import Frozen
 from ...model.history import History
@@ -35,7 +36,6 @@ from ..cohorts import CohortClicks, cohort_part_name, count_cohorts
 from ..covisit import Covisit, last_clicks
 from .arithmetic import as_shares, fade, sum_by
 from .cause_features import ActingCauses
-from .compiling import to_array
 from .feature_groups import FOLLOWS, GOES_WITH
 from .item_features import (
     ITEM_AGE,

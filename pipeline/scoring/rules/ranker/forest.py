@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compiling import compiled
+from ...model.compiling import compiled
 
 # A block's features stay in the CPU's fastest cache.
 _CANDIDATES_AT_ONCE = 128

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...model.compiling import compiled, to_array
 from ...model.covisitation import CovisitationMatrix
 from ...model.ragged import PADDING
-from .compiling import compiled, to_array
 
 # Added to the sum of a query's counts, so that small counts have little effect on its short list.
 _SHRINKAGE = 0.1

@@ -5,11 +5,11 @@ Times are in periods. A visit is a session or, in a log without sessions, a mome
 
 import numpy as np
 
+from ...model.compiling import to_array
 from ...model.query import Query
 from ...model.ragged import PADDING
 from ...names import MARKS
 from .arithmetic import MAX_HALF_LIVES, NEVER, TINY
-from .compiling import to_array
 from .feature_groups import ACTIVITY, AGE, DUE, HAD_BEFORE, VALUE
 from .short_lists import ItemLists
 

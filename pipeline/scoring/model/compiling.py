@@ -1,4 +1,4 @@
-"""Compiling the ranker's loops with numba, which is imported only when one of them first runs.
+"""Compiling loops with numba, which is imported only when one of them first runs.
 
 Each loop takes a fraction of a second to compile, as long as it keeps to plain indexing and makes no array of its own.
 It is compiled again for each new layout of its arguments, so callers give it contiguous arrays of fixed types.
