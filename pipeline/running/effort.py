@@ -2,8 +2,9 @@
 
 Methods are trained from the cheapest to the dearest, and each fit is given a `StoppingRule`. The rule has a deadline
 if the run has a time budget, or hurdles if the methods race. Since a rule depends on the fits before it, the order is
-cut into batches, and only the fits of one batch may run side by side. A race has three: the methods that count, those
-that solve, and those that are trained by gradient.
+cut into batches, and only the fits of one batch may run side by side. A race begins with the methods that count, and
+ends with those that are trained by gradient. Between them, each method that solves has a batch of its own, since it may
+reuse the matrices of the one before.
 """
 
 import time
@@ -63,7 +64,7 @@ class Effort:
         counting = [spec for spec in in_order if spec.method.cost_rank <= _LAST_COUNTING_RANK]
         solving = [spec for spec in in_order if spec not in counting and not spec.is_by_gradient]
         by_gradient = [spec for spec in in_order if spec not in counting and spec.is_by_gradient]
-        return [counting, solving, by_gradient]
+        return [counting, *([spec] for spec in solving), by_gradient]
 
     def stopping_rules(self, workspace: Workspace, batch: Sequence[MethodSpec]) -> dict[str, StoppingRule]:
         """Return the limits on each fit of a batch that is about to start, by its label."""
