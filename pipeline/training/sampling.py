@@ -1,5 +1,7 @@
 """Negative sampling. Draws come directly from a user's unclicked items, so none has to be rejected and redrawn."""
 
+from functools import cached_property
+
 import torch
 from torch import Generator, Tensor
 
@@ -8,6 +10,8 @@ from pipeline.training.data import TrainingData
 
 # A uniform integer below `limit` is drawn as (bits × limit) >> RANDOM_BITS, where `bits` has this many random bits.
 RANDOM_BITS = 31
+# Up to this many users times items, a sampler lists every user's unclicked items.
+_MAX_LISTED_KEYS = 2**21
 
 
 def draw_bits(rows: Tensor, count: int, generator: Generator) -> Tensor:
@@ -140,5 +144,21 @@ class NegativeSampler:
     def _items_numbered(self, users: Tensor, numbers: Tensor) -> Tensor:
         """Return the items that have these numbers among each user's unclicked ones, (users, count)."""
         keys = users[:, None] * self._item_count + numbers
-        skipped_clicks = torch.searchsorted(self._number_keys, keys, right=True) - self._offsets[users, None]
-        return self._item_at_rank[numbers + skipped_clicks]
+        if self._item_of_key is not None:
+            return self._item_of_key.take(keys)
+        return self._search_items(keys)
+
+    @cached_property
+    def _item_of_key(self) -> Tensor | None:
+        """The item of every user and number, which is far quicker to read than to search for. None if it is large."""
+        key_count = len(self._unclicked_counts) * self._item_count
+        if key_count > _MAX_LISTED_KEYS:
+            return None
+        return self._search_items(torch.arange(key_count, device=self._offsets.device))
+
+    def _search_items(self, keys: Tensor) -> Tensor:
+        """Return the item of each key of a user and a number. A number that the user lacks gets an arbitrary item."""
+        users = keys // self._item_count
+        numbers = keys - users * self._item_count
+        skipped_clicks = torch.searchsorted(self._number_keys, keys, right=True) - self._offsets[users]
+        return self._item_at_rank[(numbers + skipped_clicks).clamp_(max=self._item_count - 1)]

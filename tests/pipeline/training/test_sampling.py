@@ -1,5 +1,7 @@
 """The negative samplers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -81,3 +83,18 @@ def test_sampling_ends(name, pairs):
 def test_a_log_without_any_negative_is_a_named_failure():
     with pytest.raises(FitError, match="every user has clicked every item"):
         fitted("mf", clicks([(0, 0), (0, 1)], 1, 2))
+
+
+def test_a_large_log_whose_items_are_searched_for_draws_what_a_small_one_does():
+    """Users without clicks make the log too large to list each user's unclicked items, and change nothing else."""
+    pairs = zip(STAIRCASE.user.tolist(), STAIRCASE.item.tolist(), strict=True)
+    large = clicks(list(pairs), users=1_000_000, items=20)
+    users = torch.arange(20)
+    expected = NegativeSampler(STAIRCASE).uniform(users, 100, seeded())
+    assert torch.equal(NegativeSampler(large).uniform(users, 100, seeded()), expected)
+
+
+def test_the_funnel_learns_from_a_log_in_which_one_user_clicked_every_item():
+    data = clicks([(0, 0), (0, 1), (0, 2), (1, 1), (2, 0)], 3, 3)
+    liked = replace(data, like=data.item == 1, profile=replace(data.profile, likes=2))
+    assert fitted("funnel", liked, epochs=2).readings[MAIN].is_finite()
