@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ _SMALL_CHECKPOINT_BYTES = 50_000_000
 _TRAINING_TIME_PER_WRITE = 20
 # With fewer examples, a whole fit in torch takes less time than compiling the step.
 _MIN_EXAMPLES_TO_COMPILE = 30_000
+# Nor is the step compiled before a fit has gone through this many, since on a small log the race may stop it first.
+_EXAMPLES_BEFORE_COMPILING = 400_000
 # An epoch's generator is seeded with seed × this + epoch, so that fits with different seeds share no epoch's draws.
 _SEED_STRIDE = 100_003
 
@@ -137,8 +140,8 @@ def _run_epochs(model: Model[Any, Any], context: FitContext) -> FitProgress:
     assert settings.patience is not None
     optimiser = RowAdam(model.named_parameters(), settings.learning_rate)
     progress = _start_or_resume(model, optimiser, context.checkpoints)
-    is_worth_compiling = len(model.examples) >= _MIN_EXAMPLES_TO_COMPILE
-    step = fastest_step(model, optimiser) if is_worth_compiling else Step(model, optimiser)
+    torch_step = Step(model, optimiser)
+    make_fastest_step = cache(partial(fastest_step, model, optimiser))
     checkpoints = _CheckpointSchedule(progress, context.checkpoints)
 
     while progress.epochs_done < settings.epochs and not progress.is_out_of_patience(settings.patience):
@@ -149,6 +152,7 @@ def _run_epochs(model: Model[Any, Any], context: FitContext) -> FitProgress:
             except FitStopped:
                 checkpoints.save_if_small()
                 raise
+        step = make_fastest_step() if _is_worth_compiling(model, epoch) else torch_step
         loss = run_epoch(model, step, context.seed, epoch)
         if not math.isfinite(loss):
             raise FitError(f"the loss is not finite in epoch {epoch + 1}; try a lower learning_rate")
@@ -157,6 +161,11 @@ def _run_epochs(model: Model[Any, Any], context: FitContext) -> FitProgress:
         _log_epoch(progress, context.label)
         checkpoints.save_if_due()
     return progress
+
+
+def _is_worth_compiling(model: Model[Any, Any], epoch: int) -> bool:
+    examples = len(model.examples)
+    return examples >= _MIN_EXAMPLES_TO_COMPILE and examples * (epoch + 1) >= _EXAMPLES_BEFORE_COMPILING
 
 
 @torch.no_grad()

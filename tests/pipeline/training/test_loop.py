@@ -1,13 +1,16 @@
 """The training loop: early stopping, checkpoints and the choice of a device."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from pipeline.config.errors import InputError
+from pipeline.methods.mf import Mf
 from pipeline.methods.registry import BUILT_IN
 from pipeline.training import MAIN, FitContext, loop
 from pipeline.training.device import choose_device
-from tests.planted import checkerboard, fitted, settings_of, training_query
+from tests.planted import checkerboard, clicks, fitted, settings_of, training_query
 
 DATA, VIEW = checkerboard()
 QUERIES = training_query(DATA)
@@ -73,3 +76,11 @@ def test_asking_for_absent_cuda_is_a_clear_error():
     assert choose_device("auto") == "cpu"
     with pytest.raises(InputError, match="no CUDA device"):
         choose_device("cuda")
+
+
+@pytest.mark.parametrize(("epochs", "compiled_steps"), [(4, 0), (12, 1)])
+def test_a_fit_on_a_small_log_asks_for_its_compiled_step_once_and_only_if_it_lasts(epochs, compiled_steps):
+    pairs = {(user, (user + 7 * step) % 500) for user in range(1000) for step in range(40)}
+    with patch.object(Mf, "compiled_step", return_value=None) as compiled_step:
+        fitted("mf", clicks(pairs, 1000, 500), epochs=epochs, dim=4)
+    assert compiled_step.call_count == compiled_steps
