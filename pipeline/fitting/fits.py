@@ -10,6 +10,7 @@ from data_contracts import Views
 from pipeline.config.errors import FitError
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.held_out import Validation
+from pipeline.dataset.interactions import Interactions
 from pipeline.dataset.replay import TrainingReplay
 from pipeline.dataset.training_set import TrainingSet
 from pipeline.fitting.criterion import Criterion, choose_criterion, criterion_value
@@ -227,6 +228,29 @@ def fit_method(
     """Fit a method to the dataset under one seed, unless the workspace has that fit already."""
     task = plan_fit(workspace, dataset, spec, seed, purpose)
     return workspace.result_of(TrainStage(task, purpose, dataset.device, stopping))
+
+
+@dataclass(frozen=True)
+class RecountStage(Stage[FitRecord]):
+    """Stores a fit's main scorer with all that it learnt, and with what it counts taken from other interactions."""
+
+    version = 1
+    record_type = FitRecord
+    not_in_key = ("label", "device")
+
+    fit: StageResult[FitRecord]
+    interactions: Interactions
+    label: str
+    device: str
+
+    @property
+    def name(self) -> str:
+        return f"refit:{self.label}"
+
+    def build(self, folder: Path) -> FitRecord:
+        scorer = load_variant(self.fit, MAIN, self.device).recounted(self.interactions.load(self.device))
+        Variants((MAIN,), (scorer,)).save(folder, _FILE_NAME)
+        return self.fit.record
 
 
 def load_variant(fit: StageResult[FitRecord], suffix: str, device: str) -> Scorer:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from data_contracts import Parts
 from pipeline.dataset.assembly import Dataset
 from pipeline.dataset.interactions import count_clickers
-from pipeline.fitting.fits import FitRecord, Purpose, fit_method, load_variant
+from pipeline.fitting.fits import FitRecord, Purpose, RecountStage, fit_method, load_variant
 from pipeline.fitting.recipe import Ingredient, Recipe
 from pipeline.fitting.spec import MethodSpec
 from pipeline.metrics.folds import ByFold
@@ -273,11 +273,21 @@ def fit_again(workspace: Workspace, dataset: Dataset, model: TrainedModel, purpo
     """Fit a model to another dataset under the first seed. Its weights, and all that its fits chose, stay fixed."""
     components = []
     for component in model.components:
-        chosen = component.fits[0].record.chosen
-        spec = replace(component.spec, settings=component.spec.settings.but(**chosen))
-        fit = fit_method(workspace, dataset, spec, dataset.seeds[0], purpose=purpose)
+        fit = _fit_component_again(workspace, dataset, component, purpose)
         components.append(replace(component, fits=(fit,)))
     return replace(model, components=tuple(components), cross_fit=None)
+
+
+def _fit_component_again(
+    workspace: Workspace, dataset: Dataset, component: Component, purpose: Purpose
+) -> StageResult[FitRecord]:
+    first_fit = component.fits[0]
+    if purpose == "refit" and component.is_trees and dataset.split.refreshes:
+        # Trees know no item or user, only counts, and the backtest has measured these very trees on later counts.
+        stage = RecountStage(first_fit, dataset.interactions, component.spec.label, dataset.device)
+        return workspace.result_of(stage)
+    spec = replace(component.spec, settings=component.spec.settings.but(**first_fit.record.chosen))
+    return fit_method(workspace, dataset, spec, dataset.seeds[0], purpose=purpose)
 
 
 def load_terms(components: Sequence[Component], graph: Graph, device: str, seed_number: int = 0) -> list[Scorer]:

@@ -164,12 +164,12 @@ def _chunk_examples(
     is_kept &= is_useful[:, None]
 
     names = tuple(pairs.columns)
-    columns = pairs.matrix(names, is_kept).T
     # LambdaRank scales each query by its ideal list, which would undo the correction for position. The query's
     # weight restores the correction.
     weights = gains.sum(1) / logged_gains.sum(1)
     return QueryExamples(
-        features=dict(zip(names, columns, strict=True)),
+        feature_names=names,
+        features=pairs.matrix(names, is_kept),
         gains=(gains / best_gains)[is_kept].cpu(),
         sizes=is_kept.sum(1)[is_useful].cpu(),
         weights=weights[is_useful].cpu(),
@@ -189,7 +189,7 @@ def _feature_names(examples: Sequence[QueryExamples]) -> tuple[str, ...]:
     """Return every feature that some period has, in the order in which they first appear."""
     names: list[str] = []
     for chunk in examples:
-        names += [name for name in chunk.features if name not in names]
+        names += [name for name in chunk.feature_names if name not in names]
     return tuple(names)
 
 
@@ -226,5 +226,5 @@ TREES = Method(
     needs=[TIMES],
     memory=_estimate_bytes,
     learns_from_replay=True,
-    version=2,
+    version=3,
 )

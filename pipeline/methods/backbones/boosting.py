@@ -21,6 +21,7 @@ _FIXED_PARAMETERS = {
     "lambda_l2": 10.0,
     "feature_fraction": 0.6,
     "max_bin": 63,
+    "bin_construct_sample_cnt": 50_000,
     "deterministic": True,
     "force_col_wise": True,
     "verbosity": -1,
@@ -39,56 +40,20 @@ class QueryExamples(NamedTuple):
     """The candidates of some queries, concatenated, on the CPU.
 
     Attributes:
-        features: A value for each candidate, by the feature's name.
+        feature_names: The name of each column of `features`.
+        features: (candidates, features)
         gains: Each candidate's gain, from 0 to 1.
         sizes: The number of each query's candidates.
         weights: Each query's weight.
         users: Each query's user.
     """
 
-    features: dict[str, Tensor]
+    feature_names: tuple[str, ...]
+    features: Tensor
     gains: Tensor
     sizes: Tensor
     weights: Tensor
     users: Tensor
-
-
-class _TrainingTable:
-    """All the examples, with NumPy arrays of their `grades` by candidate, and of the rest by query."""
-
-    def __init__(self, examples: Sequence[QueryExamples], feature_names: Sequence[str]) -> None:
-        self.sizes = torch.cat([chunk.sizes for chunk in examples]).numpy()
-        self.weights = torch.cat([chunk.weights for chunk in examples]).numpy()
-        self.users = torch.cat([chunk.users for chunk in examples]).numpy()
-
-        gains = torch.cat([chunk.gains for chunk in examples]).numpy()
-        # A gain gets the lowest grade that reaches it. The factor keeps a rounding error from raising it by a grade.
-        self.grades = np.searchsorted(_GAIN_OF_GRADE, gains * 0.999)
-
-        self._examples = examples
-        self._feature_names = feature_names
-
-    def to_dataset(self, is_wanted: NDArray[np.bool_], reference: Any = None) -> Any:
-        """Return LightGBM's `Dataset` of the queries that are wanted, with the bins of any `reference`."""
-        import lightgbm
-
-        rows = is_wanted.repeat(self.sizes)
-        return lightgbm.Dataset(
-            self._gather_features(rows),
-            label=self.grades[rows],
-            group=self.sizes[is_wanted],
-            weight=self.weights.repeat(self.sizes)[rows],
-            reference=reference,
-        )
-
-    def _gather_features(self, rows: NDArray[np.bool_]) -> NDArray[np.float32]:
-        """Return the features of these candidates. Only LightGBM holds the array, and frees it once it is binned."""
-        features = np.empty((rows.sum(), len(self._feature_names)), dtype=np.float32, order="F")
-        for column, name in enumerate(self._feature_names):
-            # An early period may lack a feature, such as likes before the first one.
-            pieces = [chunk.features.get(name, np.zeros(len(chunk.gains))) for chunk in self._examples]
-            features[:, column] = np.concatenate(pieces)[rows]
-        return features
 
 
 def train_booster(
@@ -114,25 +79,45 @@ def train_booster(
 
     # Counting the features has left many small gaps, which LightGBM's large arrays cannot use.
     return_freed_memory()
-    table = _TrainingTable(examples, feature_names)
-    query_count = len(table.sizes)
-    candidate_count = len(table.grades)
+    sizes = torch.cat([chunk.sizes for chunk in examples]).numpy()
     parameters = {
         "learning_rate": learning_rate,
         "seed": seed,
         **_FIXED_PARAMETERS,
         "num_threads": torch.get_num_threads(),
-        "num_leaves": leaves or int(np.clip(query_count // _QUERIES_PER_LEAF, 4, 24)),
-        "min_data_in_leaf": int(np.clip(candidate_count // 200, 5, 200)),
+        "num_leaves": leaves or int(np.clip(len(sizes) // _QUERIES_PER_LEAF, 4, 24)),
+        "min_data_in_leaf": int(np.clip(sizes.sum() // 200, 5, 200)),
     }
+    # LightGBM bins the features chunk by chunk, so they are never copied into one table.
+    everything = lightgbm.Dataset(
+        [_select_features(chunk, feature_names) for chunk in examples],
+        label=_to_grades(torch.cat([chunk.gains for chunk in examples]).numpy()),
+        group=sizes,
+        weight=torch.cat([chunk.weights for chunk in examples]).numpy().repeat(sizes),
+        params=parameters,
+    )
 
-    is_held_back = table.users % _HOLD_BACK == 0
-    held_back_queries = is_held_back.sum()
-    if min(held_back_queries, query_count - held_back_queries) < _MIN_QUERIES_TO_STOP_EARLY:
-        everything = table.to_dataset(np.ones_like(is_held_back))
+    is_held_back = torch.cat([chunk.users for chunk in examples]).numpy() % _HOLD_BACK == 0
+    if min(is_held_back.sum(), (~is_held_back).sum()) < _MIN_QUERIES_TO_STOP_EARLY:
         return lightgbm.train(parameters, everything, max_trees)
 
-    training = table.to_dataset(~is_held_back)
-    validation = table.to_dataset(is_held_back, reference=training)
+    training = everything.subset(np.flatnonzero(~is_held_back.repeat(sizes)).tolist())
+    validation = everything.subset(np.flatnonzero(is_held_back.repeat(sizes)).tolist())
     early_stopping = lightgbm.early_stopping(_PATIENCE, verbose=False)
     return lightgbm.train(parameters, training, max_trees, valid_sets=[validation], callbacks=[early_stopping])
+
+
+def _select_features(chunk: QueryExamples, names: Sequence[str]) -> NDArray[np.float32]:
+    """Return a chunk's columns of these names. An early period may lack one, such as likes, which is then 0."""
+    features = chunk.features.numpy()
+    if chunk.feature_names == tuple(names):
+        return features
+    selected = np.zeros((len(features), len(names)), dtype=np.float32, order="F")
+    selected[:, [names.index(name) for name in chunk.feature_names]] = features
+    return selected
+
+
+def _to_grades(gains: NDArray[np.floating]) -> NDArray[np.int64]:
+    """Return the lowest grade that reaches each gain."""
+    # The factor keeps a rounding error from raising a gain by a grade.
+    return np.searchsorted(_GAIN_OF_GRADE, gains * 0.999)

@@ -16,6 +16,7 @@ from pipeline.dataset.packing import pack
 from pipeline.dataset.replay import TrainingReplay
 from pipeline.dataset.tensors import to_tensor
 from pipeline.fitting.plan import MethodChoice, plan_methods
+from pipeline.fitting.trained import fit_again
 from pipeline.ingest.tables import ids_of
 from pipeline.metrics.validator import Validator
 from pipeline.scoring.model.exposure import Exposure
@@ -154,7 +155,7 @@ def request_at(feed_rows, user, now):
 def test_a_query_has_the_same_features_in_training_in_the_backtest_and_in_the_server(study_run, outcome, feed_rows):
     trees = outcome.test["ranker"].model.trees.scorer(0, "cpu")
 
-    # The refit replays the very day that the backtest tests on, in the row numbers of the whole log.
+    # A replay of the whole log has the very day that the backtest tests on, in the row numbers of the whole log.
     whole = assembly.with_whole_log(study_run.workspace, outcome.dataset)
     replay = TrainingReplay.from_dataset(whole, half_life="1d").load("cpu")
     replayed_view = next(replay.views("1d", 1, 1000))["next"]
@@ -185,6 +186,20 @@ def test_the_trees_read_no_held_out_row(outcome, tmp_path):
     after = outcome_of(run_of_feed(tmp_path, with_all_columns(shuffled))).test["ranker"]
     assert before.results != after.results
     assert before.model.trees.scorer(0, "cpu").model == after.model.trees.scorer(0, "cpu").model
+
+
+@on_the_feed
+def test_after_a_backtest_the_measured_trees_are_served_with_the_counts_of_the_whole_log(study_run, outcome):
+    ranker = outcome.test["ranker"].model
+    whole = assembly.with_whole_log(study_run.workspace, outcome.dataset)
+    measured = ranker.trees.scorer(0, "cpu")
+
+    served = fit_again(study_run.workspace, whole, ranker, "refit").trees.scorer(0, "cpu")
+
+    assert served.model == measured.model
+    counted = measured.recounted(whole.interactions.load("cpu")).ranker_features
+    assert counted.item_table.shape[1] > measured.ranker_features.item_table.shape[1]
+    assert torch.equal(served.ranker_features.item_table, counted.item_table)
 
 
 @on_the_feed
