@@ -303,6 +303,7 @@ def _is_answering(url: str) -> bool:
     import httpx
 
     try:
-        return httpx.get(url, trust_env=False).is_success
+        # The server speaks plain HTTP, and loading the certificates for each poll would take most of a core.
+        return httpx.get(url, trust_env=False, verify=False).is_success
     except httpx.TransportError:
         return False

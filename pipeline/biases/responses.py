@@ -16,7 +16,7 @@ Rows = NDArray[np.int64]
 
 _PERIODS = 32
 _MIN_CLICKS = 4
-# A larger log is represented by a random sample of its users, with about this many rows.
+# A larger log is represented by a random sample of its users, with about this many rows, drawn ones included.
 _MAX_ROWS = 400_000
 # A user with more rows is likely a machine, and would fill the sample.
 _MAX_ROWS_OF_A_USER = 20_000
@@ -98,7 +98,9 @@ def _sample_returning_users(events: pl.LazyFrame, deep_signal: str, seed: int) -
         pl.col("clicks") >= _MIN_CLICKS, pl.col("rows") <= _MAX_ROWS_OF_A_USER, pl.col("span") > 0
     )
     shuffled = returning.sort(Col.USER).collect(engine="streaming").sample(fraction=1, shuffle=True, seed=seed)
-    users = shuffled.filter(pl.col("rows").cum_sum() <= _MAX_ROWS)[Col.USER]
+    has_non_clicks = (shuffled["clicks"] < shuffled["rows"]).any()
+    most_events = _MAX_ROWS if has_non_clicks else _MAX_ROWS // (1 + _DRAWN_NON_CLICKS)
+    users = shuffled.filter(pl.col("rows").cum_sum() <= most_events)[Col.USER]
 
     response = pl.col(Col.CLICK).cast(pl.Float64) + pl.col(deep_signal)
     rows = events.filter(pl.col(Col.USER).is_in(users.implode()))
