@@ -250,7 +250,7 @@ class FunnelModel(Model[FunnelSettings, Batch]):
         click_logits = self._click_logits(batch, m)
         click_losses = _binary_cross_entropy(click_logits[:, 0], is_click)
         if self.unclicked is not None:
-            negative_losses = softplus(click_logits[:, 1:]).sum(1)
+            negative_losses = softplus(click_logits)[:, 1:].sum(1)
             click_losses = click_losses + negative_losses * self.unclicked.has_negatives(batch.users)
         return StepLosses(deep_losses, click_losses * ~is_random)
 
@@ -339,17 +339,19 @@ def fit(data: TrainingData, settings: FunnelSettings, context: FitContext) -> Fi
 
     # The ridges prevent overfitting, so the model is trained for all its epochs, without early stopping.
     trained = train(FunnelModel, data, settings, replace(context, validator=None))
-    scorer = trained.readings[MAIN]
-    assert isinstance(scorer, Funnel)
-
-    is_weight_to_be_chosen = settings.clicks and settings.click_weight is None
-    weights = CLICK_WEIGHTS if is_weight_to_be_chosen else [settings.click_weight or 0.0]
-    options = ((weight, replace(scorer, click_weight=weight)) for weight in weights)
-    click_weight, best = context.best(options)
+    click_weight, best = _choose_click_weight(trained.readings[MAIN], settings, context)
 
     chosen = trained.chosen | settings.model_dump(include={"ridge", "click_loss_weight", "drift"})
     chosen["click_weight"] = click_weight
     return Fit({MAIN: best}, chosen, curves={"loss": trained.curves["loss"]})
+
+
+def _choose_click_weight(scorer: Scorer, settings: FunnelSettings, context: FitContext) -> tuple[float, Scorer]:
+    """Return λ, which is chosen on validation unless it is given, and the scorer with it."""
+    assert isinstance(scorer, Funnel)
+    is_to_be_chosen = settings.clicks and settings.click_weight is None
+    weights = CLICK_WEIGHTS if is_to_be_chosen else [settings.click_weight or 0.0]
+    return context.best((weight, replace(scorer, click_weight=weight)) for weight in weights)
 
 
 class _Trial(NamedTuple):
@@ -368,11 +370,25 @@ def _choose_on_held_back_pairs(data: TrainingData, settings: FunnelSettings, con
 
     Drift is tried last, against a placebo. Against the model without it, its further parameters would count for or
     against it, according to whether the ridge happens to be too large or too small.
+
+    Raises:
+        FitStopped: The first trial's model is far behind in the race, or the time is up.
     """
+    ridges = [settings.ridge] if settings.ridge else RIDGE_SCALES
+    kappas: Sequence[float] = [settings.click_loss_weight or 1.0]
+    if settings.clicks and settings.click_loss_weight is None and not context.rewards_clicks:
+        kappas = CLICK_LOSS_WEIGHTS
+    first = _Trial(ridges[len(ridges) // 2], kappas[-1], drift=bool(settings.drift))
 
     @cache
     def losses_of(trial: _Trial, is_placebo: bool = False) -> StepLosses:
-        return _held_back_losses(data, settings.but(**trial._asdict()), context, is_placebo=is_placebo)
+        context.stopping.check_time()
+        model = train_trial_model(data, settings.but(**trial._asdict()), context, _HOLD_BACK, is_placebo=is_placebo)
+        with torch.no_grad():
+            if context.race and trial == first:
+                _, scorer = _choose_click_weight(model.freeze()[MAIN], settings, context)
+                context.race.check_first_setting(scorer)
+            return _held_back_losses(model, context.seed)
 
     def loss_of(trial: _Trial) -> float:
         deep, click = losses_of(trial)
@@ -380,13 +396,7 @@ def _choose_on_held_back_pairs(data: TrainingData, settings: FunnelSettings, con
             return float(deep.sum() + click.sum())
         return float(deep.sum())
 
-    ridges = [settings.ridge] if settings.ridge else RIDGE_SCALES
-    kappas: Sequence[float] = [settings.click_loss_weight or 1.0]
-    if settings.clicks and settings.click_loss_weight is None and not context.rewards_clicks:
-        kappas = CLICK_LOSS_WEIGHTS
-    best = _Trial(ridges[len(ridges) // 2], kappas[-1], drift=bool(settings.drift))
-    best = _descend(best, loss_of, ridges, kappas)
-
+    best = _descend(first, loss_of, ridges, kappas)
     if settings.drift is None and context.by_time:
         drifting = best._replace(drift=True)
         if _is_clearly_lower(losses_of(drifting), losses_of(drifting, is_placebo=True)):
@@ -399,7 +409,7 @@ def _descend(
 ) -> _Trial:
     """Return the trial at which no step to a neighbour lowers the loss any further."""
     for neighbour in _neighbours(start, ridges, kappas):
-        if loss_of(neighbour) < loss_of(start):
+        if loss_of(start) > loss_of(neighbour):
             return _descend(neighbour, loss_of, ridges, kappas)
     return start
 
@@ -423,18 +433,13 @@ def _is_clearly_lower(losses: StepLosses, rival: StepLosses) -> bool:
     return bool(gains.sum() > _CLEAR_GAIN * standard_error)
 
 
-def _held_back_losses(
-    data: TrainingData, settings: FunnelSettings, context: FitContext, *, is_placebo: bool
-) -> StepLosses:
-    """Train with some pairs held back, and return the cross-entropies of those pairs."""
-    context.stopping.check_time()
-    model = train_trial_model(data, settings, context, _HOLD_BACK, is_placebo=is_placebo)
+def _held_back_losses(model: FunnelModel, seed: int) -> StepLosses:
+    """Return the cross-entropies of the pairs that a trial's model has not seen."""
     if not len(model.held_back):
         no_losses = model.c.new_zeros(0)
         return StepLosses(no_losses, no_losses)
-    generator = torch.Generator(data.device).manual_seed(context.seed)
-    with torch.no_grad():
-        pieces = [model.cross_entropies(model.batch(pairs, generator)) for pairs in model.held_back.split(_BATCH_SIZE)]
+    generator = torch.Generator(model.data.device).manual_seed(seed)
+    pieces = [model.cross_entropies(model.batch(pairs, generator)) for pairs in model.held_back.split(_BATCH_SIZE)]
     return StepLosses(torch.cat([piece.deep for piece in pieces]), torch.cat([piece.click for piece in pieces]))
 
 

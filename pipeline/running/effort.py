@@ -114,6 +114,9 @@ def choose_raced(
 def _answers_a_question(dataset: Dataset, method: Method[Any], bias_statuses: Mapping[str, str]) -> bool:
     """Return whether this log can say if a causal method's correction helps, and has or may have its bias."""
     status = bias_statuses.get(method.measured_bias, "unknown")
+    if not method.measured_bias and "present" in bias_statuses.values():
+        # A method that names no one bias, as the funnel does not, is taken to answer for any.
+        status = "present"
     if method.role != "causal" or status == "absent":
         return False
     if status == "present":

@@ -3,10 +3,12 @@
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag, softplus
 
+from pipeline.scoring.model.ragged import stable_order
 from pipeline.training.sparse import csr
 
 
@@ -146,11 +148,11 @@ class Batch:
 
     @cached_property
     def by_item(self) -> CellsByItem:
-        """The batch's cells in the order of their items, so that a gradient can be summed item by item."""
-        # Narrow integers sort twice as fast.
-        sorted_indices, cells = self.row_indices.flatten().int().sort(stable=True)
-        every_row = torch.arange(self._item_row_count, dtype=sorted_indices.dtype, device=cells.device)
-        starts = torch.searchsorted(sorted_indices, every_row)
+        """The batch's cells in the order of their items, so that a gradient can be summed item by item on a CPU."""
+        rows = self.row_indices.flatten().numpy()
+        cells = torch.from_numpy(stable_order(rows))
+        counts = np.bincount(rows, minlength=self._item_row_count)
+        starts = torch.from_numpy(counts.cumsum() - counts)
         examples = cells // self.row_indices.shape[1]
         return CellsByItem(cells=cells, examples=examples, starts=starts)
 

@@ -6,7 +6,8 @@ doublings of epochs would each gain as much as the last did:
     projected = figure + 2 · (figure − the figure at half as many epochs)
 
 It goes on if that is a large enough share of the way from chance to the leader, on any one of its hurdles. The share
-rises from round to round. A method without epochs has only the first round, with the first setting that it tries.
+rises from round to round. A method that is not validated after each epoch has only the first round, with the first
+setting that it tries.
 """
 
 import math

@@ -25,7 +25,7 @@ from ..names import MAX_COVISITS_PER_ITEM
 from .compiling import compiled, to_array
 from .frozen import Frozen
 from .history import History, HistoryCache
-from .ragged import Ragged
+from .ragged import Ragged, stable_order
 
 # A click whose weight, 2^(−age / half_life), has decayed to this or less is not counted.
 NEGLIGIBLE = 2.0**-12
@@ -106,7 +106,7 @@ class CovisitationCounter(Frozen, stored_as="Counting"):
         targets = np.empty(room, dtype=np.int64)
         weights = np.empty(room, dtype=np.float32)
         _count_rows(
-            _order_by_item(clicked_items),
+            stable_order(clicked_items),
             clicked_items,
             to_array(self._weigh_clicks(history)),
             *reach,
@@ -165,13 +165,6 @@ def _find_reach(history: History, window: int) -> _Reach:
         first_partner=np.maximum(first, clicks - limit),
         last_partner=np.minimum(last, clicks + limit),
     )
-
-
-def _order_by_item(clicked_items: np.ndarray) -> np.ndarray:
-    """Return the clicks' indices in the order of their items."""
-    # Sorting keys that hold both numbers is several times as fast as `argsort`.
-    keys = (clicked_items << 32) + np.arange(len(clicked_items))
-    return np.sort(keys) & (2**32 - 1)
 
 
 @compiled

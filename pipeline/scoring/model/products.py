@@ -43,7 +43,9 @@ def dot_product_attention(queries: Tensor, keys: Tensor, values: Tensor, is_visi
     if not uses_onednn or keys.shape[-2] > _MAX_KEYS_AT_ONCE:
         return scaled_dot_product_attention(queries, keys, values, is_visible)
     logits = (queries * queries.shape[-1] ** -0.5) @ keys.mT
-    return logits.masked_fill(~is_visible, torch.finfo(logits.dtype).min).softmax(-1) @ values
+    # Adding is several times as fast as `masked_fill`, and costs nothing in the backward pass.
+    penalties = ~is_visible * torch.finfo(logits.dtype).min
+    return (logits + penalties).softmax(-1) @ values
 
 
 @contextmanager

@@ -32,6 +32,12 @@ def pair_keys(rows: Tensor, values: Tensor) -> Tensor:
     return (rows << 32) + values
 
 
+def stable_order(numbers: np.ndarray) -> np.ndarray:
+    """Return the stable `argsort` of 64-bit whole numbers from 0 to 2³¹, many times as fast as NumPy's own."""
+    keys = (numbers << 32) + np.arange(len(numbers))
+    return np.sort(keys) & (2**32 - 1)
+
+
 def expand_spans(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """List the whole numbers of several spans, end to end.
 

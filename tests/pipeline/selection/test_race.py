@@ -1,6 +1,7 @@
 """The race: which fits are stopped, and which are finished whatever they score."""
 
 import logging
+from unittest.mock import patch
 
 import polars as pl
 import pytest
@@ -9,6 +10,7 @@ import torch
 from pipeline.fitting.plan import MethodChoice, plan_for_dataset
 from pipeline.fitting.recipe import Recipe
 from pipeline.fitting.spec import MethodSpec
+from pipeline.methods import funnel
 from pipeline.methods.registry import BUILT_IN
 from pipeline.running.effort import choose_raced, stopped_methods_to_finish
 from pipeline.running.hurdles import set_hurdles
@@ -127,8 +129,30 @@ def test_a_causal_method_is_not_raced_if_the_log_has_its_bias(tmp_path, conformi
     plan = plan_for_dataset(study_run.study, dataset, MethodChoice())
     raced = choose_raced(study_run.workspace, study_run.study, dataset, plan, required=set())
     assert {"dice" in raced, "mf" in raced, "mf-pnsm" in raced} == {is_raced}
+    assert {"funnel" in raced, "funnel-deep-only" in raced} == {False}, "the objective is on a view that is fair to it"
     assert "two-tower" in raced
     assert "cwmi" not in raced, "its study gives it a setting"
+
+
+@pytest.mark.parametrize(("conformity", "is_raced"), [(0, True), (1, False)])
+def test_under_an_objective_on_clicks_the_funnel_is_raced_unless_the_log_has_some_bias(tmp_path, conformity, is_raced):
+    study_run = study_run_of(
+        write_world(World(conformity=conformity), tmp_path), ["evaluation.objective=natural/ndcg@10"]
+    )
+    dataset = ready_to_train(study_run)
+    plan = plan_for_dataset(study_run.study, dataset, MethodChoice())
+    raced = choose_raced(study_run.workspace, study_run.study, dataset, plan, required=set())
+    assert {"funnel" in raced, "funnel-deep-only" in raced} == {is_raced}
+
+
+def test_a_funnel_that_is_far_behind_is_stopped_after_one_trial(tmp_path):
+    study_run = study_run_of(write_world(World(users=80, items=40, slates=6), tmp_path))
+    unbeatable = Hurdle("any", lambda _device: lambda _scorer: 0.0, 0.0, "oracle", 1.0)
+    rule = StoppingRule(hurdles=(unbeatable,))
+    with patch.object(funnel, "train_trial_model", wraps=funnel.train_trial_model) as train_trial_model:
+        run = train_method(study_run.workspace, ready_to_train(study_run), spec_of("funnel", features=[]), rule)
+    assert run.hopeless.startswith("after its first setting")
+    assert train_trial_model.call_count == 1
 
 
 def test_where_repeats_are_listed_there_is_a_race_on_new_items_too(tmp_path):
