@@ -13,9 +13,9 @@ The scoring rule is `ItemToItem`, which adds up the rows of B for the items in a
 """
 
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -26,17 +26,17 @@ from torch import Tensor
 
 from pipeline.config.durations import Duration, to_microseconds
 from pipeline.config.profile import Profile
+from pipeline.config.progress import with_progress
 from pipeline.methods.backbones.matrix_cache import MatrixCache
 from pipeline.methods.method import DEEPEST, FLOAT_BYTES, Method, Need, Substitute
 from pipeline.methods.trending import HALF_LIVES
 from pipeline.scoring.model.scorer import Scorer
-from pipeline.scoring.rules.linear import ItemToItem, SparseItemToItem
+from pipeline.scoring.rules.linear import ItemToItem
 from pipeline.training import MAIN, Fit, FitContext, MethodSettings, TrainingData
 from pipeline.training.sparse import csr
 
-# The values of λ and of a that validation chooses from. The usual λ and the first a win a tie.
-RIDGES = (10.0, 30.0, 100.0, 300.0, 1000.0, 3000.0)
-USUAL_RIDGE = 100.0
+# The values of λ and of a that validation chooses from. The first wins a tie.
+RIDGES = (100.0, 10.0, 30.0, 300.0, 1000.0, 3000.0)
 EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75)
 
 # The size of the blocks in which XᵀX is computed.
@@ -54,8 +54,8 @@ _MAX_ITEMS_BY_DEFAULT = 20_000
 
 # One candidate for validation: the values of the settings, and the scorer that they give.
 Option = tuple[dict[str, Any], Scorer]
-# Called as `choose_option(ridges, half_life)`, it returns the best option among those values of λ under that half-life.
-ChooseOption = Callable[[Sequence[float], str], Option]
+# Called as `make_options(ridges, half_life)`, it yields the options for those values of λ under that half-life.
+MakeOptions = Callable[[Sequence[float], str], Iterator[Option]]
 
 
 class EaseSettings(MethodSettings):
@@ -81,41 +81,21 @@ class EaseSettings(MethodSettings):
 
 
 def fit(data: TrainingData, settings: EaseSettings, context: FitContext) -> Fit:
-    """Solve for B under a few ridges, and keep the ridge, exponent and half-life that do best on validation."""
+    """Solve for B under each ridge, and keep the ridge, exponent and half-life that do best on validation."""
     with share_matrices(data, settings, context, fit_bytes=_estimate_bytes(data.profile, settings)):
-        return choose_best(data, settings, context, partial(_choose_option, data, settings, context))
+        return choose_best(data, settings, context, partial(_make_options, data, settings, context))
 
 
-def _choose_option(
+def _make_options(
     data: TrainingData, settings: EaseSettings, context: FitContext, ridges: Sequence[float], half_life: str
-) -> Option:
-    """Choose λ, then a, and then λ again under that a. Each λ costs an inverse, so the search climbs to the best."""
+) -> Iterator[Option]:
     solver = _DenseSolver(click_matrix(data, half_life))
-
-    def make_scorer(ridge: float, exponent: float) -> ItemToItem:
-        return ItemToItem(None, solver.weights(ridge), popularity_scale(data.popularity, exponent))
-
-    exponent = settings.rescale or 0.0
-    ridge = first_ridge(ridges)
-    ridge, scorer = context.climb(
-        ridges, (ridge, make_scorer(ridge, exponent)), partial(make_scorer, exponent=exponent)
-    )
-    if settings.rescale is None:
-        exponent, scorer = choose_exponent(data, context, scorer)
-        if exponent:
-            ridge, scorer = context.climb(ridges, (ridge, scorer), partial(make_scorer, exponent=exponent))
-    return {"ridge": ridge, "rescale": exponent, "half_life": half_life}, scorer
-
-
-def first_ridge(ridges: Sequence[float]) -> float:
-    """Return the value of λ from which a search among these starts."""
-    return USUAL_RIDGE if USUAL_RIDGE in ridges else ridges[0]
-
-
-def choose_exponent(data: TrainingData, context: FitContext, scorer: Scorer) -> tuple[float, Scorer]:
-    """Return the value of a that does best on validation, and the scorer with that in place of its own."""
-    assert isinstance(scorer, ItemToItem | SparseItemToItem)
-    return context.best((a, replace(scorer, scale=popularity_scale(data.popularity, a))) for a in EXPONENTS)
+    exponents = EXPONENTS if settings.rescale is None else [settings.rescale]
+    for ridge in with_progress(ridges, f"{context.label}, ridge"):
+        b = solver.weights(ridge)
+        for exponent in exponents:
+            scorer = ItemToItem(None, b, popularity_scale(data.popularity, exponent))
+            yield {"ridge": ridge, "rescale": exponent, "half_life": half_life}, scorer
 
 
 class _DenseSolver:
@@ -154,7 +134,7 @@ class _DenseSolver:
 
     @cached_property
     def _item_gram(self) -> Tensor:
-        return gram_matrix(self._x)
+        return MATRIX_CACHE.take_or_compute(self._key, lambda: gram_matrix(self._x))
 
     @cached_property
     def _user_gram(self) -> Tensor:
@@ -215,18 +195,18 @@ def popularity_scale(popularity: Tensor, exponent: float) -> Tensor:
     return (popularity + 1.0) ** -exponent
 
 
-def choose_best(data: TrainingData, settings: EaseSettings, context: FitContext, choose_option: ChooseOption) -> Fit:
+def choose_best(data: TrainingData, settings: EaseSettings, context: FitContext, make_options: MakeOptions) -> Fit:
     """Return the fit of the option that does best on validation. The dense and the sparse forms share this search.
 
     The ridge is chosen first. Each half-life then costs another inverse, so they are tried from the longest down, and
     the search stops at the first that does not help.
     """
     ridges = RIDGES if settings.ridge is None else [settings.ridge]
-    chosen, scorer = choose_option(ridges, settings.given_half_life)
+    chosen, scorer = context.best(make_options(ridges, settings.given_half_life))
 
     for half_life in _half_lives_to_try(data, settings, context):
-        challenger = choose_option([chosen["ridge"]], half_life)
-        chosen, scorer = context.best([(chosen, scorer), challenger])
+        challengers = make_options([chosen["ridge"]], half_life)
+        chosen, scorer = context.best(itertools.chain([(chosen, scorer)], challengers))
         if chosen["half_life"] != half_life:
             break
     return Fit({MAIN: scorer}, chosen)
@@ -302,7 +282,6 @@ _ease_method = partial(
     needs=[TIMES_FOR_A_HALF_LIFE],
     memory=_estimate_bytes,
     seeded=False,
-    version=2,
 )
 
 METHODS = [

@@ -13,7 +13,8 @@ The scoring rule is `SparseItemToItem`, which stores B by rows. A click on a sou
 targets, which are the items that it is a neighbour of.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Annotated
 
@@ -50,25 +51,30 @@ class SparseEaseSettings(ease.EaseSettings):
 def fit(data: TrainingData, settings: SparseEaseSettings, context: FitContext) -> Fit:
     """Regress each item on its neighbours, and keep the ridge, exponent and half-life that do best on validation."""
     with ease.share_matrices(data, settings, context, fit_bytes=_estimate_bytes(data.profile, settings)):
-        return ease.choose_best(data, settings, context, partial(_choose_option, data, settings, context))
+        return ease.choose_best(data, settings, context, partial(_make_options, data, settings, context))
 
 
-def _choose_option(
+def _make_options(
     data: TrainingData, settings: SparseEaseSettings, context: FitContext, ridges: Sequence[float], half_life: str
-) -> ease.Option:
-    """Choose λ, and then a. The regressions under all the ridges share most of their work, and are solved together."""
+) -> Iterator[ease.Option]:
+    """Yield an option for each exponent, all under the best of these ridges."""
     x = ease.click_matrix(data, half_life).cpu()
     neighbours, weights_by_ridge = _regress(x, settings.neighbours, ridges, context.label)
-    exponent = _TYPICAL_EXPONENT if settings.rescale is None else settings.rescale
 
-    def make_scorer(ridge: float) -> SparseItemToItem:
-        return _make_scorer(data, neighbours, weights_by_ridge[ridges.index(ridge)], exponent)
+    first_exponent = _TYPICAL_EXPONENT if settings.rescale is None else settings.rescale
+    scorers = (_make_scorer(data, neighbours, weights, first_exponent) for weights in weights_by_ridge)
+    if len(ridges) == 1:
+        ridge = ridges[0]
+        scorer = next(scorers)
+    else:
+        ridge, best = context.best(zip(ridges, scorers, strict=True))
+        assert isinstance(best, SparseItemToItem)
+        scorer = best
 
-    ridge = ease.first_ridge(ridges)
-    ridge, scorer = context.climb(ridges, (ridge, make_scorer(ridge)), make_scorer)
-    if settings.rescale is None:
-        exponent, scorer = ease.choose_exponent(data, context, scorer)
-    return {"ridge": ridge, "rescale": exponent, "half_life": half_life}, scorer
+    exponents = ease.EXPONENTS if settings.rescale is None else [settings.rescale]
+    for exponent in exponents:
+        rescaled = replace(scorer, scale=ease.popularity_scale(data.popularity, exponent))
+        yield {"ridge": ridge, "rescale": exponent, "half_life": half_life}, rescaled
 
 
 def _regress(x: Tensor, count: int, ridges: Sequence[float], label: str) -> tuple[Tensor, Tensor]:
@@ -164,7 +170,7 @@ _sparse_ease_method = partial(
     needs=[ease.TIMES_FOR_A_HALF_LIFE],
     memory=_estimate_bytes,
     seeded=False,
-    version=4,
+    version=3,
 )
 
 METHODS = [

@@ -43,7 +43,7 @@ class FitContext:
     """What a fit is given besides its data and settings.
 
     A method that is trained by gradient passes it on to `train`. To choose a setting on validation, a method calls
-    `best`, `climb` or `sweep`.
+    `best` or `sweep`.
 
     Attributes:
         seed: The seed of every random choice.
@@ -90,33 +90,6 @@ class FitContext:
         if validator is None:
             return next(iter(options))
         return max(options, key=lambda option: validator(option[1]))
-
-    def climb(
-        self, values: Sequence[Choice], start: tuple[Choice, Scorer], scorer_of: Callable[[Choice], Scorer]
-    ) -> tuple[Choice, Scorer]:
-        """Choose a setting that has one peak on validation, by stepping to a neighbouring value while that helps.
-
-        Args:
-            values: The values in rising order.
-            start: One of them with its scorer. Without a validator, it is returned.
-            scorer_of: Makes the scorer of a value.
-        """
-        if self.validator is None or len(values) == 1:
-            return start
-        best = start
-        best_figure = self.validator(start[1])
-        place = values.index(start[0])
-        for further_values in (values[place + 1 :], values[:place][::-1]):
-            for value in further_values:
-                scorer = scorer_of(value)
-                figure = self.validator(scorer)
-                if figure <= best_figure:
-                    break
-                best = (value, scorer)
-                best_figure = figure
-            if best is not start:
-                break
-        return best
 
     def sweep(
         self, options: Mapping[str, Sequence[Any]], given: Settings | None, scorer_of: Callable[..., Scorer]

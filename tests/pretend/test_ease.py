@@ -54,9 +54,8 @@ def test_on_a_card_the_gram_matrix_comes_from_dense_blocks_of_bounded_size(half_
     assert max(block.numel() for block in blocks) == 7 * USERS
 
 
-@pytest.mark.parametrize(("room", "grams", "inverses"), [(100, 0, 0), (2, 1, 1), (0, 1, 3)])
+@pytest.mark.parametrize(("room", "grams", "inverses"), [(100, 0, 0), (6, 0, 1), (0, 1, 6)])
 def test_the_rescaled_form_repeats_only_the_work_that_there_was_no_room_for(room, grams, inverses, monkeypatch):
-    """Here the usual ridge is the best, so the search tries it and its two neighbours."""
     alone = fitted("ease-rescaled", DATA, VIEW)
     make_room_for(room, monkeypatch)
     fitted("ease", DATA, VIEW)
@@ -76,10 +75,9 @@ def test_a_wide_log_shares_its_inverses_too():
     context = FitContext(validator=lambda scorer: float(scorer.weights.sum()))
     with spy_on(ease, "gram_matrix") as gram_matrix, spy_on(torch.linalg, "cholesky") as cholesky:
         plain = ease.fit(wide, ease.EaseSettings(rescale=0.0), context)
-        plain_inverses = cholesky.call_count
         rescaled = ease.fit(wide, ease.EaseSettings(rescale=0.3), context)
     assert gram_matrix.call_count == 0
-    assert cholesky.call_count == plain_inverses > 1
+    assert cholesky.call_count == len(ease.RIDGES)
     assert torch.equal(plain.readings[MAIN].weights, rescaled.readings[MAIN].weights)
 
 

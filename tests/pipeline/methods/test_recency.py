@@ -59,7 +59,7 @@ def test_ease_weighs_its_training_clicks():
 @pytest.mark.parametrize(("by_time", "half_life"), [(False, "none"), (True, "30m")])
 def test_ease_shortens_its_half_life_while_that_helps_and_only_under_a_split_by_time(by_time, half_life):
     # Each shorter half-life is measured after the best so far.
-    figures = [0.1, 0.2, 0.2, 0.3, 0.3, 0.25]
+    figures = [0.1, 0.1, 0.2, 0.2, 0.3, 0.3, 0.25]
     context = FitContext(validator=lambda _scorer: figures.pop(0), by_time=by_time)
 
     fit = BUILT_IN["ease"].fit(DATA, settings_of("ease", ridge=5), context)
