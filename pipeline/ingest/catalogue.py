@@ -11,20 +11,22 @@ from pipeline.config.findings import Finding
 from pipeline.config.input_files import Items
 from pipeline.config.study import Study
 from pipeline.ingest.ids import is_missing_id
-from pipeline.ingest.item_file import ItemFile, read_items
+from pipeline.ingest.item_file import ItemFile
 from pipeline.ingest.numbering import ROW_NUMBER, rows_of
 from pipeline.reading.raw import SUM_NAME
-from pipeline.storage.workspace import Workspace
 
 LISTED = "listed"
 
 
-def catalogue(study: Study, workspace: Workspace, logged_ids: pl.Series, before: datetime | None = None) -> ItemFile:
+def catalogue(
+    study: Study, item_file: ItemFile | None, logged_ids: pl.Series, before: datetime | None = None
+) -> ItemFile:
     """Return a numbered row for each item in the log or the item file, and their kept columns by row number.
 
     With an item file, the column `listed` says which items are in it.
 
     Args:
+        item_file: What `read_item_file` returned.
         logged_ids: The items that the log has.
         before: Give the catalogue as it was at this time. The item file is today's, so it then adds only the items that
             were published by then. What was available then is not known, so everything is.
@@ -34,7 +36,7 @@ def catalogue(study: Study, workspace: Workspace, logged_ids: pl.Series, before:
     """
     logged = logged_ids.to_frame(Col.ITEM_ID)
     spec = study.item_file
-    if spec is None:
+    if spec is None or item_file is None:
         items = logged.with_columns(
             pl.lit(None, pl.String).alias(Col.TITLE),
             pl.lit(None, pl.String).alias(Col.CATEGORY),
@@ -43,7 +45,9 @@ def catalogue(study: Study, workspace: Workspace, logged_ids: pl.Series, before:
         )
         return ItemFile(_number_items(items), None, [])
 
-    listed, kept, findings = read_items(study, workspace, spec)
+    listed = item_file.items
+    kept = item_file.kept
+    findings = list(item_file.findings)
     listed_ids = listed[Col.ITEM_ID]
     is_logged = listed_ids.is_in(logged_ids.implode())
     is_sum = listed_ids.str.contains(SUM_NAME) & ~is_logged

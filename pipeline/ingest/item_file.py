@@ -103,11 +103,14 @@ def read_time_column(table: RawTable, column: str, spec: FileSpec) -> pl.Series:
     return times
 
 
-def read_items(study: Study, workspace: Workspace, spec: Items) -> ItemFile:
-    """Read the item file, into tables that go by `item_id`.
+def read_item_file(study: Study, workspace: Workspace) -> ItemFile | None:
+    """Read the item file into tables that go by `item_id`, or return None if the study has none.
 
     Of an item with several rows, the first title, category and date count, and it is available if any row is.
     """
+    spec = study.item_file
+    if spec is None:
+        return None
     condition = FileCondition("available", spec.available) if spec.available else None
     may_hold_lists = [*spec.keep, *(condition.columns if condition else [])]
     columns = [spec.title or IfPresent(Col.TITLE), spec.category, spec.published, *may_hold_lists]

@@ -1,9 +1,10 @@
 """The stage that turns all of a study's files into `events`, `users`, `items` and the tables beside them."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from pipeline.ingest.census import Census, apply_minimums, take_census
 from pipeline.ingest.events import write_events
 from pipeline.ingest.forgotten import Forgotten
 from pipeline.ingest.freshness import in_window, item_ages, newest_time
+from pipeline.ingest.item_file import ItemFile, read_item_file
 from pipeline.ingest.log_files import IngestedLog, ingest_log
 from pipeline.ingest.numbering import ROW_NUMBER, known_rows
 from pipeline.ingest.served import not_explored
@@ -120,13 +122,24 @@ def build_tables(study: Study, workspace: Workspace, executor: Executor = run_se
     return tables_of(study, workspace, ingest_log(study, workspace, executor))
 
 
+def tables_of(study: Study, workspace: Workspace, log: IngestedLog) -> Tables:
+    """Return the tables of the whole log."""
+    (tables,) = tables_before(study, workspace, log, [None])
+    return tables
+
+
 @retry_if_file_changed
-def tables_of(study: Study, workspace: Workspace, log: IngestedLog, before: datetime | None = None) -> Tables:
-    """Return the tables of the whole log, or those that its rows `before` a time would have given then."""
+def tables_before(
+    study: Study, workspace: Workspace, log: IngestedLog, times: Sequence[datetime | None]
+) -> list[Tables]:
+    """Return for each time the tables that the log's earlier rows would have given then. None stands for all rows."""
     side_files = _list_side_files(study, workspace)
     confirm = watch_files([path for paths in side_files.values() for path in paths])
     digests = {table: list(file_digests(workspace, paths).values()) for table, paths in side_files.items()}
-    return workspace.result_of(TablesStage(study, workspace, log, before, side_files, digests, confirm))
+    # The item file may be far larger than the log, so it is read at most once for all the times.
+    read_once = cache(partial(read_item_file, study, workspace))
+    stages = [TablesStage(study, workspace, log, time, side_files, digests, confirm, read_once) for time in times]
+    return [workspace.result_of(stage) for stage in stages]
 
 
 def read_table(tables: StageResult[Record] | StoredTables, schema: DataFrameSchema) -> pl.DataFrame:
@@ -178,6 +191,7 @@ class TablesStage(Stage[TablesRecord]):
     Attributes:
         before: The time up to which the log is read, as for a period of a backtest, or None for all of it.
         confirm: Raises `FileChanged` if a side file is no longer as it was when `side_digests` were taken.
+        read_item_file: Returns the item file, or None if the study has none.
     """
 
     version = 2
@@ -190,6 +204,7 @@ class TablesStage(Stage[TablesRecord]):
     side_files: dict[str, list[Path]]
     side_digests: dict[str, list[str]]
     confirm: Callable[[], None]
+    read_item_file: Callable[[], ItemFile | None]
 
     @property
     def name(self) -> str:
@@ -221,7 +236,7 @@ class TablesStage(Stage[TablesRecord]):
         rows, census, left_out, newest = self._filter(all_rows)
 
         users = census.users.select(ROW_NUMBER.alias(Col.USER), Col.USER_ID)
-        items, kept_columns, findings = catalogue(self.study, self.workspace, census.items, self.before)
+        items, kept_columns, findings = catalogue(self.study, self.read_item_file(), census.items, self.before)
         sizes = Sizes(len(users), len(items))
 
         def write(schema: DataFrameSchema, table: pl.DataFrame) -> None:

@@ -18,6 +18,7 @@ from pipeline.features.gathering import check_features, gather_for_items
 from pipeline.fitting.plan import MethodChoice, plan_methods
 from pipeline.ingest.attributes import read_users, users_without_a_row
 from pipeline.ingest.catalogue import catalogue
+from pipeline.ingest.item_file import read_item_file
 from pipeline.ingest.log_file import FileRecord, ingest_stages, read_source
 from pipeline.ingest.partitions import Partitions
 from pipeline.ingest.tables import build_tables
@@ -70,7 +71,8 @@ def _try_on_sample(study: Study, workspace: Workspace, choice: MethodChoice | No
     _try_other_files(study, workspace, rows, scratch)
     if study.split.cuts:
         read_cuts(study.split, study.log.timezone)
-    item_ids = catalogue(study, workspace, rows[Col.ITEM_ID].unique()).items[Col.ITEM_ID].to_list()
+    items = catalogue(study, read_item_file(study, workspace), rows[Col.ITEM_ID].unique()).items
+    item_ids = items[Col.ITEM_ID].to_list()
     for name in study.features:
         gather_for_items(study, workspace, name, item_ids)
     if choice is None:

@@ -27,7 +27,7 @@ from pipeline.ingest.log_files import IngestedLog, ingest_log
 from pipeline.ingest.numbering import known_rows, number_slates, numbered
 from pipeline.ingest.periods import boundaries
 from pipeline.ingest.served import not_explored
-from pipeline.ingest.tables import Tables, read_optional, read_table, tables_of
+from pipeline.ingest.tables import Tables, read_optional, read_table, tables_before
 from pipeline.ingest.unbiased import RandomisedRules, randomised_pairs
 from pipeline.splits.defaults import Defaults
 from pipeline.splits.description import PartRecord, SlateCounts, SplitRecord, describe_part
@@ -55,13 +55,15 @@ def split_by_periods(study: Study, workspace: Workspace, tables: Tables, default
     bounds = workspace.result_of(periods_stage).record
     log = ingest_log(study, workspace, before=bounds.times[0])
 
+    tables_at_starts = tables_before(study, workspace, log, bounds.times[:-1])
+
     spans = []
-    tables_before: dict[str, Tables] = {}
+    tables_by_period: dict[str, Tables] = {}
     for number, (start, end) in enumerate(pairwise(bounds.times), start=1):
         part = Parts.VALIDATION if number <= study.split.periods // 2 else Parts.TEST
         name = f"{part}_{number}"
-        tables_before[name] = tables_of(study, workspace, log, start)
-        known_tables = tables_before[name].only("events", "users", "items", "truth")
+        tables_by_period[name] = tables_at_starts[number - 1]
+        known_tables = tables_by_period[name].only("events", "users", "items", "truth")
         spans.append(PeriodSpan(part=part, name=name, start=start, end=end, known_tables=known_tables))
 
     rules = SplitRules.from_study(study, defaults)
@@ -79,8 +81,8 @@ def split_by_periods(study: Study, workspace: Workspace, tables: Tables, default
     periods = {}
     for part in Parts.HELD_OUT:
         names = [span.name for span in spans if span.part == part]
-        periods[part] = tuple(Period(stage, name, tables_before[name], as_served=True) for name in names)
-    training_tables = tables_before[spans[0].name]
+        periods[part] = tuple(Period(stage, name, tables_by_period[name], as_served=True) for name in names)
+    training_tables = tables_by_period[spans[0].name]
     return Split(
         log=tables,
         tables=training_tables,

@@ -8,7 +8,7 @@ A tuple is stored as a list. Text, numbers, flags and None are stored as they ar
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -188,7 +188,7 @@ def _encode(value: Any, name_array: Callable[[Tensor], object]) -> Any:
     if isinstance(value, Tensor):
         return {"array": name_array(value)}
     if isinstance(value, tuple):
-        return [_encode(element, name_array) for element in value]
+        return list(value) if _is_all_text(value) else [_encode(element, name_array) for element in value]
     if not isinstance(value, Frozen):
         return value
 
@@ -204,10 +204,15 @@ def _encode(value: Any, name_array: Callable[[Tensor], object]) -> Any:
     return node
 
 
+def _is_all_text(values: Iterable[Any]) -> bool:
+    """Return whether these are all text or None, as a million ids or titles are, and so need no step each."""
+    return set(map(type, values)) <= {str, type(None)}
+
+
 def _decode(node: Any, arrays: dict[str, Tensor], build: Builder) -> Any:
     """Undo `_encode`. A node's children are built before it is."""
     if isinstance(node, list):
-        return tuple(_decode(element, arrays, build) for element in node)
+        return tuple(node) if _is_all_text(node) else tuple(_decode(element, arrays, build) for element in node)
     if not isinstance(node, dict):
         return node
     if "array" in node:
