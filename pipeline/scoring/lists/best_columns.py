@@ -2,7 +2,8 @@
 
 Equal scores are ordered by a hash of the user and the item. Hashing a whole row is slow, so it is put off: the search
 looks at one column more than it needs, then at a few hundred more, and at the whole row only if a tie outruns those.
-On a CPU, wide rows go to `row_search.py` if they are few, have a long tie, or must be searched deeply.
+On a CPU, wide rows go to `row_search.py` if they are few, have a long tie, or must be searched deeply. A large
+chunk's first look is taken by `row_scan.py`.
 """
 
 from typing import NamedTuple

@@ -9,6 +9,7 @@ from data_contracts import schemas, store
 from pipeline.biases.bait import find_bait
 from pipeline.biases.needs import find_needs
 from pipeline.biases.ratio import EventCounts, estimate_log_ratio
+from pipeline.biases.responses import gather_responses
 from pipeline.biases.stage import measure_biases
 from pipeline.dataset.assembly import prepare_data
 from pipeline.simulator.files import DEMO, write_world
@@ -176,3 +177,18 @@ def test_the_interval_of_a_ratio_holds_where_rows_vary_by_item():
     ratios = [estimate_log_ratio(draw_items(rate=2), draw_items(rate=1)) for _ in range(1000)]
     coverage = np.mean([ratio.low < np.log(2) < ratio.high for ratio in ratios])
     assert 0.93 < coverage < 0.97
+
+
+@pytest.mark.parametrize("has_non_clicks", [False, True])
+def test_drift_is_measured_on_a_sample_of_one_size_whether_or_not_non_clicks_are_drawn(has_non_clicks):
+    rng = np.random.default_rng(0)
+    rows = 500_000
+    events = pl.LazyFrame(
+        {
+            "user": np.arange(rows) // 50,
+            "item": rng.integers(200, size=rows),
+            "moment": rng.permutation(rows),
+            "click": rng.random(rows) < (0.5 if has_non_clicks else 1),
+        }
+    ).with_columns(time=pl.col("moment"), like=False)
+    assert 399_000 < len(gather_responses(events, "like", seed=0).user) <= 400_000

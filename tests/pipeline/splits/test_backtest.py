@@ -1,12 +1,14 @@
 """The backtest: no later row reaches a list, and what it measures is what a refresh serves."""
 
 import pickle
+from unittest.mock import patch
 
 import polars as pl
 import pytest
 
 from pipeline.config.errors import InputError
 from pipeline.fitting.fallback import choose_fallback
+from pipeline.ingest import item_file
 from pipeline.ingest.tables import build_tables, ids_of
 from pipeline.report.rendering.page import FILE_NAME as REPORT
 from pipeline.report.stage import write_report
@@ -181,6 +183,16 @@ def test_its_record_and_report_give_the_periods(study_file, outcome):
     study, workspace = open_study(study_file)
     report = write_report(study, workspace, outcome).folder / REPORT
     assert "4 periods up to" in report.read_text(encoding="utf-8")
+
+
+def test_the_item_file_is_read_once_for_all_the_periods(tmp_path):
+    study, workspace = open_study(write_feed_study(tmp_path, ROWS))
+    tables = build_tables(study, workspace)
+    with patch.object(item_file, "item_tables", wraps=item_file.item_tables) as read_files:
+        split = split_events(study, workspace, tables)
+    assert read_files.call_count == 1
+    catalogues = [period.tables.record.sizes.item for periods in split.periods.values() for period in periods]
+    assert catalogues == sorted(set(catalogues)), "each period has the items that were published by its start"
 
 
 def test_keys_that_a_backtest_does_not_read_do_not_split_it_again(study_file, outcome):
