@@ -247,7 +247,7 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
         """Return n of these items. If they outnumber the catalogue, it is cheaper to project every item once."""
         if self.data.items <= items.numel():
             return embedding(items, self._project_catalogue())
-        n = self.project(self.frozen_vectors[items])
+        n = self.project(embedding(items, self.frozen_vectors))
         if self.ids is None:
             return n
         return n + lookup(self.ids, items)
@@ -290,14 +290,15 @@ class Cwmi(Model[CwmiSettings, SlateBatch]):
     def _hard_negative_margins(self, batch: SlateBatch, y_slate: Tensor) -> Tensor:
         """Return y_h + β_h − y_i − β_i for each item i of each slate, or −∞ if the slate has no unclicked item h."""
         is_non_click = (batch.slate != PADDING) & ~batch.clicked
-        # PADDING (−1) reads the last item's vector. That is harmless, since padding is neither a click nor a non-click.
-        vectors = self.frozen_vectors[batch.slate]
+        # Padding is read as item 0. That is harmless, since it is neither a click nor a non-click.
+        items = batch.slate.clamp(min=0)
+        vectors = embedding(items, self.frozen_vectors)
         cosines = (vectors @ vectors.mT).masked_fill(~is_non_click[:, None], _BELOW_ANY_COSINE)
         hard_negatives = cosines.argmax(2)
 
         scores = y_slate
         if self.beta is not None:
-            scores = y_slate + lookup(self.beta, batch.slate.clamp(min=0))[..., 0]
+            scores = y_slate + lookup(self.beta, items)[..., 0]
         has_non_click = is_non_click.any(1, keepdim=True)
         hard_scores = scores.gather(1, hard_negatives).masked_fill(~has_non_click, -torch.inf)
         return hard_scores - scores

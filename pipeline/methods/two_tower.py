@@ -30,9 +30,9 @@ from pipeline.methods.backbones.softmax import (
     WORTH_SAMPLING,
     LogSumExp,
     SoftmaxModel,
-    to_unit_length,
     with_popularity_weight,
 )
+from pipeline.methods.backbones.unit_length import to_unit_length
 from pipeline.methods.method import CLICK_BYTES, FLOAT_BYTES, LogRange, Method, selected_features
 from pipeline.scoring.model.scorer import Scorer
 from pipeline.scoring.model.user_vectors import SumOfClicks

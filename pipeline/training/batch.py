@@ -1,15 +1,13 @@
 """A batch of users, each with a positive item and some negatives, and the lookups and products that a loss uses."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, embedding_bag, softplus
+from torch.nn.functional import embedding, softplus
 
-from pipeline.scoring.model.ragged import stable_order
-from pipeline.training.sparse import csr
+from pipeline.training.device import can_compile
 
 
 def lookup(table: Tensor, rows: Tensor) -> Tensor:
@@ -33,20 +31,6 @@ def bpr(scores: Tensor) -> Tensor:
     negatives = scores[:, 1:]
     positive = scores[:, :1]
     return softplus(negatives - positive)
-
-
-class CellsByItem(NamedTuple):
-    """The cells of a batch, sorted by item. A cell is one entry of `Batch.items`.
-
-    Attributes:
-        cells: Each cell's index in the flattened `Batch.items`.
-        examples: The example that each of those cells belongs to.
-        starts: For each row that `Batch.item_rows` returns, the index in `cells` at which its cells begin.
-    """
-
-    cells: Tensor
-    examples: Tensor
-    starts: Tensor
 
 
 class Batch:
@@ -106,10 +90,12 @@ class Batch:
         Returns:
             The scores, (examples, 1 + negatives), as `bpr` takes them.
         """
+        if can_compile(users.device):
+            from pipeline.training.sampled_product import SampledProduct
+
+            return SampledProduct.apply(users, item_vectors, self.row_indices)
         if not self._reads_whole_catalogue:
             return (users[:, None] * item_vectors.unflatten(0, self.items.shape)).sum(2)
-        if users.is_cpu:
-            return _SampledProduct.apply(users.contiguous(), item_vectors.contiguous(), self)
         return (users[:, None] * embedding(self.row_indices, item_vectors)).sum(2)
 
     def bias(self, item_biases: Tensor) -> Tensor:
@@ -145,52 +131,6 @@ class Batch:
         cell_weights[:, 0] = 1
         row_weights = cell_weights.new_zeros(self._item_row_count)
         return row_weights.index_add_(0, self.row_indices.flatten(), cell_weights.flatten())
-
-    @cached_property
-    def by_item(self) -> CellsByItem:
-        """The batch's cells in the order of their items, so that a gradient can be summed item by item on a CPU."""
-        rows = self.row_indices.flatten().numpy()
-        cells = torch.from_numpy(stable_order(rows))
-        counts = np.bincount(rows, minlength=self._item_row_count)
-        starts = torch.from_numpy(counts.cumsum() - counts)
-        examples = cells // self.row_indices.shape[1]
-        return CellsByItem(cells=cells, examples=examples, starts=starts)
-
-
-class _SampledProduct(torch.autograd.Function):
-    """`Batch.dot` on a CPU, when the item vectors are the whole table.
-
-    It avoids copying an item's vector for each cell, which would take most of a step's time.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, users: Tensor, items: Tensor, batch: Batch) -> Tensor:
-        ctx.save_for_backward(users, items)
-        ctx.batch = batch
-        # An example's items are unsorted and may repeat, which no sparse row may. So the positives, the first
-        # negatives, and so on, each get a sparse (examples, items) matrix with one entry in each row.
-        offsets = torch.arange(len(users) + 1, device=users.device)
-        zeros = users.new_zeros(len(users))
-        scores = []
-        for item_of_example in batch.row_indices.T.contiguous():
-            wanted = csr(offsets, item_of_example, zeros, len(items))
-            products = torch.sparse.sampled_addmm(wanted, users, items.T)
-            scores.append(products.values())
-        return torch.stack(scores, 1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        users, items = ctx.saved_tensors
-        by_item = ctx.batch.by_item
-        # A user's gradient is a weighted sum of item vectors, and an item's gradient is a weighted sum of user vectors.
-        user_gradient = embedding_bag(
-            ctx.batch.row_indices, items.detach(), per_sample_weights=gradient.contiguous(), mode="sum"
-        )
-        weights_by_item = gradient.flatten()[by_item.cells]
-        item_gradient = embedding_bag(
-            by_item.examples, users.detach(), by_item.starts, per_sample_weights=weights_by_item, mode="sum"
-        )
-        return user_gradient, item_gradient, None
 
 
 class _SquaredNorms(torch.autograd.Function):

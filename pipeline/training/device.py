@@ -1,6 +1,8 @@
 """Choosing the device that a run trains on."""
 
 import re
+from functools import cache
+from importlib.util import find_spec
 
 import torch
 
@@ -28,3 +30,9 @@ def choose_device(name: str) -> str:
     if int(number or 0) > last_number:
         raise InputError(f"The device is '{name}', but the last that torch finds here is cuda:{last_number}.")
     return name
+
+
+@cache
+def can_compile(device: torch.device) -> bool:
+    """Return whether compiled loops can run on this device's tensors. A bare GPU host may lack numba."""
+    return device.type == "cpu" and find_spec("numba") is not None

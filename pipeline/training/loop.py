@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from pipeline.config.errors import FitError
 from pipeline.training.checkpoint import FitProgress
 from pipeline.training.context import Fit, FitContext
 from pipeline.training.data import TrainingData
+from pipeline.training.device import can_compile
 from pipeline.training.model import Model, SettingsT, Step
 from pipeline.training.optimiser import RowAdam
 from pipeline.training.stopping import SHARE_BY_EPOCHS, FitStopped, Race
@@ -109,9 +109,7 @@ def build(
 
 def fastest_step(model: Model[Any, Any], optimiser: RowAdam) -> Step:
     """Return the model's compiled step if it has one that can run here, and otherwise the plain torch `Step`."""
-    # A bare GPU host may lack numba, and has no use for it.
-    can_compile = model.data.device.type == "cpu" and find_spec("numba") is not None
-    if can_compile:
+    if can_compile(model.data.device):
         compiled_step = model.compiled_step(optimiser)
         if compiled_step is not None:
             return compiled_step

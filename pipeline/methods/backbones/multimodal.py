@@ -14,15 +14,17 @@ A node's vector z_v is the mean of the networks' last layers.
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import leaky_relu, normalize
+from torch.nn.functional import leaky_relu, leaky_relu_
 
 from pipeline.config.method_settings import TrainingSettings, Width
 from pipeline.config.profile import Profile
+from pipeline.methods.backbones.unit_length import to_unit_length
 from pipeline.methods.method import FLOAT_BYTES
 from pipeline.training import TrainingData, table
 
@@ -100,8 +102,12 @@ class _MmgcnLayer(nn.Module):
     def forward(self, x: Tensor, e: Tensor, sum_neighbours: Callable[[Tensor], Tensor]) -> Tensor:
         # The formula has a mean, but a sum gives the same result once it is normalised.
         h = sum_neighbours(self.w1(x))
-        h = leaky_relu(normalize(h))
-        return leaky_relu(self.w3(h) + leaky_relu(self.w2(x)) + e)
+        h = leaky_relu(to_unit_length(h))
+        # Writing to new memory costs as much as the products do, so the rest works in place.
+        total = self.w3(h)
+        total += leaky_relu_(self.w2(x))
+        total += e
+        return leaky_relu_(total)
 
 
 class _FeatureNetwork(nn.Module):
@@ -116,7 +122,7 @@ class _FeatureNetwork(nn.Module):
 
     def forward(self, e: Tensor, sum_neighbours: Callable[[Tensor], Tensor]) -> Tensor:
         x = torch.cat([self.p_u, self.project(self.f)])
-        x = normalize(x)
+        x = to_unit_length(x)
         for layer in self.layers:
             x = layer(x, e, sum_neighbours)
         return x
@@ -176,6 +182,7 @@ class Mmgcn(nn.Module):
 
     def average(self, last_layers: dict[str, Tensor], feature_names: Sequence[str]) -> MmgcnVectors:
         """Return z over these features alone, from the last layers that calling this module gave."""
-        z = torch.stack([last_layers[name] for name in feature_names]).mean(0)
+        total = reduce(torch.add, [last_layers[name] for name in feature_names])
+        z = total / len(feature_names)
         z_u, z_i = z.split([self.user_count, self.item_count])
         return MmgcnVectors(users=z_u, items=z_i)

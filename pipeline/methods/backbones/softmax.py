@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Generator, Tensor
 
+from pipeline.methods.backbones.unit_length import to_unit_length
 from pipeline.scoring.model.products import times_transposed
 from pipeline.scoring.rules.linear import Dot
 from pipeline.training import Model, TrainingData, TrainingSettings, lookup
@@ -102,12 +103,6 @@ class SoftmaxModel(Model[S, B], ABC):
             return to_unit_length(id_vectors)
         features = self.features if items is None else self.features[items]
         return to_unit_length(id_vectors + features @ projection)
-
-
-def to_unit_length(rows: Tensor) -> Tensor:
-    """Scale each row to length 1. This is torch's `normalize`, with a gradient that costs half as much."""
-    square_lengths = rows.square().sum(1, keepdim=True)
-    return rows * square_lengths.clamp(min=1e-24).rsqrt()
 
 
 def with_popularity_weight(scorer: Dot, data: TrainingData, popularity_weight: float) -> Dot:

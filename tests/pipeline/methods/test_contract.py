@@ -126,7 +126,9 @@ class NoWaiting(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("name", BY_GRADIENT)
-def test_a_step_never_waits_for_the_device(name):
+def test_a_step_never_waits_for_the_device(name, monkeypatch):
+    # A GPU has no compiled loops.
+    monkeypatch.setattr("pipeline.training.batch.can_compile", lambda _device: False)
     model = model_of(name, DATA)
     optimiser = RowAdam(model.named_parameters(), 0.01, never_wait=True)
     before = [parameter.clone() for parameter in model.parameters()]

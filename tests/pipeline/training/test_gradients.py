@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch.nn.functional import normalize
 from torch.testing import assert_close
 
+from pipeline.methods.backbones.unit_length import to_unit_length
 from pipeline.training import Batch, lookup
 from pipeline.training.optimiser import RowAdam
 from tests.planted import batch_of, checkerboard, model_of
@@ -22,6 +24,28 @@ def test_a_batchs_dot_has_the_right_gradients(small_batch):
     users = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
     items = torch.randn(5, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(small_batch.dot, (users, items))
+
+
+# A catalogue of 5 items is read whole, and one of 50 by the batch's rows.
+@pytest.mark.parametrize("item_count", [5, 50])
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_a_batchs_dot_multiplies_each_user_with_their_own_items(small_batch, item_count, is_compiled, monkeypatch):
+    monkeypatch.setattr("pipeline.training.batch.can_compile", lambda _device: is_compiled)
+    batch = Batch(small_batch.examples, small_batch.users, small_batch.items, item_count)
+    users = torch.randn(3, 19)
+    table = torch.randn(item_count, 19)
+    by_definition = torch.einsum("ed,ecd->ec", users, table[batch.items])
+    assert_close(batch.dot(users, batch.item_rows(table)), by_definition)
+
+
+def test_scaling_to_unit_length_gives_the_values_and_gradients_of_torchs_normalize():
+    rows = torch.randn(4, 3, dtype=torch.float64)
+    rows[0] = 0
+    rows.requires_grad_()
+    upstream = torch.randn_like(rows)
+    assert_close(to_unit_length(rows), normalize(rows))
+    gradient = torch.autograd.grad(to_unit_length(rows), rows, upstream)
+    assert_close(gradient, torch.autograd.grad(normalize(rows), rows, upstream))
 
 
 def test_a_batchs_penalty_has_the_right_gradients(small_batch):
