@@ -10,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 # A product with at least this many rows is made in blocks of columns.
 _MANY_ROWS = 256
 _COLUMNS_AT_ONCE = 512
+# A product of this many cells repays the rounding of its inputs.
+_MANY_CELLS = 2**21
 # The side of the square matrices that test the precision of a product.
 _TRIAL_SIZE = 256
 # With more keys, the weights of attention take too much memory to be held whole.
@@ -46,6 +48,12 @@ def dot_product_attention(queries: Tensor, keys: Tensor, values: Tensor, is_visi
     # Adding is several times as fast as `masked_fill`, and costs nothing in the backward pass.
     penalties = ~is_visible * torch.finfo(logits.dtype).min
     return (logits + penalties).softmax(-1) @ values
+
+
+def is_faster_in_bfloat16(rows: Tensor, columns: Tensor) -> bool:
+    """Return whether `rows @ columns.T` is large, and on a CPU that has instructions for bfloat16 products."""
+    is_large = len(rows) * len(columns) >= _MANY_CELLS
+    return is_large and rows.is_cpu and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @contextmanager

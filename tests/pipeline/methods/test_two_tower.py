@@ -63,6 +63,24 @@ def test_the_softmaxs_own_gradient_is_right():
     assert torch.autograd.gradcheck(LogSumExp.apply, (u, v, offset, cells, extra))
 
 
+def test_the_softmax_in_bfloat16_is_close_to_the_exact_one(monkeypatch):
+    vectors = torch.randn(2, 200, 32, generator=torch.Generator().manual_seed(0))
+    u = (normalize(vectors[0]) / 0.1).requires_grad_()
+    v = normalize(vectors[1]).requires_grad_()
+    offset = torch.arange(200).log1p()
+    cells = (torch.arange(200), torch.arange(200))
+    left_out = torch.full((200,), -torch.inf)
+
+    def sums_and_gradients(*, in_bfloat16):
+        monkeypatch.setattr("pipeline.methods.backbones.softmax.is_faster_in_bfloat16", lambda *_: in_bfloat16)
+        sums = LogSumExp.apply(u, v, offset, cells, left_out)
+        return sums.detach(), *torch.autograd.grad(sums.sum(), (u, v))
+
+    for rounded, exact in zip(sums_and_gradients(in_bfloat16=True), sums_and_gradients(in_bfloat16=False), strict=True):
+        assert rounded.dtype == torch.float32
+        assert 0 < (rounded - exact).norm() < 0.03 * exact.norm()
+
+
 def test_the_sampled_softmax_estimates_the_whole_one():
     model = shaken_model(negatives=10)
     generator = torch.Generator().manual_seed(0)
