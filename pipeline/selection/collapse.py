@@ -6,7 +6,9 @@ There are two signs, both read on validation:
                   clearly well above chance itself
     one list      its method is personal, but its lists spread over hardly more items than popularity's do
 
-A method's fair views do not count towards the first, since taking a bias out of noise can score there.
+A method's fair views do not count towards the first, since taking a bias out of noise can score there. But a strong
+correction of a sound fit may be near chance on logged rows by design. So where any form of the same fit has learnt
+the logged rows, the randomised view counts too.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -46,9 +48,16 @@ def find_collapsed(workspace: Workspace, dataset: Dataset, evaluations: Sequence
     floors = measure_floors(workspace, dataset, evaluations, Parts.VALIDATION)
     rivals = [*evaluations, floors[POPULARITY]]
 
+    labels_that_learnt = set()
+    for fit in fits:
+        views = _choose_views(fit, has_learnt=False)
+        if _describe_if_near_chance(dataset, fit, views, floors[CHANCE], rivals) is None:
+            labels_that_learnt.add(fit.model.components[0].spec.label)
+
     collapsed = {}
     for fit in fits:
-        sign = _describe_if_near_chance(dataset, fit, floors[CHANCE], rivals)
+        views = _choose_views(fit, has_learnt=fit.model.components[0].spec.label in labels_that_learnt)
+        sign = _describe_if_near_chance(dataset, fit, views, floors[CHANCE], rivals)
         if sign is None:
             sign = _describe_if_one_list(dataset, fit, floors[POPULARITY])
         if sign is not None:
@@ -68,14 +77,21 @@ def _can_collapse(evaluation: Evaluation) -> bool:
     return model.role != "chance" and model.components[0].spec.method.seeded
 
 
+def _choose_views(fit: Evaluation, *, has_learnt: bool) -> list[str]:
+    """Return the views on which a fit can show that it is not near chance."""
+    left_out = set(fit.model.components[0].spec.method.fair_views)
+    if has_learnt:
+        left_out.discard(Views.RANDOMISED)
+    return [view for view in _VIEWS if view not in left_out]
+
+
 def _describe_if_near_chance(
-    dataset: Dataset, fit: Evaluation, chance: Measurement, rivals: Sequence[Measurement]
+    dataset: Dataset, fit: Evaluation, views: Sequence[str], chance: Measurement, rivals: Sequence[Measurement]
 ) -> str | None:
     """Return the clause for a fit that is near chance, or None. It takes a view on which another model does well."""
-    fair_views = fit.model.components[0].spec.method.fair_views
     clauses = []
-    for view in _VIEWS:
-        if view in fair_views or view not in dataset.views(Parts.VALIDATION):
+    for view in views:
+        if view not in dataset.views(Parts.VALIDATION):
             continue
         measure = _measure_of(dataset, view)
         by_chance = chance.value(view, measure.metric)

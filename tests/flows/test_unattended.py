@@ -174,6 +174,7 @@ def test_the_demo_runs_every_causal_method_and_its_champion_beats_mf_and_ease_on
     assert unfinished.items() <= {"sasrec": "skipped", "two-tower": "skipped"}.items()
     truth = dict(pl.DataFrame(summary["results"]).filter(metric="true_like@20").select("method", "value").rows())
     assert {"dice", "causalrec", "cr", "hcr", "cwmi", "funnel"} <= truth.keys()
+    assert not [row["method"] for row in summary["methods"] if "collapsed" in (row["reason"] or "")]
     assert summary["objective"] == "randomised/ndcg@5"
     assert truth[summary["champion"]["method"]] > max(truth["mf"], truth["ease"])
     assert not [warning for warning in summary["warnings"] if "[evaluation]" in warning]

@@ -1,14 +1,19 @@
 """A collapsed fit is marked, is no finding, and wins only if nothing else ran."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from benchmarks.shared.worlds import world_with
 from pipeline.methods.registry import BUILT_IN
 from pipeline.report.sections.answers import CANNOT_BE_JUDGED, answer_for_each_method
 from pipeline.report.sections.findings import COLLAPSED, find_model_faults
+from pipeline.selection.collapse import find_collapsed
+from pipeline.simulator.files import write_world
 from pipeline.training import FitContext
 from tests.planted import checkerboard, model_of, settings_of
-from tests.studies import outcome_of, shop_log, study_run_in
+from tests.studies import outcome_of, shop_log, study_run_in, study_run_of
 
 pytestmark = pytest.mark.xdist_group("collapse")
 
@@ -63,6 +68,30 @@ def test_a_personal_fit_that_lists_what_is_popular_has_collapsed_and_popularity_
     methods = {"popularity": {}, "crowd": {"method": "mf", "epochs": 20, "row_penalty": 100.0}}
     outcome = outcome_of(study_run_in(tmp_path, methods=methods))
     assert outcome.leaderboard.collapsed == {"crowd": "it gives nearly everyone the same list"}
+
+
+def with_logged_accuracy_of(evaluation, other):
+    """Return the evaluation with another's figures, except for those on random rows and the breadth of its lists."""
+    results = []
+    for row in evaluation.stage.record.results:
+        is_kept = row["view"] == "randomised" or row["metric"].startswith("gini")
+        results.append(row if is_kept else other.find(row["view"], row["metric"]))
+    record = evaluation.stage.record.model_copy(update={"results": results})
+    return replace(evaluation, stage=replace(evaluation.stage, record=record))
+
+
+def test_a_correction_that_does_well_only_on_random_rows_has_collapsed_only_if_its_fit_learnt_nothing(tmp_path):
+    study = write_world(world_with("clickbait", 1), tmp_path)
+    study_run = study_run_of(study, ["methods.cr={strength=1.0, epochs=15}"])
+    outcome = outcome_of(study_run, ["random", "ease", "cr"])
+    models = outcome.leaderboard.validation
+    corrected = with_logged_accuracy_of(models["cr"], models["random"])
+
+    def collapsed_beside(uncorrected):
+        return set(find_collapsed(study_run.workspace, outcome.dataset, [models["ease"], corrected, uncorrected]))
+
+    assert collapsed_beside(models["cr-te"]) == set()
+    assert collapsed_beside(with_logged_accuracy_of(models["cr-te"], models["random"])) == {"cr", "cr-te"}
 
 
 @pytest.mark.parametrize("name", ["mmgcn", "cr", "hcr"])
