@@ -18,7 +18,7 @@ from pipeline.config.study import Study
 from pipeline.dataset.assembly import Dataset
 from pipeline.fitting.plan import MethodChoice
 from pipeline.fitting.spec import MethodSpec
-from pipeline.fitting.tuning import Tuning
+from pipeline.fitting.trials import Tuning
 from pipeline.health.check import Health
 from pipeline.running import steps
 from pipeline.running.comparison import EarlierRuns, RunListener, compare_methods

@@ -27,7 +27,7 @@ from pipeline.evaluation.measurement import Evaluation, Result
 from pipeline.evaluation.untrained import FALLBACK
 from pipeline.fitting.criterion import choose_criterion
 from pipeline.fitting.spec import MethodSpec
-from pipeline.fitting.tuning import Tuning
+from pipeline.fitting.trials import Tuning
 from pipeline.metrics.objective import Objective
 from pipeline.report.rendering.page import FILE_NAME as REPORT
 from pipeline.running.study_run import StudyRun

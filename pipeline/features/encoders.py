@@ -134,7 +134,9 @@ class VideoEncoder(ImageEncoder):
     batch_size = 4
 
     def load(self, source: Path) -> list[Image.Image]:
-        return media.load_frames(source)
+        from pipeline.features.recordings import load_frames
+
+        return load_frames(source)
 
     def encode(self, batch: list[list[Image.Image]]) -> Tensor:
         all_frames = []
@@ -154,7 +156,9 @@ class AudioEncoder(Encoder):
     batch_size = 4
 
     def load(self, source: Path) -> Samples:
-        return media.load_sound(source, self.preprocessor.sampling_rate)
+        from pipeline.features.recordings import load_sound
+
+        return load_sound(source, self.preprocessor.sampling_rate)
 
     def encode(self, batch: list[Samples]) -> Tensor:
         # A model such as Whisper pads every clip to a window of this many samples.

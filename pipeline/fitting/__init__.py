@@ -3,7 +3,7 @@
 Start at `fits.py`, which fits one method under one seed. In the order of a run:
 
     plan.py      which methods can run, each as a `MethodSpec` (`spec.py`)
-    tuning.py    the search for their settings, by the measure in `criterion.py`
+    tuning.py    the search for their settings, by the measure in `criterion.py`, which ends in `trials.py`
     fits.py      the fit itself
     penalty.py   the popularity penalty, which completes a `TrainedModel` (`trained.py`)
 

@@ -7,15 +7,14 @@ and any number of workers gives the same result.
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState
-from pydantic import Field
 
 from pipeline.config.study import TuningSettings
 from pipeline.dataset.assembly import Dataset
@@ -23,46 +22,15 @@ from pipeline.fitting.failures import REPEATABLE_FAILURES, Failure, isolate_fail
 from pipeline.fitting.fits import FitTask, Pruner, plan_fit
 from pipeline.fitting.penalty import PenaltySearch
 from pipeline.fitting.spec import MethodSpec
+from pipeline.fitting.trials import Trial, Tuning, with_params
 from pipeline.methods.method import LogRange
-from pipeline.storage.stage import Executor, Record, Stage, run_serially
+from pipeline.storage.stage import Executor, Stage, run_serially
 from pipeline.storage.workspace import Workspace
 from pipeline.training.fold_in import make_rough_fold_in
 from pipeline.training.loop import Pruned
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 log = logging.getLogger("recause")
-
-
-class Trial(Record):
-    """The result of fitting a method with one choice of settings.
-
-    Attributes:
-        params: The settings that it changed. The first trial changes none.
-        value: The method's criterion on validation, or None if it failed.
-        curve: That value after each epoch.
-        span: When this run started and ended its work on the trial, in seconds since 1970. It is not stored.
-    """
-
-    params: dict[str, Any]
-    state: Literal["complete", "pruned", "failed"]
-    value: float | None
-    curve: list[float]
-    span: tuple[float, float] = Field((0.0, 0.0), exclude=True)
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """The trials of each method that has settings to search, by label."""
-
-    trials: dict[str, list[Trial]] = field(default_factory=dict)
-
-    def tuned(self, spec: MethodSpec) -> MethodSpec:
-        """Return the method with the settings of its best complete trial, or unchanged if no trial is complete."""
-        complete = [trial for trial in self.trials.get(spec.label, []) if trial.state == "complete"]
-        if not complete:
-            return spec
-        best = max(complete, key=lambda trial: trial.value or 0.0)
-        return _with_params(spec, best.params)
 
 
 def tune_methods(
@@ -184,7 +152,7 @@ def _run_trial(
     workspace: Workspace, dataset: Dataset, spec: MethodSpec, params: dict[str, Any], earlier: list[Trial]
 ) -> Trial:
     started = time.time()
-    spec = _with_params(spec, params)
+    spec = with_params(spec, params)
     stage = TrialStage(
         task=plan_fit(workspace, dataset, spec, dataset.seeds[0]),
         params=params,
@@ -213,10 +181,6 @@ def _median_pruner(earlier: Sequence[Trial]) -> Pruner:
         return current.should_prune()
 
     return should_prune
-
-
-def _with_params(spec: MethodSpec, params: dict[str, Any]) -> MethodSpec:
-    return replace(spec, settings=spec.settings.but(**params))
 
 
 def _failed_trial(params: dict[str, Any]) -> Trial:

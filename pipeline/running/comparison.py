@@ -8,7 +8,7 @@ from pipeline.dataset.assembly import Dataset, assemble_dataset
 from pipeline.fitting.plan import MethodChoice, Plan, can_share_a_process, features_needed, plan_for_dataset
 from pipeline.fitting.recipe import Incumbent, Recipe
 from pipeline.fitting.spec import MethodSpec
-from pipeline.fitting.tuning import Tuning
+from pipeline.fitting.trials import Tuning
 from pipeline.health.check import Health
 from pipeline.health.history import DataHistory
 from pipeline.ingest.tables import Tables

@@ -21,7 +21,7 @@ from pipeline.fitting.criterion import choose_criterion
 from pipeline.fitting.plan import Plan
 from pipeline.fitting.recipe import Incumbent, Recipe
 from pipeline.fitting.spec import MethodSpec
-from pipeline.fitting.tuning import Tuning, tune_methods
+from pipeline.fitting.trials import Tuning
 from pipeline.health import check
 from pipeline.health.check import Health
 from pipeline.health.history import DataHistory
@@ -138,6 +138,8 @@ def tune(
     workspace: Workspace, dataset: Dataset, specs: Sequence[MethodSpec], settings: TuningSettings, executor: Executor
 ) -> Tuning:
     """Search each method's settings."""
+    from pipeline.fitting.tuning import tune_methods
+
     tuning = tune_methods(workspace, dataset, specs, settings, executor)
     criteria = {spec.label: choose_criterion(dataset, spec) for spec in specs}
     for label, trials in tuning.trials.items():

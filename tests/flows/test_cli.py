@@ -22,7 +22,7 @@ HEAVY_MODULES = {"torch", "polars", "pydantic", "prefect", "mlflow", "numpy"}
 def modules_imported_by(*arguments, folder=None):
     """Run a command in a fresh process, and return the names of all that it imported."""
     command = [sys.executable, "-X", "importtime", "-m", "recause", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=folder)
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=folder, env=environment())
     return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
@@ -60,6 +60,13 @@ def test_check_may_import_torch_but_does_without_prefect_and_mlflow(tmp_path):
     imported = modules_imported_by("check", study, folder=tmp_path)
     assert "polars" in imported
     assert not imported & {"prefect", "mlflow"}
+
+
+@pytest.mark.slow
+def test_a_run_without_tuning_or_recordings_does_without_their_libraries(tmp_path):
+    imported = modules_imported_by("run", shop_in(tmp_path), folder=tmp_path)
+    assert "pipeline.running.steps" in imported
+    assert not imported & {"optuna", "av"}
 
 
 def test_check_counts_and_says_what_can_run(cli, tmp_path):

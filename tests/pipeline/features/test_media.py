@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.features import media
+from pipeline.features import media, recordings
 from tests.pipeline.features.samples import SAMPLE_RATE, tone
 
 RED = (250, 0, 0)
@@ -38,15 +38,15 @@ def test_clips_that_fade_in_are_sampled_by_time(suffix, tmp_path):
     path = tmp_path / f"clip.{suffix}"
     for colour in (RED, BLUE):
         write_fading_clip(path, colour)
-        frames = media.load_frames(path)
-        assert len(frames) > media.FRAMES / 2
+        frames = recordings.load_frames(path)
+        assert len(frames) > recordings.FRAMES / 2
         left_pixels = [frame.getpixel((10, 10)) for frame in frames]
         assert np.median(left_pixels, axis=0) == pytest.approx(colour, abs=20)
 
 
 def test_a_phones_rotation_is_honoured(tmp_path):
     write_fading_clip(tmp_path / "upright.mp4", RED, rotation=-90)
-    frame = media.load_frames(tmp_path / "upright.mp4")[-1]
+    frame = recordings.load_frames(tmp_path / "upright.mp4")[-1]
     # A quarter turn clockwise brings the left half to the top.
     assert frame.size == (64, 96)
     red = frame.getchannel("R")
@@ -77,7 +77,7 @@ def test_a_bad_packet_or_a_latin_1_tag_does_not_lose_the_sound(name, codec, tmp_
     with_bad_packet = whole[:middle] + b"\xff" * 600 + whole[middle + 600 :]
     for content in (with_latin_1_tag, with_bad_packet):
         path.write_bytes(content)
-        assert len(media.load_sound(path, 16_000)) > 3 * 16_000
+        assert len(recordings.load_sound(path, 16_000)) > 3 * 16_000
 
 
 def test_a_text_that_does_not_decode_is_refused(tmp_path):
