@@ -3,7 +3,8 @@
 Start at `fits.py`, which fits one method under one seed. In the order of a run:
 
     plan.py      which methods can run, each as a `MethodSpec` (`spec.py`)
-    tuning.py    the search for their settings, by the measure in `criterion.py`, which ends in `trials.py`
+    tuning.py    the search for their settings, by the measure in `criterion.py`
+    trials.py    the results of that search
     fits.py      the fit itself
     penalty.py   the popularity penalty, which completes a `TrainedModel` (`trained.py`)
 

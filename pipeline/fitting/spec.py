@@ -1,7 +1,7 @@
 """A method with the label and the settings that a study gives it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.config.method_settings import MethodSettings, TrainingSettings
@@ -33,6 +33,10 @@ class MethodSpec:
         """
         settings = method.settings.parse({**method.preset, **keys}, f"[methods.{label}]")
         return cls(label=label, method=method, settings=settings, fixed=frozenset(keys))
+
+    def with_settings(self, changes: Mapping[str, Any]) -> "MethodSpec":
+        """Return the same method with these settings changed. They do not count as written by the user."""
+        return replace(self, settings=self.settings.but(**changes))
 
     def cache_key(self) -> object:
         """Return all that a fit depends on.

@@ -286,7 +286,7 @@ def _fit_component_again(
         # Trees know no item or user, only counts, and the backtest has measured these very trees on later counts.
         stage = RecountStage(first_fit, dataset.interactions, component.spec.label, dataset.device)
         return workspace.result_of(stage)
-    spec = replace(component.spec, settings=component.spec.settings.but(**first_fit.record.chosen))
+    spec = component.spec.with_settings(first_fit.record.chosen)
     return fit_method(workspace, dataset, spec, dataset.seeds[0], purpose=purpose)
 
 

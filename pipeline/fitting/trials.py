@@ -1,6 +1,6 @@
 """The results of tuning. They stand apart from the search in `tuning.py`, so a study without trials loads no Optuna."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import Field
@@ -38,9 +38,4 @@ class Tuning:
         if not complete:
             return spec
         best = max(complete, key=lambda trial: trial.value or 0.0)
-        return with_params(spec, best.params)
-
-
-def with_params(spec: MethodSpec, params: dict[str, Any]) -> MethodSpec:
-    """Return the method with the settings that a trial changes."""
-    return replace(spec, settings=spec.settings.but(**params))
+        return spec.with_settings(best.params)

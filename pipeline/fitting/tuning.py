@@ -22,7 +22,7 @@ from pipeline.fitting.failures import REPEATABLE_FAILURES, Failure, isolate_fail
 from pipeline.fitting.fits import FitTask, Pruner, plan_fit
 from pipeline.fitting.penalty import PenaltySearch
 from pipeline.fitting.spec import MethodSpec
-from pipeline.fitting.trials import Trial, Tuning, with_params
+from pipeline.fitting.trials import Trial, Tuning
 from pipeline.methods.method import LogRange
 from pipeline.storage.stage import Executor, Stage, run_serially
 from pipeline.storage.workspace import Workspace
@@ -152,7 +152,7 @@ def _run_trial(
     workspace: Workspace, dataset: Dataset, spec: MethodSpec, params: dict[str, Any], earlier: list[Trial]
 ) -> Trial:
     started = time.time()
-    spec = with_params(spec, params)
+    spec = spec.with_settings(params)
     stage = TrialStage(
         task=plan_fit(workspace, dataset, spec, dataset.seeds[0]),
         params=params,

@@ -138,6 +138,7 @@ def tune(
     workspace: Workspace, dataset: Dataset, specs: Sequence[MethodSpec], settings: TuningSettings, executor: Executor
 ) -> Tuning:
     """Search each method's settings."""
+    # This loads Optuna, which a study without trials does not need.
     from pipeline.fitting.tuning import tune_methods
 
     tuning = tune_methods(workspace, dataset, specs, settings, executor)

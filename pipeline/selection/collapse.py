@@ -47,17 +47,11 @@ def find_collapsed(workspace: Workspace, dataset: Dataset, evaluations: Sequence
         return {}
     floors = measure_floors(workspace, dataset, evaluations, Parts.VALIDATION)
     rivals = [*evaluations, floors[POPULARITY]]
-
-    labels_that_learnt = set()
-    for fit in fits:
-        views = _choose_views(fit, has_learnt=False)
-        if _describe_if_near_chance(dataset, fit, views, floors[CHANCE], rivals) is None:
-            labels_that_learnt.add(fit.model.components[0].spec.label)
+    near_chance = _describe_each_if_near_chance(dataset, fits, floors[CHANCE], rivals)
 
     collapsed = {}
     for fit in fits:
-        views = _choose_views(fit, has_learnt=fit.model.components[0].spec.label in labels_that_learnt)
-        sign = _describe_if_near_chance(dataset, fit, views, floors[CHANCE], rivals)
+        sign = near_chance[fit.name]
         if sign is None:
             sign = _describe_if_one_list(dataset, fit, floors[POPULARITY])
         if sign is not None:
@@ -77,21 +71,38 @@ def _can_collapse(evaluation: Evaluation) -> bool:
     return model.role != "chance" and model.components[0].spec.method.seeded
 
 
-def _choose_views(fit: Evaluation, *, has_learnt: bool) -> list[str]:
-    """Return the views on which a fit can show that it is not near chance."""
-    left_out = set(fit.model.components[0].spec.method.fair_views)
-    if has_learnt:
-        left_out.discard(Views.RANDOMISED)
-    return [view for view in _VIEWS if view not in left_out]
+def _describe_each_if_near_chance(
+    dataset: Dataset, fits: Sequence[Evaluation], chance: Measurement, rivals: Sequence[Measurement]
+) -> dict[str, str | None]:
+    """Return, by each fit's name, the clause that says it is near chance, or None if it is not."""
+    clauses = {}
+    labels_that_learnt = set()
+    for fit in fits:
+        spec = fit.model.components[0].spec
+        clauses[fit.name] = _describe_if_near_chance(dataset, fit, spec.method.fair_views, chance, rivals)
+        if clauses[fit.name] is None:
+            labels_that_learnt.add(spec.label)
+
+    # A correction of a fit that has learnt is judged again, now on the randomised view too.
+    for fit in fits:
+        spec = fit.model.components[0].spec
+        if spec.label in labels_that_learnt and Views.RANDOMISED in spec.method.fair_views:
+            ignored_views = set(spec.method.fair_views) - {Views.RANDOMISED}
+            clauses[fit.name] = _describe_if_near_chance(dataset, fit, ignored_views, chance, rivals)
+    return clauses
 
 
 def _describe_if_near_chance(
-    dataset: Dataset, fit: Evaluation, views: Sequence[str], chance: Measurement, rivals: Sequence[Measurement]
+    dataset: Dataset,
+    fit: Evaluation,
+    ignored_views: Collection[str],
+    chance: Measurement,
+    rivals: Sequence[Measurement],
 ) -> str | None:
     """Return the clause for a fit that is near chance, or None. It takes a view on which another model does well."""
     clauses = []
-    for view in views:
-        if view not in dataset.views(Parts.VALIDATION):
+    for view in _VIEWS:
+        if view in ignored_views or view not in dataset.views(Parts.VALIDATION):
             continue
         measure = _measure_of(dataset, view)
         by_chance = chance.value(view, measure.metric)
